@@ -1,0 +1,306 @@
+//! A validated configuration, with every default filled in.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub interfaces: Vec<String>,
+    pub xdp: XdpChoice,
+    pub vip_gate: VipGate,
+    pub nat_sources: Vec<IpAddr>,
+    pub gue_port: u16,
+    pub max_flows: u32,
+    pub http: Http,
+    pub services: Vec<Service>,
+    pub vrrp: Vec<VrrpGroup>,
+    pub bgp: Option<Bgp>,
+    pub routes: Vec<Route>,
+    pub sync: Option<Sync>,
+}
+
+impl Config {
+    pub fn service(&self, name: &str) -> Option<&Service> {
+        self.services.iter().find(|service| service.name == name)
+    }
+
+    /// Every VIP of a service or a VRRP group, once, in ascending order.
+    pub fn vips(&self) -> Vec<IpAddr> {
+        let served = self.services.iter().flat_map(|service| service.vips.iter().copied());
+        let grouped = self.vrrp.iter().flat_map(|group| group.vips.iter().map(IpNet::addr));
+        let mut vips: Vec<_> = served.chain(grouped).collect();
+        vips.sort_unstable();
+        vips.dedup();
+        vips
+    }
+
+    pub fn placement(&self, vip: IpAddr) -> Placement {
+        let holds = |group: &VrrpGroup| group.vips.iter().any(|net| net.addr() == vip);
+        match self.vrrp.iter().position(holds) {
+            Some(group) => Placement::Vrrp(group),
+            None if self.bgp.is_some() => Placement::Routed,
+            None => Placement::Interface,
+        }
+    }
+}
+
+/// Where a VIP lives, unless it turns out to be the host's own address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    Interface,
+    /// An index into `Config::vrrp`.
+    Vrrp(usize),
+    Routed,
+}
+
+/// A value that is never printed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(value: impl Into<String>) -> Self {
+        Self(value.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+/// Declares a choice with the words that the configuration and every output use for it.
+macro_rules! choice {
+    ($name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum $name {
+            $(#[serde(rename = $word)] $variant),+
+        }
+
+        impl Choice for $name {
+            const ALL: &[Self] = &[$(Self::$variant),+];
+
+            fn word(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $word),+
+                }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.word())
+            }
+        }
+    };
+}
+
+pub trait Choice: Copy + 'static {
+    const ALL: &[Self];
+
+    fn word(self) -> &'static str;
+}
+
+choice!(XdpChoice { Auto = "auto", Native = "native", Generic = "generic" });
+choice!(VipGate { Any = "any", All = "all" });
+choice!(Protocol { Tcp = "tcp", Udp = "udp" });
+choice!(Forward { Nat = "nat", Dsr = "dsr", Ipip = "ipip", Gue = "gue" });
+choice!(Balance { Hash = "hash", Source = "source", RoundRobin = "roundrobin", LeastConn = "leastconn" });
+choice!(OnDown { Keep = "keep", Reset = "reset" });
+choice!(CheckKind { Tcp = "tcp", Tls = "tls", Http = "http", Https = "https", None = "none" });
+choice!(BackendState { Unknown = "unknown", Up = "up", Down = "down", Draining = "draining", Disabled = "disabled" });
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Http {
+    pub listen: Option<SocketAddr>,
+    pub token: Option<Secret>,
+    pub admin_from: Vec<IpNet>,
+}
+
+/// Both ends are included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PortRange {
+    pub first: u16,
+    pub last: u16,
+}
+
+impl fmt::Display for PortRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.first == self.last {
+            write!(f, "{}", self.first)
+        } else {
+            write!(f, "{}-{}", self.first, self.last)
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    pub name: String,
+    pub vips: Vec<IpAddr>,
+    pub ports: PortRange,
+    pub protocol: Protocol,
+    pub forward: Forward,
+    pub balance: Balance,
+    /// `None` keeps the port that the client used.
+    pub backend_port: Option<u16>,
+    /// `None` allows everyone.
+    pub allow: Option<Vec<IpNet>>,
+    /// `None` leaves it to each VIP: see [`Service::min_backends_on`].
+    pub min_backends: Option<u32>,
+    pub monitor_port: Option<u16>,
+    pub idle_timeout: Duration,
+    pub slowstart: Option<Duration>,
+    pub on_down: OnDown,
+    pub all_backups: bool,
+    pub log_connections: bool,
+    /// For backends added at run time; those in `backends` have it filled in.
+    pub weight: u16,
+    /// Likewise.
+    pub maxconn: Option<u32>,
+    pub check: Check,
+    pub backends: Vec<Backend>,
+    pub exclude: Vec<IpNet>,
+}
+
+impl Service {
+    /// How many backends this service needs for a VIP to stay; 0 gives it no say.
+    pub fn min_backends_on(&self, placement: Placement) -> u32 {
+        self.min_backends.unwrap_or(u32::from(placement == Placement::Routed))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Check {
+    pub kind: CheckKind,
+    /// `None` checks the backend's own port.
+    pub port: Option<u16>,
+    pub path: String,
+    pub host: Option<String>,
+    /// Ranges with both ends included.
+    pub expect_status: Vec<(u16, u16)>,
+    pub expect_body: Option<String>,
+    /// The CA to verify the backend's certificate against; `None` accepts any.
+    pub ca_file: Option<PathBuf>,
+    pub interval: Duration,
+    pub down_interval: Duration,
+    pub timeout: Duration,
+    pub rise: u32,
+    pub fall: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backend {
+    pub name: String,
+    pub location: Location,
+    /// This backend's own port, or else the service's `backend_port`.
+    pub port: Option<u16>,
+    pub weight: u16,
+    pub maxconn: Option<u32>,
+    pub backup: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    Address(IpAddr),
+    Subnet(IpNet),
+    Host(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VrrpGroup {
+    pub id: u8,
+    /// Each address with the prefix length that it is added with.
+    pub vips: Vec<IpNet>,
+    pub interface: String,
+    pub version: u8,
+    pub priority: u8,
+    pub preempt: bool,
+    pub interval: Duration,
+    /// Empty for multicast.
+    pub peers: Vec<IpAddr>,
+    pub password: Option<Secret>,
+    pub track: Vec<Track>,
+    /// A program and its arguments; empty for none.
+    pub notify: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Track {
+    pub command: Vec<String>,
+    /// 0 makes a failure a fault; otherwise it adjusts the priority.
+    pub weight: i16,
+    pub interval: Duration,
+    pub timeout: Duration,
+    pub rise: u32,
+    pub fall: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bgp {
+    /// `None` for `external: true`.
+    pub speaker: Option<Speaker>,
+    pub reply_via_gateway: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Speaker {
+    pub asn: u32,
+    /// `None` takes an IPv4 address of the host.
+    pub router_id: Option<std::net::Ipv4Addr>,
+    pub hold_time: Duration,
+    /// How long neighbours keep our routes through a restart; `None` turns that off.
+    pub graceful_restart: Option<Duration>,
+    pub communities: Vec<u32>,
+    pub med: Option<u32>,
+    pub local_pref: u32,
+    pub neighbors: Vec<Neighbor>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Neighbor {
+    pub address: IpAddr,
+    pub port: u16,
+    pub asn: PeerAsn,
+    pub password: Option<Secret>,
+    pub bfd: Option<Bfd>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerAsn {
+    External,
+    Internal,
+    Number(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bfd {
+    pub interval: Duration,
+    pub multiplier: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub vip: IpAddr,
+    pub to: IpNet,
+    pub via: Option<IpAddr>,
+    pub interface: Option<String>,
+    pub table: u32,
+    pub metric: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sync {
+    pub peers: Vec<IpAddr>,
+    pub port: u16,
+    pub key: Secret,
+}
