@@ -1,1 +1,31 @@
-//! The lab of network namespaces that the demo, the tests and the benchmarks share.
+//! Small networks made of namespaces, shared by the tests, the demo and the benchmarks.
+//!
+//! A lab has no link to the machine's own network, and labs run side by side. Building one needs
+//! root. Set-up that fails panics with the cause; what a test may expect to fail returns a result.
+//!
+//! [`Site`] is the usual layout. [`Lab`] builds any other.
+
+mod backend;
+mod client;
+mod daemon;
+mod host;
+mod http;
+mod network;
+mod process;
+mod scope;
+mod site;
+mod sys;
+mod tls;
+mod wait;
+
+pub use backend::Backend;
+pub use client::{Answer, Connection, Connections, Spread, tally};
+pub use daemon::{Daemon, Status, binary};
+pub use host::Host;
+pub use http::pattern;
+pub use network::{Family, Interface, Lab, Segment, address};
+pub use nix::sys::signal::Signal;
+pub use process::{Outcome, Process};
+pub use scope::clean_up_on_signal;
+pub use site::Site;
+pub use wait::{PATIENCE, wait_for, wait_for_within, wait_until, wait_until_within};

@@ -1,0 +1,265 @@
+//! Clients of a [`crate::Backend`].
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::host::Host;
+use crate::http::{self, Stream};
+use crate::tls::{SERVER_NAME, TLS};
+
+/// Allows for three retransmissions of a SYN.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Who answered, and the addresses that it saw.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub backend: String,
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+}
+
+impl Answer {
+    fn parse(body: &[u8]) -> io::Result<Self> {
+        let text = String::from_utf8_lossy(body);
+        let mut words = text.split_whitespace();
+        let mut parse = || {
+            Some(Self {
+                backend: words.next()?.to_owned(),
+                peer: words.next()?.parse().ok()?,
+                local: words.next()?.parse().ok()?,
+            })
+        };
+        parse().ok_or_else(|| io::Error::other(format!("not a backend's answer: {text:?}")))
+    }
+}
+
+/// How many each backend got, by name.
+pub type Spread = BTreeMap<String, usize>;
+
+pub fn tally(backends: impl IntoIterator<Item = String>) -> Spread {
+    let mut spread = Spread::new();
+    for backend in backends {
+        *spread.entry(backend).or_default() += 1;
+    }
+    spread
+}
+
+/// One kept-alive HTTP or HTTPS connection.
+pub struct Connection {
+    socket: Arc<TcpStream>,
+    stream: BufReader<Box<dyn Stream>>,
+}
+
+/// Lets the TLS layer and its owner use one descriptor.
+struct Shared(Arc<TcpStream>);
+
+impl io::Read for Shared {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&*self.0).read(buffer)
+    }
+}
+
+impl io::Write for Shared {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        (&*self.0).write(buffer)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Connection {
+    pub fn over(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
+        let socket = Arc::new(socket);
+        Ok(Self { stream: BufReader::new(Box::new(Shared(Arc::clone(&socket)))), socket })
+    }
+
+    /// Speaks TLS from here on, and verifies the backend's certificate.
+    pub fn tls(self) -> io::Result<Self> {
+        let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
+        let session = rustls::ClientConnection::new(Arc::clone(&TLS.client), name);
+        let stream =
+            rustls::StreamOwned::new(session.map_err(io::Error::other)?, self.stream.into_inner());
+        Ok(Self { socket: self.socket, stream: BufReader::new(Box::new(stream)) })
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    pub fn local_addr(&self) -> SocketAddr {
+        self.socket.local_addr().expect("a socket's own address")
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.socket.set_read_timeout(Some(timeout)).expect("set a time-out");
+    }
+
+    pub fn ask(&mut self) -> io::Result<Answer> {
+        Answer::parse(&self.request("GET", "/", &[])?.1)
+    }
+
+    /// Sends `data` up, and returns what came down.
+    pub fn echo(&mut self, data: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(self.request("POST", "/echo", data)?.1)
+    }
+
+    /// Should return [`crate::pattern`] of that length.
+    pub fn download(&mut self, length: usize) -> io::Result<Vec<u8>> {
+        Ok(self.request("GET", &format!("/bytes/{length}"), &[])?.1)
+    }
+
+    /// The status and the body, from any server that sends a `Content-Length`.
+    pub fn request(&mut self, method: &str, path: &str, body: &[u8]) -> io::Result<(u16, Vec<u8>)> {
+        self.send(method, path, body)?;
+        self.receive()
+    }
+
+    fn send(&mut self, method: &str, path: &str, body: &[u8]) -> io::Result<()> {
+        let head = format!("{method} {path} HTTP/1.1\r\nHost: {}", self.socket.peer_addr()?);
+        http::write(self.stream.get_mut(), &head, body)
+    }
+
+    fn receive(&mut self) -> io::Result<(u16, Vec<u8>)> {
+        let response = http::read(&mut self.stream)?;
+        Ok((response.second_word().parse().map_err(io::Error::other)?, response.body))
+    }
+
+    /// Closes with a reset in place of a FIN.
+    pub fn reset(self) {
+        SockRef::from(&*self.socket).set_linger(Some(Duration::ZERO)).expect("set SO_LINGER");
+    }
+}
+
+/// Long-lived connections, each with the first answer that it got.
+pub struct Connections(pub Vec<(Connection, Answer)>);
+
+impl Connections {
+    pub fn spread(&self) -> Spread {
+        tally(self.0.iter().map(|(_, first)| first.backend.clone()))
+    }
+
+    /// Asks on all at once, and counts those that their own backend answers within `limit`.
+    pub fn survivors_within(&mut self, limit: Duration) -> usize {
+        let sent: Vec<_> = self.0.iter_mut().map(|(it, _)| it.send("GET", "/", &[])).collect();
+        let deadline = Instant::now() + limit;
+        let mut survivors = 0;
+        for ((connection, first), sent) in self.0.iter_mut().zip(sent) {
+            let left = deadline.saturating_duration_since(Instant::now());
+            connection.set_timeout(left.max(Duration::from_micros(1)));
+            let answer = sent.and_then(|()| Answer::parse(&connection.receive()?.1));
+            survivors += usize::from(answer.is_ok_and(|answer| answer == *first));
+            connection.set_timeout(TIMEOUT);
+        }
+        survivors
+    }
+
+    pub fn survivors(&mut self) -> usize {
+        self.survivors_within(crate::PATIENCE)
+    }
+
+    /// Splits off the connections to one backend.
+    pub fn take(&mut self, backend: &str) -> Self {
+        Self(self.0.extract_if(.., |(_, first)| first.backend == backend).collect())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Host {
+    pub fn connect(&self, to: impl Into<SocketAddr>) -> io::Result<Connection> {
+        self.connect_within(to, TIMEOUT)
+    }
+
+    pub fn connect_within(
+        &self,
+        to: impl Into<SocketAddr>,
+        limit: Duration,
+    ) -> io::Result<Connection> {
+        Connection::over(self.enter(|| TcpStream::connect_timeout(&to.into(), limit))?)
+    }
+
+    /// Port 0 in `from` leaves the choice to the kernel.
+    pub fn connect_from(
+        &self,
+        from: impl Into<SocketAddr>,
+        to: impl Into<SocketAddr>,
+    ) -> io::Result<Connection> {
+        let to = to.into();
+        let socket = self.enter(|| Socket::new(Domain::for_address(to), Type::STREAM, None))?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&from.into().into())?;
+        socket.connect_timeout(&to.into(), TIMEOUT)?;
+        Connection::over(socket.into())
+    }
+
+    /// One request, on a connection of its own.
+    pub fn ask(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
+        self.connect(to)?.ask()
+    }
+
+    pub fn ask_tls(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
+        self.connect(to)?.tls()?.ask()
+    }
+
+    /// A connected UDP socket, for [`Self::ask_on`].
+    pub fn udp(&self, to: impl Into<SocketAddr>) -> io::Result<UdpSocket> {
+        let to = to.into();
+        let any: IpAddr =
+            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = self.enter(|| UdpSocket::bind((any, 0)))?;
+        socket.connect(to)?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        Ok(socket)
+    }
+
+    pub fn ask_on(socket: &UdpSocket) -> io::Result<Answer> {
+        let mut buffer = [0; 256];
+        socket.send(b"who?")?;
+        let length = socket.recv(&mut buffer)?;
+        Answer::parse(&buffer[..length])
+    }
+
+    pub fn ask_udp(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
+        Self::ask_on(&self.udp(to)?)
+    }
+
+    /// Makes `count` requests in turn, each on a new connection. All must succeed.
+    #[track_caller]
+    pub fn spread(&self, to: impl Into<SocketAddr>, count: usize) -> Spread {
+        let to = to.into();
+        let mut backends = Vec::new();
+        for number in 1..=count {
+            match self.ask(to) {
+                Ok(answer) => backends.push(answer.backend),
+                Err(error) => panic!("request {number} from {} to {to}: {error}", self.name()),
+            }
+        }
+        tally(backends)
+    }
+
+    /// Opens `count` connections in turn, and keeps them. All must succeed.
+    #[track_caller]
+    pub fn hold(&self, to: impl Into<SocketAddr>, count: usize) -> Connections {
+        let to = to.into();
+        let mut held = Vec::new();
+        for number in 1..=count {
+            match self.connect(to).and_then(|mut it| it.ask().map(|first| (it, first))) {
+                Ok(pair) => held.push(pair),
+                Err(error) => panic!("connection {number} from {} to {to}: {error}", self.name()),
+            }
+        }
+        Connections(held)
+    }
+}

@@ -1,0 +1,273 @@
+//! The `fairlead` binary, run as an operator would run it.
+
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::{env, thread};
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::host::Host;
+use crate::process::{Outcome, Process};
+use crate::wait::{PATIENCE, poll, wait_for, wait_until};
+
+/// `$FAIRLEAD_BIN`, or else the workspace's debug build.
+pub fn binary() -> PathBuf {
+    let built = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/debug/fairlead");
+    env::var_os("FAIRLEAD_BIN").map_or_else(built, PathBuf::from)
+}
+
+impl Host {
+    pub fn admin_socket(&self) -> PathBuf {
+        self.dir().join("admin.sock")
+    }
+
+    pub fn pin_dir(&self) -> PathBuf {
+        self.bpf_dir().join("fairlead")
+    }
+
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir().join("state")
+    }
+
+    /// `program` on this host, in [`Self::dir`], with this host's socket, pins and state.
+    pub fn fairlead_command(&self, program: &Path) -> Command {
+        let mut command = self.command(program);
+        command
+            .current_dir(self.dir())
+            .env("FAIRLEAD_SOCKET", self.admin_socket())
+            .env("FAIRLEAD_PIN_DIR", self.pin_dir())
+            .env("FAIRLEAD_STATE_DIR", self.state_dir())
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove("JOURNAL_STREAM");
+        command
+    }
+
+    /// Runs `fairlead` with `arguments`, which are split at white space.
+    #[track_caller]
+    pub fn fairlead(&self, arguments: &str) -> Outcome {
+        Outcome::of(self.fairlead_command(&binary()).args(arguments.split_whitespace()))
+    }
+
+    #[track_caller]
+    pub fn receiver_up(&self, config: &str) {
+        self.write("receiver.yaml", config);
+        self.fairlead("receiver up -c receiver.yaml --interface eth0").success();
+    }
+
+    #[track_caller]
+    pub fn receiver_down(&self) {
+        self.fairlead("receiver down -c receiver.yaml --interface eth0").success();
+    }
+}
+
+/// A running `fairlead run`. Dropping it kills it, and shows its log and status if the test is
+/// failing.
+pub struct Daemon {
+    pub process: Process,
+    pub host: Host,
+    program: PathBuf,
+    arguments: Vec<String>,
+}
+
+impl Daemon {
+    /// Starts it, and waits until it answers.
+    #[track_caller]
+    pub fn start(host: &Host, config: &str) -> Self {
+        let mut daemon = Self::spawn(host, config, &binary(), &[]);
+        daemon.wait_ready();
+        daemon
+    }
+
+    /// Starts `program` with more arguments for `run`, and does not wait.
+    #[track_caller]
+    pub fn spawn(host: &Host, config: &str, program: &Path, arguments: &[&str]) -> Self {
+        let path = host.write("fairlead.yaml", config).display().to_string();
+        let arguments: Vec<_> =
+            ["run", "-c", &path].iter().chain(arguments).map(|&word| word.to_owned()).collect();
+        let process = host.spawn(host.fairlead_command(program).args(&arguments));
+        Self { process, host: host.clone(), program: program.to_owned(), arguments }
+    }
+
+    #[track_caller]
+    pub fn wait_ready(&mut self) {
+        wait_until("the daemon answers", || {
+            assert_eq!(self.process.exit_status(), None, "the daemon exited");
+            self.try_status().is_some()
+        });
+    }
+
+    /// Ends it with `signal`, if it still runs, and starts another over the same pins and state.
+    #[track_caller]
+    pub fn restart(&mut self, signal: Signal) {
+        self.process.stop(signal);
+        let mut command = self.host.fairlead_command(&self.program);
+        self.process = self.host.spawn(command.args(&self.arguments));
+        self.wait_ready();
+    }
+
+    /// Sends SIGTERM and waits for the end.
+    #[track_caller]
+    pub fn stop(&mut self) -> ExitStatus {
+        self.process.stop(Signal::SIGTERM)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.signal(signal);
+    }
+
+    /// The log of the latest process.
+    pub fn log(&self) -> String {
+        self.process.log()
+    }
+
+    #[track_caller]
+    pub fn wait_log(&self, text: &str) {
+        wait_until(&format!("the log says {text:?}"), || self.log().contains(text));
+    }
+
+    #[track_caller]
+    pub fn cli(&self, arguments: &str) -> Outcome {
+        let mut command = self.host.fairlead_command(&self.program);
+        Outcome::of(command.args(arguments.split_whitespace()))
+    }
+
+    pub fn write_config(&self, config: &str) {
+        self.host.write("fairlead.yaml", config);
+    }
+
+    /// Replaces the file and runs `fairlead reload`, which must succeed.
+    #[track_caller]
+    pub fn reload(&self, config: &str) {
+        self.write_config(config);
+        self.cli("reload").success();
+    }
+
+    pub fn try_status(&self) -> Option<Status> {
+        serde_json::from_str(&self.cli("status --json").stdout).ok().map(Status)
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Status {
+        Status(serde_json::from_str(&self.cli("status --json").success()).expect("status is JSON"))
+    }
+
+    /// The first status that meets `condition`.
+    #[track_caller]
+    pub fn wait_status(&self, what: &str, mut condition: impl FnMut(&Status) -> bool) -> Status {
+        wait_for(what, || self.try_status().filter(&mut condition))
+    }
+
+    /// `backend` is a name or an address.
+    #[track_caller]
+    pub fn wait_state(&self, service: &str, backend: &str, state: &str) -> Status {
+        self.wait_status(&format!("{service}/{backend} is {state}"), |status| {
+            status.find_backend(service, backend).is_some_and(|it| it["state"] == state)
+        })
+    }
+
+    /// Waits until every backend is up, whether or not the VIPs are on this host.
+    #[track_caller]
+    pub fn wait_backends_up(&self) {
+        self.wait_status("every backend is up", Status::all_up);
+    }
+
+    /// Waits until every backend is up and every VIP is present.
+    #[track_caller]
+    pub fn wait_serving(&self) {
+        self.wait_status("every backend is up and every VIP is present", |status| {
+            status.all_up() && list(&status["vips"]).iter().all(|vip| vip["present"] == true)
+        });
+    }
+
+    /// Waits until the service counts this many open connections.
+    #[track_caller]
+    pub fn wait_flows(&self, service: &str, count: u64) {
+        let what = format!("{service} has {count} open connections");
+        self.wait_status(&what, |status| status.flows(service) == count);
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if !thread::panicking() || !self.process.is_running() {
+            return;
+        }
+        // In the background, since the daemon may be the thing that hangs.
+        let mut command = self.host.fairlead_command(&self.program);
+        let mut status = self.host.spawn(command.arg("status"));
+        poll(PATIENCE / 10, || status.exit_status());
+    }
+}
+
+/// The document of `fairlead status --json`. Index it like any JSON value.
+#[derive(Clone, Debug)]
+pub struct Status(pub Value);
+
+impl Deref for Status {
+    type Target = Value;
+
+    fn deref(&self) -> &Value {
+        &self.0
+    }
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl Status {
+    #[track_caller]
+    pub fn service(&self, name: &str) -> &Value {
+        let found = list(&self["services"]).iter().find(|service| service["name"] == name);
+        found.expect("the status has the service")
+    }
+
+    #[track_caller]
+    pub fn backends(&self, service: &str) -> &[Value] {
+        list(&self.service(service)["backends"])
+    }
+
+    /// `backend` is a name or an address.
+    pub fn find_backend(&self, service: &str, backend: &str) -> Option<&Value> {
+        self.backends(service).iter().find(|it| it["name"] == backend || it["address"] == backend)
+    }
+
+    #[track_caller]
+    pub fn backend(&self, service: &str, backend: &str) -> &Value {
+        self.find_backend(service, backend).expect("the status has the backend")
+    }
+
+    /// The sum of a number over a service's backends.
+    #[track_caller]
+    pub fn total(&self, service: &str, field: &str) -> u64 {
+        self.backends(service).iter().map(|it| it[field].as_u64().expect("a number")).sum()
+    }
+
+    #[track_caller]
+    pub fn flows(&self, service: &str) -> u64 {
+        self.total(service, "flows")
+    }
+
+    #[track_caller]
+    pub fn dropped(&self, reason: &str) -> u64 {
+        self["drops"][reason].as_u64().expect("the status has the drop reason")
+    }
+
+    #[track_caller]
+    pub fn counter(&self, name: &str) -> u64 {
+        self["counters"][name].as_u64().expect("the status has the counter")
+    }
+
+    pub fn has_vip(&self, vip: IpAddr) -> bool {
+        let address = vip.to_string();
+        list(&self["vips"]).iter().any(|it| it["address"] == address && it["present"] == true)
+    }
+
+    pub fn all_up(&self) -> bool {
+        let mut backends = list(&self["services"]).iter().flat_map(|it| list(&it["backends"]));
+        backends.all(|backend| backend["state"] == "up")
+    }
+}

@@ -1,0 +1,231 @@
+//! One network namespace.
+
+use std::ffi::{CString, OsStr};
+use std::fs::{self, File};
+use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Once};
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, setns};
+
+use crate::network::{Family, Interface};
+use crate::process::{Outcome, Process};
+use crate::scope::{NAMESPACES, Scope, permit_to_create};
+use crate::sys;
+
+/// Files under `/etc` of which a host's programs see a private copy, so that no look-up depends
+/// on the machine.
+const PRIVATE_FILES: [(&str, &str); 2] =
+    [("hosts", "127.0.0.1 localhost\n::1 localhost\n"), ("resolv.conf", "nameserver 127.0.0.1\n")];
+
+/// A cheap handle. The lab lasts until its last handle is dropped.
+#[derive(Clone)]
+pub struct Host(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    namespace: String,
+    dir: PathBuf,
+    handle: Arc<File>,
+    interfaces: Mutex<Vec<Interface>>,
+    bpf_mounted: Once,
+    files: AtomicU32,
+    _scope: Arc<Scope>,
+}
+
+impl Host {
+    pub(crate) fn new(scope: &Arc<Scope>, name: &str) -> Self {
+        let namespace = format!("{}-{name}", scope.name);
+        let dir = scope.dir.join(name);
+        {
+            let _permit = permit_to_create();
+            fs::create_dir(&dir).unwrap_or_else(|error| panic!("host {name}: {error}"));
+            Outcome::of(Command::new("ip").args(["netns", "add", &namespace])).success();
+        }
+        let handle = File::open(Path::new(NAMESPACES).join(&namespace)).expect("open a namespace");
+        let host = Self(Arc::new(Inner {
+            name: name.to_owned(),
+            namespace,
+            dir,
+            handle: Arc::new(handle),
+            interfaces: Mutex::default(),
+            bpf_mounted: Once::new(),
+            files: AtomicU32::new(0),
+            _scope: Arc::clone(scope),
+        }));
+        for (file, text) in PRIVATE_FILES {
+            host.write(file, text);
+        }
+        // A new namespace inherits the machine's IPv4 settings.
+        for scope in ["all", "default"] {
+            host.sysctl(&format!("net.ipv4.conf.{scope}.forwarding"), "0");
+            host.sysctl(&format!("net.ipv4.conf.{scope}.rp_filter"), "0");
+            host.sysctl(&format!("net.ipv6.conf.{scope}.accept_dad"), "0");
+            host.sysctl(&format!("net.ipv6.conf.{scope}.accept_ra"), "0");
+        }
+        host
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The name that `ip netns` knows.
+    pub fn namespace(&self) -> &str {
+        &self.0.namespace
+    }
+
+    /// A directory of this host's own, removed with the lab.
+    pub fn dir(&self) -> &Path {
+        &self.0.dir
+    }
+
+    /// Writes a file in [`Self::dir`]. `hosts` and `resolv.conf` stand in for those in `/etc`, for
+    /// running programs too.
+    #[track_caller]
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.dir().join(name);
+        fs::write(&path, contents).expect("write a file in the lab");
+        path
+    }
+
+    fn unique(&self, stem: &str, extension: &str) -> String {
+        format!("{stem}-{}.{extension}", self.0.files.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// A BPF filesystem of this host's own.
+    pub fn bpf_dir(&self) -> PathBuf {
+        let dir = self.dir().join("bpf");
+        self.0.bpf_mounted.call_once(|| {
+            let _permit = permit_to_create();
+            fs::create_dir(&dir).expect("make a mount point");
+            mount(Some("bpf"), &dir, Some("bpf"), MsFlags::empty(), None::<&str>)
+                .expect("mount a BPF filesystem");
+        });
+        dir
+    }
+
+    /// Runs `work` on this thread, inside the namespace. Sockets and threads that it makes stay
+    /// there.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Return(File);
+        impl Drop for Return {
+            fn drop(&mut self) {
+                setns(&self.0, CloneFlags::CLONE_NEWNET).expect("leave a namespace");
+            }
+        }
+        let _return = Return(File::open("/proc/thread-self/ns/net").expect("open our namespace"));
+        setns(&*self.0.handle, CloneFlags::CLONE_NEWNET).expect("enter a namespace");
+        work()
+    }
+
+    /// A command that will run on this host.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let c_path = |path: PathBuf| CString::new(path.as_os_str().as_bytes()).expect("a path");
+        let binds = PRIVATE_FILES
+            .iter()
+            .map(|(file, _)| (self.dir().join(file), Path::new("/etc").join(file)))
+            .filter(|(_, target)| target.exists())
+            .map(|(file, target)| (c_path(file), c_path(target)))
+            .collect();
+        let mut command = Command::new(program);
+        sys::confine(&mut command, Arc::clone(&self.0.handle), binds);
+        command
+    }
+
+    /// Runs a command line, split at white space and with no shell.
+    #[track_caller]
+    pub fn try_run(&self, line: &str) -> Outcome {
+        let mut words = line.split_whitespace();
+        Outcome::of(self.command(words.next().expect("a program")).args(words))
+    }
+
+    /// Like [`Self::try_run`], for a command that must succeed. Returns its output.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        self.try_run(line).success()
+    }
+
+    /// Starts a command from [`Self::command`] in the background.
+    #[track_caller]
+    pub fn spawn(&self, command: &mut Command) -> Process {
+        let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+        let log = self.unique(&program.to_string_lossy(), "log");
+        Process::start(command, &self.dir().join(log))
+    }
+
+    /// Runs `ip` commands, one a line and without the leading `ip`.
+    #[track_caller]
+    pub fn ip(&self, commands: &str) -> String {
+        let script = self.write(&self.unique("ip", "batch"), format!("{commands}\n"));
+        let outcome = self.enter(|| Outcome::of(Command::new("ip").arg("-batch").arg(script)));
+        assert!(outcome.succeeded(), "on {}:\n{commands}\n{}", self.name(), outcome.stderr);
+        outcome.stdout
+    }
+
+    #[track_caller]
+    pub fn nft(&self, rules: &str) {
+        let script = self.write(&self.unique("rules", "nft"), format!("{rules}\n"));
+        Outcome::of(self.command("nft").arg("-f").arg(script)).success();
+    }
+
+    /// Sets a key under `net.`, the only ones that belong to a namespace.
+    #[track_caller]
+    pub fn sysctl(&self, key: &str, value: &str) {
+        assert!(key.starts_with("net."), "{key} would change the whole machine");
+        let path = Path::new("/proc/sys").join(key.replace('.', "/"));
+        if let Err(error) = self.enter(|| fs::write(path, value)) {
+            panic!("cannot set {key} on {}: {error}", self.name());
+        }
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        let all = self.enter(nix::ifaddrs::getifaddrs).expect("list addresses");
+        all.filter_map(|entry| entry.address).any(|held| match address {
+            IpAddr::V4(v4) => held.as_sockaddr_in().is_some_and(|held| held.ip() == v4),
+            IpAddr::V6(v6) => held.as_sockaddr_in6().is_some_and(|held| held.ip() == v6),
+        })
+    }
+
+    /// Points both default routes at a router's interface.
+    pub fn default_via(&self, gateway: &Interface) {
+        let (v4, v6) = (gateway.v4, gateway.v6);
+        self.ip(&format!("route replace default via {v4}\nroute replace ::/0 via {v6}"));
+    }
+
+    /// `eth0` is 0, and so on in the order of joining.
+    #[track_caller]
+    pub fn interface(&self, number: usize) -> Interface {
+        self.interfaces()[number].clone()
+    }
+
+    pub fn interfaces(&self) -> Vec<Interface> {
+        self.0.interfaces.lock().expect("the interface list").clone()
+    }
+
+    pub(crate) fn record(&self, interface: Interface) {
+        self.0.interfaces.lock().expect("the interface list").push(interface);
+    }
+
+    #[track_caller]
+    pub fn ifindex(&self, interface: &str) -> u32 {
+        self.enter(|| nix::net::if_::if_nametoindex(interface)).expect("find an interface")
+    }
+
+    /// The address of `eth0`.
+    pub fn address(&self, family: Family) -> IpAddr {
+        self.interface(0).address(family)
+    }
+
+    pub fn v4(&self) -> IpAddr {
+        self.address(Family::V4)
+    }
+
+    pub fn v6(&self) -> IpAddr {
+        self.address(Family::V6)
+    }
+}

@@ -1,0 +1,121 @@
+//! Programs that run on a lab host.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::unistd::Pid;
+
+use crate::scope::permit_to_create;
+use crate::wait::wait_for;
+
+/// What a finished command left.
+#[derive(Debug)]
+pub struct Outcome {
+    pub command: String,
+    /// `None` when a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn of(command: &mut Command) -> Self {
+        let output = match command.output() {
+            Ok(output) => output,
+            Err(error) => panic!("cannot run {}: {error}", command.get_program().display()),
+        };
+        Self {
+            command: format!("{command:?}"),
+            code: output.status.code(),
+            stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
+            stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
+        }
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.code == Some(0)
+    }
+
+    /// The standard output of a command that had to succeed.
+    #[track_caller]
+    pub fn success(self) -> String {
+        let Self { command, code, stdout, stderr } = self;
+        assert!(code == Some(0), "{command} ended with {code:?}:\n{stdout}{stderr}");
+        stdout
+    }
+}
+
+/// A program in the background. Dropping it kills it, and shows its log if the test is failing.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Both output streams are appended to `log`.
+    #[track_caller]
+    pub fn start(command: &mut Command, log: &Path) -> Self {
+        let _permit = permit_to_create();
+        let file = File::options().create(true).append(true).open(log).expect("open a log");
+        command.stdin(Stdio::null()).stdout(file.try_clone().expect("share a log")).stderr(file);
+        match command.process_group(0).spawn() {
+            Ok(child) => Self { child, log: log.to_owned() },
+            Err(error) => panic!("cannot run {}: {error}", command.get_program().display()),
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    #[track_caller]
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("signal a process");
+    }
+
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().expect("ask after a process")
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.exit_status().is_none()
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for("the process exits", || self.exit_status())
+    }
+
+    /// Sends `signal` and waits for the end.
+    #[track_caller]
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        if self.is_running() {
+            self.signal(signal);
+        }
+        self.wait()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if matches!(self.child.try_wait(), Ok(None)) {
+            let _ = killpg(Pid::from_raw(self.pid().cast_signed()), Signal::SIGKILL);
+            let _ = self.child.wait();
+        }
+        if thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            let tail = lines[lines.len().saturating_sub(60)..].join("\n");
+            eprintln!("--- the end of {} ---\n{tail}", self.log.display());
+        }
+    }
+}

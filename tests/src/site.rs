@@ -1,0 +1,127 @@
+//! The layout that most tests need.
+
+use std::net::IpAddr;
+
+use crate::backend::Backend;
+use crate::daemon::Daemon;
+use crate::host::Host;
+use crate::network::{Family, Lab, Segment, address};
+
+/// ```text
+/// client ---------- router ----+---- balancer   198.18.0.2, VIP 198.18.0.100
+/// 198.18.1.20         :        +---- b1 b2 b3   198.18.0.11 to 13
+///                     :
+///                     +............. b1 b2 b3   198.18.2.11 to 13, in a routed site
+/// ```
+pub struct Site {
+    pub backends: Vec<Backend>,
+    pub client: Host,
+    pub balancer: Host,
+    /// `eth0` is on the LAN, `eth1` faces the client, and `eth2` a routed site's backends.
+    pub router: Host,
+    pub lan: Segment,
+    pub lab: Lab,
+}
+
+impl Site {
+    /// What each backend serves over TCP: OpenShift's four ports, and the routers' health port.
+    pub const PORTS: [u16; 5] = [6443, 22623, 80, 443, 1936];
+    pub const UDP_PORT: u16 = 5353;
+    /// A check that notices a change at once, and that a busy machine does not fail.
+    pub const CHECK: &str =
+        "{type: http, port: 1936, path: /readyz, interval: 200ms, timeout: 5s, rise: 1, fall: 1}";
+
+    /// Three backends on the balancer's segment.
+    #[expect(clippy::new_without_default, reason = "it changes the machine")]
+    pub fn new() -> Self {
+        let mut site = Self::without_backends();
+        for number in 1..=3 {
+            site.add_backend(number);
+        }
+        site
+    }
+
+    /// Three backends behind the router.
+    pub fn routed() -> Self {
+        let mut site = Self::without_backends();
+        let rack = site.lab.segment(2);
+        let gateway = rack.join(&site.router, 1);
+        for number in 1..=3 {
+            let host = rack.host(&format!("b{number}"), 10 + number);
+            host.default_via(&gateway);
+            site.serve_on(&host);
+        }
+        site
+    }
+
+    pub fn without_backends() -> Self {
+        let lab = Lab::new();
+        let lan = lab.segment(0);
+        let router = lab.router("router");
+        let gateway = lan.join(&router, 1);
+        let balancer = lan.host("balancer", 2);
+        balancer.default_via(&gateway);
+        let client = lab.host("client");
+        client.default_via(&lab.link(1, (&router, 1), (&client, 20)).0);
+        Self { backends: Vec::new(), client, balancer, router, lan, lab }
+    }
+
+    /// Another host on the balancer's segment.
+    pub fn neighbour(&self, name: &str, number: u8) -> Host {
+        let host = self.lan.host(name, number);
+        host.default_via(&self.router.interface(0));
+        host
+    }
+
+    /// Adds `bNUMBER`, at address 10 + `number` of the balancer's segment.
+    pub fn add_backend(&mut self, number: u8) -> &Backend {
+        let host = self.neighbour(&format!("b{number}"), 10 + number);
+        self.serve_on(&host)
+    }
+
+    pub fn serve_on(&mut self, host: &Host) -> &Backend {
+        let backend = Backend::start(host, &Self::PORTS);
+        backend.serve_udp(Self::UDP_PORT);
+        self.backends.push(backend);
+        &self.backends[self.backends.len() - 1]
+    }
+
+    /// `198.18.0.100` or `2001:db8::100`.
+    pub fn vip(family: Family) -> IpAddr {
+        address(family, 0, 100)
+    }
+
+    /// The backends as a YAML list, named after their hosts.
+    pub fn pool(&self, family: Family) -> String {
+        let entry = |it: &Backend| {
+            format!("{{name: {}, address: '{}'}}", it.name(), it.host.address(family))
+        };
+        format!("[{}]", self.backends.iter().map(entry).collect::<Vec<_>>().join(", "))
+    }
+
+    /// A configuration with one service, `web`, on port 80 of the VIP. `keys` are more of its keys,
+    /// as in `forward: dsr, balance: leastconn`.
+    pub fn config(&self, family: Family, keys: &str) -> String {
+        format!(
+            "interface: eth0\ndefaults:\n  check: {}\n  backends: {}\n  port: 80\n\
+             services:\n  - {{name: web, vips: ['{}'], {keys}}}\n",
+            Self::CHECK,
+            self.pool(family),
+            Self::vip(family)
+        )
+    }
+
+    /// Prepares the backends if the file has a direct mode, starts the daemon, and waits until it
+    /// serves.
+    #[track_caller]
+    pub fn start(&self, config: &str) -> Daemon {
+        if ["dsr", "ipip", "gue"].iter().any(|mode| config.contains(&format!("forward: {mode}"))) {
+            for backend in &self.backends {
+                backend.host.receiver_up(config);
+            }
+        }
+        let daemon = Daemon::start(&self.balancer, config);
+        daemon.wait_serving();
+        daemon
+    }
+}

@@ -1,0 +1,33 @@
+//! One self-signed certificate, which every backend shows and every client trusts.
+
+use std::sync::{Arc, LazyLock};
+
+use rustls::pki_types::PrivateKeyDer;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+pub const SERVER_NAME: &str = "api.lab.test";
+
+pub struct Tls {
+    pub pem: String,
+    pub server: Arc<ServerConfig>,
+    pub client: Arc<ClientConfig>,
+}
+
+pub static TLS: LazyLock<Tls> = LazyLock::new(|| generate().expect("make a certificate"));
+
+fn generate() -> anyhow::Result<Tls> {
+    let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
+    let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let server = ServerConfig::builder_with_provider(Arc::clone(&provider))
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(vec![made.cert.der().clone()], key)?;
+    let mut roots = RootCertStore::empty();
+    roots.add(made.cert.der().clone())?;
+    let client = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    Ok(Tls { pem: made.cert.pem(), server: Arc::new(server), client: Arc::new(client) })
+}

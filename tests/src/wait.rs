@@ -1,0 +1,44 @@
+//! Waiting for a condition, with a deadline.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+/// Long enough for a loaded machine. Only a failing test waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+#[track_caller]
+pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
+    wait_until_within(PATIENCE, what, condition);
+}
+
+#[track_caller]
+pub fn wait_until_within(limit: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for_within(limit, what, || condition().then_some(()));
+}
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    wait_for_within(PATIENCE, what, attempt)
+}
+
+#[track_caller]
+pub fn wait_for_within<T>(limit: Duration, what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    match poll(limit, attempt) {
+        Some(value) => value,
+        None => panic!("gave up after {limit:?} of waiting until {what}"),
+    }
+}
+
+pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + limit;
+    let mut pause = Duration::from_millis(5);
+    loop {
+        let last_try = Instant::now() >= deadline;
+        let value = attempt();
+        if value.is_some() || last_try {
+            return value;
+        }
+        thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+}

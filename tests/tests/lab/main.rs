@@ -1,0 +1,3 @@
+//! Every test that needs root, a module for each topic. `cargo xtask test [FILTER]` runs them.
+
+mod harness;
