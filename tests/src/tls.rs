@@ -18,6 +18,7 @@ pub static TLS: LazyLock<Tls> = LazyLock::new(|| generate().expect("make a certi
 fn generate() -> anyhow::Result<Tls> {
     let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, which a lab can spare")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
     let server = ServerConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()?

@@ -1,1 +1,62 @@
-fn main() {}
+//! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
+
+mod lint;
+mod setup;
+mod shell;
+mod test;
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Each task installs what it needs, says so, and uses sudo only where it must.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every test, those that need root and a lab included
+    Test(test::Options),
+    /// Build the daemon, and run it as root on this machine's own interfaces
+    #[command(visible_alias = "run")]
+    BuildAndLoad(Load),
+    /// Check formatting, and run clippy and shellcheck
+    Lint,
+}
+
+#[derive(clap::Args)]
+struct Load {
+    /// The configuration to load
+    #[arg(short, long, value_name = "FILE")]
+    config: PathBuf,
+    /// Build with optimisation
+    #[arg(long)]
+    release: bool,
+    /// More arguments for `fairlead run`
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+fn main() -> ExitCode {
+    match perform(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
+        Task::Test(options) => test::run(&options),
+        Task::BuildAndLoad(options) => build_and_load(&options),
+        Task::Lint => lint::run(),
+    }
+}
+
+fn build_and_load(options: &Load) -> Result<()> {
+    let mut daemon = shell::as_root(shell::build_daemon(options.release)?, &[])?;
+    Err(daemon.args(["run", "-c"]).arg(&options.config).args(&options.arguments).exec().into())
+}

@@ -1,0 +1,29 @@
+//! `cargo xtask lint`: every check that needs no test to run.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::{setup, shell};
+
+pub fn run() -> Result<()> {
+    setup::install(&[&[setup::tool("shellcheck", "shellcheck"), setup::tool("git", "git")]])?;
+    shell::run(&mut shell::cargo("fmt --all --check"))?;
+    // `--all-targets` leaves out the lab's tests, which plain `cargo test` must not run.
+    for targets in ["--all-targets", "--test lab"] {
+        let clippy = format!("clippy --workspace --locked {targets} -- -D warnings");
+        shell::run(&mut shell::cargo(&clippy))?;
+    }
+    shell::run(Command::new("shellcheck").current_dir(shell::workspace()).args(shell_scripts()?))
+}
+
+fn shell_scripts() -> Result<Vec<String>> {
+    let files = Command::new("git").current_dir(shell::workspace()).arg("ls-files").output()?;
+    ensure!(files.status.success(), "`git ls-files` failed: lint needs a git checkout");
+    let is_script = |file: &&str| {
+        let text = fs::read_to_string(shell::workspace().join(file)).unwrap_or_default();
+        text.lines().next().is_some_and(|line| line.starts_with("#!") && line.ends_with("sh"))
+    };
+    Ok(String::from_utf8(files.stdout)?.lines().filter(is_script).map(str::to_owned).collect())
+}

@@ -1,0 +1,99 @@
+//! Installing what a task needs.
+
+use std::env;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use crate::shell;
+
+/// A Debian package.
+pub struct Package {
+    name: &'static str,
+    /// Shows that it is installed: a name on the `PATH`, or an absolute path.
+    program: &'static str,
+    /// The service that installing it would enable.
+    service: Option<&'static str>,
+}
+
+pub const fn tool(name: &'static str, program: &'static str) -> Package {
+    Package { name, program, service: None }
+}
+
+const fn server(name: &'static str, program: &'static str, service: &'static str) -> Package {
+    Package { name, program, service: Some(service) }
+}
+
+pub const LAB: &[Package] = &[tool("iproute2", "ip"), tool("ethtool", "ethtool")];
+
+/// What both the tests and the benchmarks put beside Fairlead.
+pub const PEERS: &[Package] = &[
+    tool("nftables", "nft"),
+    server("haproxy", "haproxy", "haproxy"),
+    server("keepalived", "keepalived", "keepalived"),
+    server("nginx-light", "nginx", "nginx"),
+];
+
+pub const TESTS: &[Package] = &[
+    tool("iputils-ping", "ping"),
+    tool("curl", "curl"),
+    server("frr", "/usr/lib/frr/bgpd", "frr"),
+    server("bird2", "bird", "bird"),
+];
+
+/// Installs those that are missing, or names them where there is no apt.
+pub fn install(lists: &[&[Package]]) -> Result<()> {
+    let packages = lists.iter().copied().flatten();
+    let missing: Vec<_> = packages.filter(|it| shell::find_program(it.program).is_none()).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    if shell::find_program("apt-get").is_none() {
+        let lines: Vec<_> =
+            missing.iter().map(|it| format!("  {} (Debian's {})", it.program, it.name)).collect();
+        bail!("install these programs, then try again:\n{}", lines.join("\n"));
+    }
+    let names = missing.iter().map(|it| it.name).collect::<Vec<_>>().join(" ");
+    let services = missing.iter().filter_map(|it| it.service).collect::<Vec<_>>().join(" ");
+    eprintln!("Installing with apt-get, as root: {names}");
+    if !services.is_empty() {
+        eprintln!("Their services are neither started nor left enabled.");
+    }
+    let script = shell::workspace().join("xtask/apt-install.sh");
+    shell::run(shell::as_root("sh", &[])?.arg(script).args([names, services]))
+}
+
+/// The directory of kube-apiserver, kubectl and etcd, which are fetched on first use.
+pub fn kubernetes() -> Result<PathBuf> {
+    const PACKAGES: [&str; 3] = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"];
+    if let Some(dir) = env::var_os("FAIRLEAD_KUBERNETES") {
+        return Ok(dir.into());
+    }
+    let cache = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no home directory")?;
+    let prefix = cache.join("fairlead/kubernetes");
+    let complete = prefix.join("complete");
+    if !complete.exists() {
+        let micromamba = shell::find_program("micromamba").context(
+            "install micromamba, or set FAIRLEAD_KUBERNETES to a directory that holds \
+             kube-apiserver, kubectl and etcd",
+        )?;
+        eprintln!("Installing from conda-forge into {}: {}", prefix.display(), PACKAGES.join(" "));
+        if prefix.exists() {
+            fs::remove_dir_all(&prefix)?;
+        }
+        shell::run(
+            Command::new(micromamba)
+                .args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"])
+                .arg("--prefix")
+                .arg(&prefix)
+                .args(PACKAGES),
+        )?;
+        fs::write(complete, "")?;
+    }
+    Ok(prefix.join("bin"))
+}
