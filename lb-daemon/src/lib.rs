@@ -4,6 +4,8 @@ mod control;
 
 mod model;
 
+mod presence;
+
 mod status;
 
 /// Runs the command line.
