@@ -1,15 +1,37 @@
 //! The `fairlead` binary. Nothing here is a public interface; `docs/architecture.md` maps the code.
 
+mod admin;
+
+mod cli;
+
+mod config;
+
 mod control;
+
+mod daemon;
+
+mod diagnostic;
+
+mod health;
+
+mod logging;
 
 mod model;
 
+mod overrides;
+
 mod presence;
 
+mod receiver;
+
+mod resolver;
+
 mod status;
+
+mod worker;
 
 /// Runs the command line.
 #[doc(hidden)]
 pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::SUCCESS
+    cli::main()
 }

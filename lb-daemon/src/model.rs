@@ -124,6 +124,8 @@ pub struct Http {
     pub listen: Option<SocketAddr>,
     pub token: Option<Secret>,
     pub admin_from: Vec<IpNet>,
+    /// Further names, in lower case, that the listener may be reached by.
+    pub hosts: Vec<String>,
 }
 
 /// Both ends are included.

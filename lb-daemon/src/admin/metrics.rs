@@ -1,0 +1,238 @@
+//! `/metrics`, in Prometheus's text format. `docs/metrics.md` lists every family.
+
+use std::fmt::{Display, Write};
+
+use crate::model::{BackendState, Choice};
+use crate::status::{BackendStatus, ServiceStatus, Status};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// A family's name and help, and how to read it from one item.
+type Reading<T> = (&'static str, &'static str, fn(&T) -> u64);
+
+const SERVICE: [Reading<ServiceStatus>; 5] = [
+    ("service_backends", "Backends, less subnet addresses that never answered.", |s| {
+        occupied(s).count() as u64
+    }),
+    ("service_backends_up", "Backends that are up, backups included.", |s| s.up.into()),
+    ("service_min_backends", "Backends that the service needs for its VIP to stay.", |s| {
+        s.min_backends.into()
+    }),
+    (
+        "service_refused_total",
+        "New connections refused for want of a backend, a port or room.",
+        |s| s.refused,
+    ),
+    ("service_denied_packets_total", "Packets that the allow list dropped.", |s| s.denied),
+];
+
+const BACKEND: [Reading<BackendStatus>; 12] = [
+    ("backend_up", "1 when the backend's state is up.", |b| (b.state == BackendState::Up).into()),
+    ("backend_flows", "Open connections.", |b| b.flows),
+    ("backend_weight", "The weight that new connections see.", |b| b.effective_weight.into()),
+    ("backend_overridden", "1 when a run-time change applies.", |b| {
+        (!b.overrides.is_empty()).into()
+    }),
+    ("backend_connections_total", "Connections sent to the backend.", |b| b.connections),
+    ("backend_redispatches_total", "Connection attempts moved to another backend.", |b| {
+        b.redispatches
+    }),
+    ("backend_in_packets_total", "Packets from clients.", |b| b.packets_in),
+    ("backend_in_bytes_total", "Bytes from clients.", |b| b.bytes_in),
+    ("backend_out_packets_total", "Packets to clients, which only nat sees.", |b| b.packets_out),
+    ("backend_out_bytes_total", "Bytes to clients, which only nat sees.", |b| b.bytes_out),
+    ("backend_check_failures_total", "Checks that failed while the backend was up.", |b| {
+        b.checks.failures
+    }),
+    ("backend_downs_total", "Changes from up to down.", |b| b.checks.downs),
+];
+
+fn occupied(service: &ServiceStatus) -> impl Iterator<Item = &BackendStatus> {
+    service.backends.iter().filter(|backend| !backend.vacant)
+}
+
+type Labels<'a> = [(&'a str, &'a dyn Display)];
+
+#[derive(Default)]
+struct Page {
+    text: String,
+    family: &'static str,
+}
+
+impl Page {
+    /// Starts a family. One whose name ends in `_total` is a counter.
+    fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(self.text, "# HELP fairlead_{name} {help}\n# TYPE fairlead_{name} {kind}");
+        self.family = name;
+        self
+    }
+
+    fn sample(&mut self, labels: &Labels<'_>, value: impl Display) {
+        let _ = write!(self.text, "fairlead_{}", self.family);
+        for (index, (name, value)) in labels.iter().enumerate() {
+            let value =
+                value.to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+            let _ = write!(self.text, "{}{name}=\"{value}\"", if index == 0 { '{' } else { ',' });
+        }
+        let _ = writeln!(self.text, "{} {value}", if labels.is_empty() { "" } else { "}" });
+    }
+
+    fn each<T>(&mut self, items: impl IntoIterator<Item = T>, write: impl Fn(&mut Self, T)) {
+        items.into_iter().for_each(|item| write(self, item));
+    }
+}
+
+pub fn render(status: &Status) -> String {
+    let mut page = Page::default();
+    daemon(&mut page, status);
+    services(&mut page, status);
+    vrrp(&mut page, status);
+    peers(&mut page, status);
+    page.text
+}
+
+fn daemon(page: &mut Page, status: &Status) {
+    page.family("build_info", "The running version.").sample(&[("version", &status.version)], 1);
+    page.family("uptime_seconds", "Time since the daemon started.")
+        .sample(&[], status.uptime_seconds);
+    page.family("problems", "Things that the daemon could not apply and keeps retrying.")
+        .sample(&[], status.problems.len());
+    page.family("flow_table_capacity", "Entries that the flow table can hold.")
+        .sample(&[], status.flow_table.capacity);
+    page.family("flow_table_entries", "Entries in the flow table.")
+        .sample(&[], status.flow_table.entries);
+    page.family("dropped_packets_total", "Packets dropped or refused.")
+        .each(&status.drops, |page, (reason, count)| page.sample(&[("reason", reason)], count));
+    page.family("datapath_events_total", "Things that the datapath did and that lose no packet.")
+        .each(&status.counters, |page, (event, count)| page.sample(&[("event", event)], count));
+    page.family("interface_up", "1 when the link is up and the program is attached.").each(
+        &status.interfaces,
+        |page, i| {
+            page.sample(&[("interface", &i.name)], u8::from(i.up && i.xdp != "detached"));
+        },
+    );
+    page.family("interface_xdp_native", "1 when the program runs in the driver.")
+        .each(&status.interfaces, |page, i| {
+            page.sample(&[("interface", &i.name)], u8::from(i.xdp == "native"))
+        });
+    page.family("vip_present", "1 when this balancer holds the VIP.").each(
+        &status.vips,
+        |page, vip| {
+            page.sample(
+                &[("vip", &vip.address), ("placement", &vip.placement)],
+                u8::from(vip.present),
+            );
+        },
+    );
+}
+
+fn services(page: &mut Page, status: &Status) {
+    for (name, help, read) in SERVICE {
+        page.family(name, help)
+            .each(&status.services, |page, s| page.sample(&[("service", &s.name)], read(s)));
+    }
+    let backends = || {
+        status
+            .services
+            .iter()
+            .flat_map(|service| occupied(service).map(|backend| (&service.name, backend)))
+    };
+    for (name, help, read) in BACKEND {
+        page.family(name, help).each(backends(), |page, (service, b)| {
+            page.sample(&[("service", service), ("backend", &b.name)], read(b))
+        });
+    }
+    page.family("backend_state", "1 for the state that the backend is in.").each(
+        backends(),
+        |page, (service, b)| {
+            for state in BackendState::ALL {
+                page.sample(
+                    &[("service", service), ("backend", &b.name), ("state", state)],
+                    u8::from(b.state == *state),
+                );
+            }
+        },
+    );
+    page.family("backend_check_duration_seconds", "How long the last check took.").each(
+        backends(),
+        |page, (service, b)| {
+            if let Some(milliseconds) = b.checks.duration_ms {
+                page.sample(
+                    &[("service", service), ("backend", &b.name)],
+                    milliseconds as f64 / 1000.0,
+                );
+            }
+        },
+    );
+}
+
+fn vrrp(page: &mut Page, status: &Status) {
+    let readings: [Reading<crate::status::VrrpStatus>; 5] = [
+        ("vrrp_master", "1 when this balancer is the group's master.", |g| {
+            (g.state == "master").into()
+        }),
+        ("vrrp_fault", "1 when this balancer has resigned from the group.", |g| {
+            (g.state == "fault").into()
+        }),
+        ("vrrp_priority", "The priority in force.", |g| g.priority.into()),
+        ("vrrp_clashes", "Senders that use the group's id for other VIPs.", |g| {
+            g.clashes.len() as u64
+        }),
+        ("vrrp_transitions_total", "Changes of state.", |g| g.transitions),
+    ];
+    // An IPv4 and an IPv6 group may share an id, and no two series may have the same labels.
+    let mut seen = std::collections::HashSet::new();
+    let groups: Vec<_> = (status.vrrp.iter())
+        .map(|g| {
+            (
+                g,
+                if seen.insert((g.id, &g.interface)) {
+                    g.id.to_string()
+                } else {
+                    format!("{}-2", g.id)
+                },
+            )
+        })
+        .collect();
+    for (name, help, read) in readings {
+        page.family(name, help).each(&groups, |page, (g, id)| {
+            page.sample(&[("group", id), ("interface", &g.interface)], read(g))
+        });
+    }
+    page.family("vrrp_rejected_total", "Adverts rejected.").each(&groups, |page, (g, id)| {
+        for (reason, count) in &g.rejected {
+            page.sample(&[("group", id), ("interface", &g.interface), ("reason", reason)], count);
+        }
+    });
+}
+
+fn peers(page: &mut Page, status: &Status) {
+    page.family("bgp_established", "1 when the session is established.")
+        .each(&status.bgp, |page, n| {
+            page.sample(&[("neighbor", &n.address)], u8::from(n.state == "established"))
+        });
+    page.family("bgp_announced_prefixes", "VIPs announced to the neighbor.")
+        .each(&status.bgp, |page, n| page.sample(&[("neighbor", &n.address)], n.announced.len()));
+    page.family("bfd_up", "1 when the neighbor's BFD session is up.").each(
+        &status.bgp,
+        |page, n| {
+            n.bfd.iter().for_each(|state| {
+                page.sample(&[("neighbor", &n.address)], u8::from(state == "up"))
+            });
+        },
+    );
+    page.family("sync_peer_synced", "1 when flows are in step with the peer.")
+        .each(&status.sync, |page, p| {
+            page.sample(&[("peer", &p.address)], u8::from(p.state == "synced"))
+        });
+    page.family("sync_sent_flows_total", "Flows sent to the peer.")
+        .each(&status.sync, |page, p| page.sample(&[("peer", &p.address)], p.flows_sent));
+    page.family("sync_received_flows_total", "Flows received from the peer.")
+        .each(&status.sync, |page, p| page.sample(&[("peer", &p.address)], p.flows_received));
+    page.family("sync_rejected_total", "Sync messages rejected.").each(&status.sync, |page, p| {
+        p.rejected.iter().for_each(|(reason, count)| {
+            page.sample(&[("peer", &p.address), ("reason", reason)], count)
+        });
+    });
+}

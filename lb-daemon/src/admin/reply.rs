@@ -1,0 +1,109 @@
+//! Responses, and the headers that every one of them carries.
+
+use http_body_util::Full;
+use hyper::StatusCode;
+use hyper::body::Bytes;
+use hyper::header::{self, HeaderName, HeaderValue};
+use serde::Serialize;
+
+use crate::control::Refusal;
+
+pub type Response = hyper::Response<Full<Bytes>>;
+
+pub const TEXT: &str = "text/plain; charset=utf-8";
+pub const JSON: &str = "application/json";
+
+const GUARDS: [(&str, &str); 6] = [
+    (
+        "content-security-policy",
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
+         base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("x-content-type-options", "nosniff"),
+    ("x-frame-options", "DENY"),
+    ("referrer-policy", "same-origin"),
+    ("cache-control", "no-store"),
+];
+
+pub fn with_status(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    for (name, value) in GUARDS.into_iter().chain([("content-type", content_type)]) {
+        response
+            .headers_mut()
+            .insert(HeaderName::from_static(name), HeaderValue::from_static(value));
+    }
+    response
+}
+
+pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    with_status(StatusCode::OK, content_type, body)
+}
+
+pub fn json(value: &impl Serialize) -> Result<Response, Rejection> {
+    let mut body = serde_json::to_vec(value).map_err(|error| Refusal::Failed(error.to_string()))?;
+    body.push(b'\n');
+    Ok(ok(JSON, body))
+}
+
+/// A request that was not carried out. It is sent as `{"error": "..."}`.
+#[derive(Debug)]
+pub struct Rejection {
+    status: StatusCode,
+    message: String,
+    allow: Option<&'static str>,
+}
+
+impl Rejection {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), allow: None }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
+    pub fn wrong_method(allow: &'static str) -> Self {
+        Self {
+            allow: Some(allow),
+            ..Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes {allow}"))
+        }
+    }
+
+    pub fn into_response(self) -> Response {
+        let mut response = with_status(
+            self.status,
+            JSON,
+            format!("{}\n", serde_json::json!({"error": self.message})),
+        );
+        if let Some(allow) = self.allow {
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allow));
+        }
+        if self.status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+impl From<Refusal> for Rejection {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NotFound(message) => Self::not_found(message),
+            Refusal::Invalid(message) => Self::invalid(message),
+            Refusal::Conflict(message) => Self::new(StatusCode::CONFLICT, message),
+            Refusal::Failed(message) => Self::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        }
+    }
+}

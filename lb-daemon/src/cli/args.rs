@@ -1,0 +1,299 @@
+//! The command line's grammar. The man pages and completions are made from it.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::logging;
+
+/// An eBPF/XDP layer-4 load balancer for bare-metal OpenShift and Kubernetes
+#[derive(Parser)]
+#[command(
+    name = "fairlead",
+    version,
+    after_help = "Exit status: 0 success, 1 refused or failed, 2 wrong usage."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// The daemon's admin socket
+    #[arg(
+        long,
+        global = true,
+        value_name = "PATH",
+        env = "FAIRLEAD_SOCKET",
+        default_value = "/run/fairlead/admin.sock"
+    )]
+    pub socket: PathBuf,
+    /// Where programs and maps are pinned, on a BPF filesystem
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "FAIRLEAD_PIN_DIR",
+        default_value = "/sys/fs/bpf/fairlead"
+    )]
+    pub pin_dir: PathBuf,
+    /// Where run-time backend changes are kept
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        env = "FAIRLEAD_STATE_DIR",
+        default_value = "/var/lib/fairlead"
+    )]
+    pub state_dir: PathBuf,
+    /// How log lines are written
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        env = "FAIRLEAD_LOG_FORMAT",
+        default_value = "auto",
+        ignore_case = true
+    )]
+    pub log_format: logging::Format,
+    /// The least that is logged; `debug` explains each dropped packet
+    #[arg(
+        long,
+        global = true,
+        value_name = "LEVEL",
+        env = "FAIRLEAD_LOG_LEVEL",
+        default_value = "info",
+        ignore_case = true
+    )]
+    pub log_level: LogLevel,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
+impl From<LogLevel> for tracing::Level {
+    fn from(level: LogLevel) -> Self {
+        match level {
+            LogLevel::Error => Self::ERROR,
+            LogLevel::Warn => Self::WARN,
+            LogLevel::Info => Self::INFO,
+            LogLevel::Debug => Self::DEBUG,
+            LogLevel::Trace => Self::TRACE,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct ConfigFile {
+    /// The configuration file
+    #[arg(
+        short = 'c',
+        long = "config",
+        value_name = "FILE",
+        default_value = "/etc/fairlead/fairlead.yaml"
+    )]
+    pub path: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the daemon in the foreground
+    #[command(
+        after_long_help = "SIGHUP reloads. SIGTERM and SIGINT hand over the VIPs and remove everything. \
+        SIGUSR2 exits and leaves forwarding in place for the next run to adopt."
+    )]
+    Run(ConfigFile),
+    /// Validate a configuration, with no privileges and no network
+    Check {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Print the configuration with every default filled in and secrets hidden
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show backends, VIPs and peers, and why each is in its state
+    Status {
+        /// Print JSON; with --watch, one document a line
+        #[arg(long)]
+        json: bool,
+        /// Refresh every second until interrupted
+        #[arg(short, long)]
+        watch: bool,
+        /// Also list a subnet's addresses that have never answered
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// List connections
+    Flows(Flows),
+    /// Say where a connection would go, or why it would be dropped
+    Trace(Trace),
+    /// Look for faults in this host and its network, before or after start
+    Doctor {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Apply the configuration file again; a bad file changes nothing
+    Reload {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change one backend at run time; changes outlive reloads and restarts
+    #[command(subcommand)]
+    Backend(Backend),
+    /// On a backend: prepare it for dsr, ipip and gue services, or undo that
+    #[command(subcommand)]
+    Receiver(Receiver),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a directory
+    #[command(hide = true)]
+    ManPages { directory: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Flows {
+    /// Only this service's
+    #[arg(long, value_name = "NAME")]
+    pub service: Option<String>,
+    /// Only those to this backend, by name or address
+    #[arg(long)]
+    pub backend: Option<String>,
+    /// Only those from this address or network
+    #[arg(long, value_name = "NETWORK")]
+    pub client: Option<String>,
+    /// Only those to this VIP
+    #[arg(long, value_name = "ADDRESS")]
+    pub vip: Option<String>,
+    /// Only those in this state
+    #[arg(long, value_parser = ["half_open", "established", "closing", "closed"], ignore_case = true)]
+    pub state: Option<String>,
+    /// List at most this many
+    #[arg(long, value_name = "COUNT", default_value_t = 1000)]
+    pub limit: usize,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Trace {
+    /// The client's address; add its port to find one connection, or to follow `balance: hash` exactly
+    #[arg(value_name = "CLIENT[:PORT]")]
+    pub client: String,
+    /// Such as 198.18.0.100:6443, with an IPv6 address in brackets
+    #[arg(value_name = "VIP:PORT")]
+    pub vip: String,
+    /// Trace a UDP datagram instead of a TCP connection
+    #[arg(long)]
+    pub udp: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The service's name
+    pub service: String,
+    /// A backend's name or address, as `fairlead status` shows it
+    pub backend: String,
+    /// Print the backend's status afterwards as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Backend {
+    /// Add a backend, or bring back one that was removed
+    Add {
+        #[command(flatten)]
+        which: Which,
+        /// An address, a subnet or a host name, if BACKEND is not one
+        #[arg(long)]
+        address: Option<String>,
+        /// The backend's own port; only nat can change the port
+        #[arg(long)]
+        port: Option<u16>,
+        /// 0 to 256; the service's by default
+        #[arg(long)]
+        weight: Option<u16>,
+        /// The most open connections; the service's by default
+        #[arg(long)]
+        maxconn: Option<u32>,
+        /// Use it only when no other backend is up
+        #[arg(long)]
+        backup: bool,
+    },
+    /// Take a backend out of the service
+    Remove(Which),
+    /// Send it no new connections, and let open ones finish
+    Drain {
+        #[command(flatten)]
+        which: Which,
+        /// Show progress until no connection is left
+        #[arg(long)]
+        wait: bool,
+        /// Give up waiting after this long, such as 5m; the backend stays drained
+        #[arg(long, requires = "wait", value_name = "DURATION", value_parser = duration)]
+        timeout: Option<std::time::Duration>,
+    },
+    /// Take it out for maintenance
+    Disable(Which),
+    /// Undo drain or disable
+    Enable(Which),
+    /// Change its weight, or force it up
+    #[command(group = clap::ArgGroup::new("setting").required(true).multiple(true))]
+    Set {
+        #[command(flatten)]
+        which: Which,
+        /// 0 to 256
+        #[arg(long, group = "setting")]
+        weight: Option<u16>,
+        /// Use it whatever its check says, as in disaster recovery; --force-up=false undoes this
+        #[arg(long, group = "setting", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        force_up: Option<bool>,
+    },
+    /// Return it to what the file says
+    Reset(Which),
+}
+
+fn duration(text: &str) -> Result<std::time::Duration, String> {
+    Ok(crate::config::values::duration(
+        text,
+        std::time::Duration::ZERO..=crate::config::limits::MAX_IDLE_TIMEOUT,
+    )?)
+}
+
+#[derive(Subcommand)]
+pub enum Receiver {
+    /// Accept the file's dsr, ipip and gue services on this host; safe to repeat
+    Up {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// The interface that forwarded packets arrive on
+        #[arg(long, value_name = "NAME")]
+        interface: Option<String>,
+    },
+    /// Undo `receiver up`
+    Down {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// The interface that was prepared
+        #[arg(long, value_name = "NAME")]
+        interface: Option<String>,
+    },
+}

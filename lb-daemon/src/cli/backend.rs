@@ -1,0 +1,103 @@
+//! `fairlead backend`.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{bail, ensure};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::json;
+
+use super::args::{Backend, Which};
+use super::client::Client;
+use super::table::{age, counted};
+use super::{note, print, print_json, status};
+use crate::admin::{AddBody, Backends, SetBody};
+use crate::diagnostic::printable;
+use crate::model::BackendState;
+use crate::status::ServiceStatus;
+
+fn encode(name: &str) -> String {
+    utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
+}
+
+fn path(which: &Which) -> String {
+    format!("services/{}/backends/{}", encode(&which.service), encode(&which.backend))
+}
+
+pub fn run(client: &Client, command: Backend) -> anyhow::Result<()> {
+    let (which, method, action, body) = match &command {
+        Backend::Add { which, address, port, weight, maxconn, backup } => {
+            let body = AddBody {
+                address: address.clone(),
+                port: *port,
+                weight: *weight,
+                maxconn: *maxconn,
+                backup: *backup,
+            };
+            (which, "PUT", "", Some(json!(body)))
+        }
+        Backend::Set { which, weight, force_up } => {
+            (which, "PATCH", "", Some(json!(SetBody { weight: *weight, force_up: *force_up })))
+        }
+        Backend::Remove(which) => (which, "DELETE", "", None),
+        Backend::Drain { which, .. } => (which, "POST", "/drain", None),
+        Backend::Disable(which) => (which, "POST", "/disable", None),
+        Backend::Enable(which) => (which, "POST", "/enable", None),
+        Backend::Reset(which) => (which, "POST", "/reset", None),
+    };
+    let mut after: Backends = client.send(method, &format!("{}{action}", path(which)), body)?;
+    if matches!(command, Backend::Remove(_) | Backend::Drain { .. } | Backend::Disable(_))
+        && client
+            .get::<ServiceStatus>(&format!("services/{}", encode(&which.service)))
+            .is_ok_and(|service| service.up == 0)
+    {
+        note(&format!("warning: service \"{}\" now has no backend up", which.service));
+    }
+    if let Backend::Drain { wait: true, timeout, .. } = command {
+        after = wait_until_empty(client, which, after, timeout)?;
+    }
+    if which.json {
+        print_json(&after)
+    } else if after.backends.is_empty() {
+        print(&format!(
+            "{} is no longer in service {}\n",
+            printable(&which.backend),
+            printable(&which.service)
+        ))
+    } else {
+        print(&status::backends("", &after.backends))
+    }
+}
+
+fn wait_until_empty(
+    client: &Client,
+    which: &Which,
+    mut latest: Backends,
+    timeout: Option<Duration>,
+) -> anyhow::Result<Backends> {
+    let started = Instant::now();
+    let mut shown = None;
+    loop {
+        let open: u64 = latest.backends.iter().map(|backend| backend.flows).sum();
+        let left = counted(open, "connection");
+        if shown.replace(open) != Some(open) {
+            note(&format!(
+                "{}: {left} left after {}",
+                which.backend,
+                age(started.elapsed().as_secs())
+            ));
+        }
+        let enabled = latest.backends.iter().any(|backend| backend.state == BackendState::Up);
+        ensure!(!enabled, "{} was enabled again while it drained", which.backend);
+        if open == 0 {
+            return Ok(latest);
+        }
+        if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
+            bail!(
+                "{} still has {left}, and stays drained\n  help: `fairlead flows --backend` lists them",
+                which.backend
+            );
+        }
+        std::thread::sleep(Duration::from_millis(500));
+        latest = client.get(&path(which))?;
+    }
+}

@@ -1,0 +1,51 @@
+//! `fairlead check`.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use super::table::{self, counted, joined};
+use super::{note, print, print_json};
+use crate::config::{self, Loaded};
+use crate::model::{Config, Placement};
+
+pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
+    let Loaded { config, warnings } = config::load(path)?;
+    warnings.iter().for_each(|warning| note(&format!("{warning}\n")));
+    if json {
+        return print_json(&config::to_json(&config));
+    }
+    let vips = config.vips();
+    let rows = vips.iter().map(|vip| {
+        let services = config.services.iter().filter(|service| service.vips.contains(vip));
+        let services = services.map(|service| {
+            format!(
+                "{} ({}/{}, {})",
+                service.name, service.ports, service.protocol, service.forward
+            )
+        });
+        [vip.to_string(), home(&config, *vip), joined(services)]
+    });
+    let table = table::render("", ["VIP", "LIVES", "SERVICES"], rows);
+    let counts =
+        [(config.services.len(), "service"), (vips.len(), "VIP"), (warnings.len(), "warning")];
+    let summary = joined(counts.map(|(count, noun)| counted(count as u64, noun)));
+    print(&format!(
+        "{table}{}{} is valid: {summary}\n",
+        if table.is_empty() { "" } else { "\n" },
+        path.display()
+    ))
+}
+
+fn home(config: &Config, vip: IpAddr) -> String {
+    match config.placement(vip) {
+        Placement::Interface => format!("on interface {}", config.interfaces.join(" or ")),
+        Placement::Vrrp(index) => format!(
+            "on the master of VRRP group {} ({})",
+            config.vrrp[index].id, config.vrrp[index].interface
+        ),
+        Placement::Routed if config.bgp.as_ref().is_some_and(|bgp| bgp.speaker.is_some()) => {
+            "routed: announced by BGP".into()
+        }
+        Placement::Routed => "routed: on lo, for the host's BGP daemon".into(),
+    }
+}

@@ -1,0 +1,133 @@
+//! The command line. Results go to standard output, and notes to standard error.
+
+mod args;
+mod backend;
+mod check;
+mod client;
+mod inspect;
+mod status;
+mod table;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use args::{Cli, Command, Global, Receiver};
+use clap::{CommandFactory, Parser};
+use client::Client;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde::Serialize;
+
+use crate::admin::Reloaded;
+use crate::diagnostic::{Diagnostics, printable};
+use crate::{config, daemon, logging, receiver};
+
+pub fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    match execute(command, &global) {
+        Ok(code) => code,
+        // As with `fairlead flows | head`.
+        Err(error) if error.is::<OutputClosed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            note(&describe(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    let text = error
+        .downcast_ref::<Diagnostics>()
+        .map_or_else(|| format!("{error:#}"), Diagnostics::to_string);
+    if text.starts_with("error: ") { text } else { format!("error: {text}") }
+}
+
+fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
+    let client = || Client::new(&global.socket);
+    match command {
+        Command::Run(file) => return run(file.path, global),
+        Command::Check { config, json } => check::run(&config.path, json)?,
+        Command::Status { json, watch, all } => status::run(&client()?, json, watch, all)?,
+        Command::Flows(filters) => inspect::flows(&client()?, &filters)?,
+        Command::Trace(query) => inspect::trace(&client()?, &query)?,
+        Command::Doctor { .. } => anyhow::bail!("doctor is not available yet"),
+        Command::Reload { json } => reload(&client()?, json)?,
+        Command::Backend(command) => backend::run(&client()?, command)?,
+        Command::Receiver(command) => receive(command, global)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "fairlead", &mut script);
+            print(&String::from_utf8_lossy(&script))?;
+        }
+        Command::ManPages { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run(config: std::path::PathBuf, global: &Global) -> anyhow::Result<ExitCode> {
+    let flush = logging::start(global.log_format, global.log_level.into())?;
+    // Each check in flight holds a descriptor, and the usual soft limit is 1024.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    let (socket, pin_dir, state_dir) =
+        (global.socket.clone(), global.pin_dir.clone(), global.state_dir.clone());
+    let outcome = daemon::run(daemon::Options { config, socket, pin_dir, state_dir });
+    if let (Err(error), logging::Format::Json) = (&outcome, global.log_format) {
+        tracing::error!("{error:#}");
+        return Ok(ExitCode::FAILURE);
+    }
+    drop(flush);
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn reload(client: &Client, json: bool) -> anyhow::Result<()> {
+    let reloaded: Reloaded = client.send("POST", "reload", None)?;
+    if json {
+        return print_json(&reloaded);
+    }
+    reloaded.warnings.iter().for_each(|warning| note(&format!("{warning}\n")));
+    print("reloaded\n")
+}
+
+fn receive(command: Receiver, global: &Global) -> anyhow::Result<()> {
+    let _flush = logging::start(global.log_format, global.log_level.into())?;
+    let outcome = match command {
+        Receiver::Up { config, interface } => {
+            receiver::up(&config::load_for_receiver(&config.path)?.config, interface.as_deref())?
+        }
+        Receiver::Down { config, interface } => {
+            // Undoing must work even when the file has gone or is broken.
+            let config = config::load_for_receiver(&config.path).ok().map(|loaded| loaded.config);
+            receiver::down(config.as_ref(), interface.as_deref())?
+        }
+    };
+    print(&format!("{}\n", outcome.trim_end()))
+}
+
+#[derive(Debug)]
+struct OutputClosed;
+
+impl std::fmt::Display for OutputClosed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
+impl std::error::Error for OutputClosed {}
+
+fn print(text: &str) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(OutputClosed.into()),
+        other => Ok(other?),
+    }
+}
+
+fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(&format!("{}\n", serde_json::to_string_pretty(value)?))
+}
+
+fn note(text: &str) {
+    for line in text.split('\n') {
+        let _ = writeln!(io::stderr(), "{}", printable(line));
+    }
+}

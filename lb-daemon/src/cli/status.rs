@@ -1,0 +1,192 @@
+//! `fairlead status`.
+
+use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::client::Client;
+use super::table::{self, Tone, age, joined, or_dash, paint};
+use super::{describe, print, print_json};
+use crate::status::{BackendStatus, ServiceStatus, Status};
+
+pub fn run(client: &Client, json: bool, watch: bool, all: bool) -> anyhow::Result<()> {
+    if !watch {
+        // JSON is passed on whole, so that a newer daemon's fields are not lost.
+        return if json {
+            print_json(&client.get::<Value>("status")?)
+        } else {
+            print(&render(&client.get("status")?, all))
+        };
+    }
+    let view = || match json {
+        true => client.get::<Value>("status").map(|status| format!("{status}\n")),
+        false => client.get("status").map(|status| render(&status, all)),
+    };
+    let mut latest = Ok(view()?);
+    loop {
+        match latest {
+            Ok(line) if json => print(&line)?,
+            Err(error) if json => super::note(&describe(&error)),
+            // The daemon may only be restarting.
+            _ => {
+                let separator = if io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "\n" };
+                print(&format!(
+                    "{separator}{}",
+                    latest.unwrap_or_else(|error| describe(&error) + "\n")
+                ))?;
+            }
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        latest = view();
+    }
+}
+
+pub fn render(status: &Status, all: bool) -> String {
+    let Status { version, pid, flow_table, .. } = status;
+    let uptime = age(status.uptime_seconds);
+    let mut sections = vec![
+        format!(
+            "Fairlead {version}, pid {pid}, up {uptime}, flow table {} of {}\n",
+            flow_table.entries, flow_table.capacity
+        ),
+        status
+            .problems
+            .iter()
+            .map(|problem| paint(&format!("problem: {problem}"), Tone::Bad) + "\n")
+            .collect(),
+    ];
+    let interfaces = status.interfaces.iter();
+    let interfaces = interfaces.map(|i| {
+        [i.name.clone(), if i.up { "up" } else { "down" }.into(), i.xdp.clone(), i.mtu.to_string()]
+    });
+    sections.push(table::render("", ["INTERFACE", "*LINK", "*XDP", ">MTU"], interfaces));
+    let vips = status.vips.iter().map(|vip| {
+        let state = if vip.present { "present" } else { "absent" };
+        [vip.address.to_string(), state.into(), vip.placement.clone(), vip.reason.clone()]
+    });
+    sections.push(table::render("", ["VIP", "*STATE", "PLACEMENT", "REASON"], vips));
+    sections.extend(status.services.iter().map(|each| service(each, all)));
+    sections.extend(peers(status));
+    sections.push(labelled("Dropped packets: ", &status.drops, "\n"));
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n")
+}
+
+/// The counts that are not zero, or nothing.
+fn labelled(before: &str, counts: &BTreeMap<String, u64>, after: &str) -> String {
+    let list = joined(
+        counts
+            .iter()
+            .filter(|(_, count)| **count > 0)
+            .map(|(name, count)| format!("{name} {count}")),
+    );
+    if list.is_empty() { list } else { format!("{before}{list}{after}") }
+}
+
+fn service(service: &ServiceStatus, all: bool) -> String {
+    let ServiceStatus { port, protocol, forward, balance, up, .. } = service;
+    let vacant = service.backends.iter().filter(|backend| backend.vacant).count();
+    let mut health = format!("{up} of {} up", service.backends.len() - vacant);
+    if service.min_backends > 0 {
+        health += &format!(", needs {}", service.min_backends);
+    }
+    let tone = if *up >= service.min_backends.max(1) { Tone::Good } else { Tone::Bad };
+    let turned_away =
+        BTreeMap::from([("refused".into(), service.refused), ("denied".into(), service.denied)]);
+    let mut out = format!(
+        "{}  {} port {port}/{protocol}  {forward}, {balance}  {}{}\n",
+        paint(&service.name, Tone::Strong),
+        joined(&service.vips),
+        paint(&health, tone),
+        labelled("  (", &turned_away, ")"),
+    );
+    let shown: Vec<_> =
+        service.backends.iter().filter(|b| all || !b.vacant || !b.overrides.is_empty()).collect();
+    let hidden = service.backends.len() - shown.len();
+    out += &backends("  ", shown);
+    if hidden > 0 {
+        out +=
+            &format!("  subnet addresses that have never answered: {hidden} (--all lists them)\n");
+    }
+    out
+}
+
+pub fn backends<'a>(indent: &str, backends: impl IntoIterator<Item = &'a BackendStatus>) -> String {
+    let rows = backends.into_iter().map(|backend| {
+        let address = match (backend.address, backend.port) {
+            (Some(address), Some(port)) => std::net::SocketAddr::new(address, port).to_string(),
+            (address, _) => or_dash(address),
+        };
+        let weight = match backend.effective_weight {
+            effective if effective == backend.weight => effective.to_string(),
+            effective => format!("{effective}/{}", backend.weight),
+        };
+        let marks = joined(
+            backend
+                .backup
+                .then_some("backup")
+                .into_iter()
+                .chain(backend.overrides.iter().map(String::as_str)),
+        );
+        [
+            backend.name.clone(),
+            address,
+            backend.state.to_string(),
+            age(backend.state_seconds),
+            weight,
+            backend
+                .maxconn
+                .map_or(backend.flows.to_string(), |limit| format!("{}/{limit}", backend.flows)),
+            backend.connections.to_string(),
+            if marks.is_empty() {
+                backend.reason.clone()
+            } else {
+                format!("[{marks}] {}", backend.reason)
+            },
+        ]
+    });
+    table::render(
+        indent,
+        ["BACKEND", "ADDRESS", "*STATE", ">FOR", ">WEIGHT", ">OPEN", ">TOTAL", "REASON"],
+        rows,
+    )
+}
+
+fn peers(status: &Status) -> [String; 3] {
+    let vrrp = status.vrrp.iter().map(|group| {
+        let mut reason = group.reason.clone() + &labelled("; rejected: ", &group.rejected, "");
+        if !group.clashes.is_empty() {
+            reason += &format!("; this id is also used by {}", joined(&group.clashes));
+        }
+        let (id, priority) = (group.id.to_string(), group.priority.to_string());
+        [id, group.interface.clone(), group.state.clone(), priority, or_dash(group.master), reason]
+    });
+    let bgp = status.bgp.iter().map(|peer| {
+        let announced = peer.announced.len().to_string();
+        [
+            peer.address.to_string(),
+            or_dash(peer.asn),
+            peer.state.clone(),
+            or_dash(peer.bfd.as_ref()),
+            announced,
+            peer.reason.clone(),
+        ]
+    });
+    let sync = status.sync.iter().map(|peer| {
+        let reason = peer.reason.clone() + &labelled("; rejected: ", &peer.rejected, "");
+        [
+            peer.address.to_string(),
+            peer.state.clone(),
+            peer.flows_sent.to_string(),
+            peer.flows_received.to_string(),
+            reason,
+        ]
+    });
+    [
+        table::render("", ["VRRP", "INTERFACE", "*STATE", ">PRIORITY", "MASTER", "REASON"], vrrp),
+        table::render("", ["BGP NEIGHBOR", "AS", "*STATE", "*BFD", ">VIPS", "REASON"], bgp),
+        table::render("", ["SYNC PEER", "*STATE", ">SENT", ">RECEIVED", "REASON"], sync),
+    ]
+}

@@ -1,0 +1,181 @@
+//! Checks backends, on a thread of its own, and reports each change of state.
+
+mod probe;
+mod state;
+mod tls;
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit};
+pub use state::Report;
+use state::{Finding, Health};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::{self, AbortHandle};
+
+use crate::model::Check;
+use crate::worker::Worker;
+
+/// First probes are this far apart, so that 10,000 new targets are not one burst.
+const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
+/// Later probes start on these ticks, so that the thread wakes once for many.
+const TICK_MS: u64 = 10;
+
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub address: SocketAddr,
+    /// The backend's host name.
+    pub server_name: Option<String>,
+    pub check: Arc<Check>,
+    /// Adopted health.
+    pub initial: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    pub id: u64,
+    pub up: bool,
+    pub reason: String,
+}
+
+pub struct Monitor {
+    shared: Arc<Shared>,
+    worker: Worker,
+}
+
+struct Shared {
+    targets: Mutex<Targets>,
+    changes: mpsc::UnboundedSender<Change>,
+    tls: tls::Settings,
+    sockets: Semaphore,
+    /// A smaller share for backends that are not up, so that dead addresses never starve live ones.
+    doubtful_sockets: Semaphore,
+    epoch: Instant,
+}
+
+struct Targets {
+    by_id: HashMap<u64, Watched>,
+    next_first_probe: Instant,
+}
+
+struct Watched {
+    target: Target,
+    health: Health,
+    task: AbortHandle,
+}
+
+impl Monitor {
+    pub fn start() -> (Self, mpsc::UnboundedReceiver<Change>) {
+        let descriptors =
+            getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 20) as usize);
+        // The rest of the daemon keeps half, or 2048 where that is less.
+        Self::with_sockets(descriptors - (descriptors / 2).min(2048))
+    }
+
+    fn with_sockets(sockets: usize) -> (Self, mpsc::UnboundedReceiver<Change>) {
+        let (changes, receiver) = mpsc::unbounded_channel();
+        let epoch = Instant::now();
+        let shared = Shared {
+            targets: Mutex::new(Targets { by_id: HashMap::new(), next_first_probe: epoch }),
+            changes,
+            tls: tls::Settings::default(),
+            sockets: Semaphore::new(sockets),
+            doubtful_sockets: Semaphore::new((sockets * 3 / 4).max(1)),
+            epoch,
+        };
+        (Self { shared: Arc::new(shared), worker: Worker::start("health") }, receiver)
+    }
+
+    /// Replaces any target of this id, whose totals are kept if the address is the same.
+    pub fn watch(&self, id: u64, target: Target) {
+        let now = Instant::now();
+        let mut targets = self.shared.targets();
+        let old = targets.by_id.remove(&id).inspect(|old| old.task.abort());
+        let same = old.filter(|old| old.target.address.ip() == target.address.ip());
+        let mut health = same.map(|old| old.health).unwrap_or_default();
+        health.assume(target.initial, now);
+        let first = targets.next_first_probe.max(now);
+        targets.next_first_probe = first + FIRST_PROBE_GAP;
+        let task = self.worker.runtime.spawn(keep_checking(
+            self.shared.clone(),
+            id,
+            target.clone(),
+            first,
+        ));
+        targets.by_id.insert(id, Watched { target, health, task: task.abort_handle() });
+    }
+
+    pub fn forget(&self, id: u64) {
+        if let Some(old) = self.shared.targets().by_id.remove(&id) {
+            old.task.abort();
+        }
+    }
+
+    pub fn report(&self, id: u64) -> Option<Report> {
+        let targets = self.shared.targets();
+        targets
+            .by_id
+            .get(&id)
+            .map(|watched| watched.health.report(&watched.target.check, Instant::now()))
+    }
+}
+
+impl Shared {
+    fn targets(&self) -> MutexGuard<'_, Targets> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns whether the backend is up and when to check next, or `None` if the calling task has been replaced.
+    fn record(
+        &self,
+        id: u64,
+        outcome: Result<Finding, String>,
+        duration: Duration,
+    ) -> Option<(bool, Duration)> {
+        let mut targets = self.targets();
+        let Watched { target, health, .. } =
+            targets.by_id.get_mut(&id).filter(|w| w.task.id() == task::id())?;
+        match outcome {
+            Ok(finding) => {
+                let change = Change { id, up: finding.passed, reason: finding.reason.clone() };
+                if health.handle_finding(&target.check, finding, duration, Instant::now()) {
+                    // No receiver means that the daemon is stopping.
+                    let _ = self.changes.send(change);
+                }
+            }
+            Err(shortage) => health.handle_hindrance(shortage),
+        }
+        Some((health.up() == Some(true), health.interval(&target.check)))
+    }
+
+    fn tick_after(&self, wait: Duration) -> Instant {
+        let due = (self.epoch.elapsed() + wait).as_millis() as u64;
+        self.epoch + Duration::from_millis(due.next_multiple_of(TICK_MS))
+    }
+}
+
+async fn keep_checking(shared: Arc<Shared>, id: u64, target: Target, mut due: Instant) {
+    let mut up = target.initial == Some(true);
+    // The first wait is cut short at random, which spreads targets that started together.
+    let mut share =
+        0.25 + 0.75 * f64::from(RandomState::new().hash_one(id) as u16) / f64::from(u16::MAX);
+    loop {
+        tokio::time::sleep_until(due.into()).await;
+        let permits = (
+            if up { None } else { Some(shared.doubtful_sockets.acquire().await) },
+            shared.sockets.acquire().await,
+        );
+        let started = Instant::now();
+        let outcome = probe::probe(&target, &shared.tls).await;
+        drop(permits);
+        let Some((now_up, interval)) = shared.record(id, outcome, started.elapsed()) else {
+            return;
+        };
+        up = now_up;
+        due = shared.tick_after(interval.mul_f64(share));
+        share = 1.0;
+    }
+}

@@ -1,0 +1,139 @@
+//! Turns a backend's check results into up and down. Time is passed in.
+
+use std::time::{Duration, Instant};
+
+use crate::model::Check;
+use crate::status::CheckStatus;
+
+/// What one probe found.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub passed: bool,
+    /// As HAProxy names it.
+    pub code: &'static str,
+    pub http_status: Option<u16>,
+    pub reason: String,
+}
+
+impl Finding {
+    pub fn pass(code: &'static str, reason: impl Into<String>) -> Self {
+        Self { passed: true, code, http_status: None, reason: reason.into() }
+    }
+
+    pub fn fail(code: &'static str, reason: impl Into<String>) -> Self {
+        Self { passed: false, ..Self::pass(code, reason) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub reason: String,
+    pub checks: CheckStatus,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    /// `None` until the first result.
+    up: Option<bool>,
+    /// Results in a row that disagree with `up`.
+    against: u32,
+    last: Option<Finding>,
+    /// Why the latest probe could not be made.
+    hindrance: Option<String>,
+    duration: Option<Duration>,
+    failures: u64,
+    downs: u64,
+    down_since: Option<Instant>,
+    earlier_downtime: Duration,
+}
+
+impl Health {
+    pub fn up(&self) -> Option<bool> {
+        self.up
+    }
+
+    /// Starts afresh from `up`, keeping the totals.
+    pub fn assume(&mut self, up: Option<bool>, now: Instant) {
+        if up != self.up {
+            self.last = None;
+        }
+        self.enter(up, now);
+    }
+
+    fn enter(&mut self, up: Option<bool>, now: Instant) {
+        self.earlier_downtime = self.downtime(now);
+        self.down_since = (up == Some(false)).then_some(now);
+        self.up = up;
+        self.against = 0;
+    }
+
+    /// Returns whether the state changed.
+    pub fn handle_finding(
+        &mut self,
+        check: &Check,
+        finding: Finding,
+        duration: Duration,
+        now: Instant,
+    ) -> bool {
+        let passed = finding.passed;
+        self.last = Some(finding);
+        self.hindrance = None;
+        self.duration = Some(duration);
+        // As in HAProxy, failures count only while the backend is up.
+        self.failures += u64::from(!passed && self.up == Some(true));
+        self.against = if self.up == Some(passed) { 0 } else { self.against + 1 };
+        let needed = match self.up {
+            None => 1,
+            Some(true) => check.fall,
+            Some(false) => check.rise,
+        };
+        if self.against < needed {
+            return false;
+        }
+        self.downs += u64::from(self.up == Some(true));
+        self.enter(Some(passed), now);
+        true
+    }
+
+    /// Notes a shortage on this host, which says nothing about the backend.
+    pub fn handle_hindrance(&mut self, cause: String) {
+        self.hindrance = Some(cause);
+    }
+
+    /// A backend that has begun to rise is checked at the usual pace again.
+    pub fn interval(&self, check: &Check) -> Duration {
+        if self.up == Some(false) && self.against == 0 {
+            check.down_interval
+        } else {
+            check.interval
+        }
+    }
+
+    fn downtime(&self, now: Instant) -> Duration {
+        self.earlier_downtime
+            + self.down_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
+    }
+
+    pub fn report(&self, check: &Check, now: Instant) -> Report {
+        let reason = match (&self.hindrance, &self.last) {
+            (Some(cause), _) => format!("not checked: {cause}"),
+            (None, None) => "not checked yet".into(),
+            (None, Some(last)) if self.against == 0 => last.reason.clone(),
+            (None, Some(last)) if last.passed => {
+                format!("{} (rising, {} of {})", last.reason, self.against, check.rise)
+            }
+            (None, Some(last)) => {
+                format!("{} (falling, {} of {})", last.reason, self.against, check.fall)
+            }
+        };
+        let checks = CheckStatus {
+            code: self.last.as_ref().map_or("", |last| last.code).into(),
+            http_status: self.last.as_ref().and_then(|last| last.http_status),
+            duration_ms: self.duration.map(|duration| duration.as_millis() as u64),
+            failures: self.failures,
+            downs: self.downs,
+            downtime_seconds: self.downtime(now).as_secs(),
+        };
+        Report { reason, checks }
+    }
+}
