@@ -9,6 +9,7 @@ use std::{env, thread};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use crate::bpf::Program;
 use crate::host::Host;
 use crate::process::{Outcome, Process};
 use crate::wait::{PATIENCE, poll, wait_for, wait_until};
@@ -132,6 +133,12 @@ impl Daemon {
     pub fn cli(&self, arguments: &str) -> Outcome {
         let mut command = self.host.fairlead_command(&self.program);
         Outcome::of(command.args(arguments.split_whitespace()))
+    }
+
+    /// The XDP program that it has attached.
+    #[track_caller]
+    pub fn program(&self) -> Program {
+        Program::pinned(&self.host.pin_dir().join("xdp")).expect("open the pinned program")
     }
 
     pub fn write_config(&self, config: &str) {

@@ -191,6 +191,13 @@ impl Host {
         })
     }
 
+    /// The textbook way to make a backend take a VIP's packets, with no receiver.
+    pub fn hold_on_loopback(&self, vip: IpAddr) {
+        self.sysctl("net.ipv4.conf.all.arp_ignore", "1");
+        self.sysctl("net.ipv4.conf.all.arp_announce", "2");
+        self.ip(&format!("address add {vip} dev lo"));
+    }
+
     /// Points both default routes at a router's interface.
     pub fn default_via(&self, gateway: &Interface) {
         let (v4, v6) = (gateway.v4, gateway.v6);

@@ -6,11 +6,14 @@
 //! [`Site`] is the usual layout. [`Lab`] builds any other.
 
 mod backend;
+pub mod bpf;
 mod client;
 mod daemon;
 mod host;
 mod http;
 mod network;
+pub mod packet;
+mod peers;
 mod process;
 mod scope;
 mod site;

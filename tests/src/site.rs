@@ -1,11 +1,15 @@
 //! The layout that most tests need.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::mpsc::{self, TryRecvError};
+use std::thread;
 
 use crate::backend::Backend;
+use crate::bpf::{Replay, Step, Traffic};
 use crate::daemon::Daemon;
 use crate::host::Host;
 use crate::network::{Family, Lab, Segment, address};
+use crate::packet::SYN;
 
 /// ```text
 /// client ---------- router ----+---- balancer   198.18.0.2, VIP 198.18.0.100
@@ -123,5 +127,50 @@ impl Site {
         let daemon = Daemon::start(&self.balancer, config);
         daemon.wait_serving();
         daemon
+    }
+
+    /// Flows that seem to come through the router, for [`Replay`].
+    pub fn traffic(&self, vip: impl Into<SocketAddr>) -> Traffic {
+        Traffic {
+            client_mac: self.router.interface(0).mac,
+            balancer_mac: self.balancer.interface(0).mac,
+            backend_mac: self.backends[0].host.interface(0).mac,
+            vip: vip.into(),
+            services: 1,
+        }
+    }
+
+    /// Feeds the daemon's program `head_start` SYNs that nobody answers, and goes on while `work`
+    /// runs. They take their place in its tables, but no packet is sent. Also returns their number.
+    pub fn during_flood<T>(
+        &self,
+        daemon: &Daemon,
+        vip: impl Into<SocketAddr>,
+        head_start: u32,
+        work: impl FnOnce() -> T,
+    ) -> (T, u32) {
+        const FIRST_FLOW: u32 = 1 << 21;
+        const BURST: u32 = 1 << 18;
+        const MOST: u32 = 1 << 27;
+        let replay = Replay::new(&daemon.program(), &self.traffic(vip), &[Step::Tcp(SYN)]);
+        let (replay, ifindex) = (replay.expect("load the harness"), self.balancer.ifindex("eth0"));
+        let flood = |sent: u32, count: u32| {
+            let flows = FIRST_FLOW + sent..FIRST_FLOW + sent + count;
+            self.balancer.enter(|| replay.run(ifindex, flows, count)).expect("run the harness");
+            sent + count
+        };
+        let (working, done) = mpsc::channel::<()>();
+        let mut sent = flood(0, head_start);
+        thread::scope(|scope| {
+            let flooder = scope.spawn(move || {
+                while done.try_recv() == Err(TryRecvError::Empty) && sent < MOST {
+                    sent = flood(sent, BURST);
+                }
+                sent
+            });
+            let result = work();
+            drop(working);
+            (result, flooder.join().expect("the flood"))
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
 
+mod bench;
 mod lint;
 mod setup;
 mod shell;
@@ -18,6 +19,8 @@ use clap::Parser;
 enum Task {
     /// Run every test, those that need root and a lab included
     Test(test::Options),
+    /// Measure Fairlead beside its rivals
+    Bench(bench::Options),
     /// Build the daemon, and run it as root on this machine's own interfaces
     #[command(visible_alias = "run")]
     BuildAndLoad(Load),
@@ -52,6 +55,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Test(options) => test::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
+        Task::Bench(options) => bench::run(&options),
         Task::Lint => lint::run(),
     }
 }

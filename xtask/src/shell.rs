@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -77,4 +78,21 @@ pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, &Path)]) -> Resul
 pub fn build_daemon(release: bool) -> Result<PathBuf> {
     run(cargo("build --package lb-daemon").args(release.then_some("--release")))?;
     Ok(target_dir()?.join(if release { "release" } else { "debug" }).join("fairlead"))
+}
+
+const PREPARED: &str = "FAIRLEAD_XTASK_PREPARED";
+
+/// Returns only in a process that is root and knows the daemon's path. The first time round it
+/// calls `prepare` as the user, for that path, and then starts this task again.
+pub fn continue_as_root(prepare: impl FnOnce() -> Result<PathBuf>) -> Result<()> {
+    if env::var_os(PREPARED).is_some() {
+        return Ok(());
+    }
+    let program = env::current_exe()?;
+    let daemon = prepare()?;
+    if !is_root() {
+        eprintln!("Making network namespaces needs root, so the rest runs under sudo.");
+    }
+    let mut again = as_root(program, &[("FAIRLEAD_BIN", &daemon), (PREPARED, Path::new("1"))])?;
+    Err(again.args(env::args_os().skip(1)).exec().into())
 }

@@ -1,0 +1,67 @@
+//! The least that an XDP program can do, to measure others against.
+
+use std::io;
+use std::net::Ipv4Addr;
+
+use super::asm::{Asm, Helper, If, Op, PACKET, R0, R1, STATE};
+use super::syscall::{Map, Program, Verdict};
+use crate::packet::Mac;
+
+const IPV4: [u8; 2] = [0x08, 0x00];
+
+/// Gives every packet the same verdict.
+pub fn verdict_only(verdict: Verdict) -> io::Result<Program> {
+    let mut asm = Asm::new();
+    asm.exit(verdict);
+    asm.finish("lab_verdict", false)
+}
+
+/// Sends each packet for `vip` back out, from `own` to `backend`.
+pub fn mac_rewriter(vip: Ipv4Addr, own: Mac, backend: Mac) -> io::Result<Program> {
+    let mut asm = Asm::new();
+    let others = [
+        asm.open_packet(34),
+        asm.unless_packet_has(12, &IPV4),
+        asm.unless_packet_has(30, &vip.octets()),
+    ];
+    let macs = [backend, own].concat();
+    asm.write(0, &macs[..8]);
+    asm.write(8, &macs[8..]);
+    asm.exit(Verdict::Tx);
+    asm.land(others);
+    asm.exit(Verdict::Pass);
+    asm.finish("lab_mac_only", false)
+}
+
+/// Counts and drops IPv4 packets that are UDP or IPIP.
+pub struct Sink {
+    pub program: Program,
+    counts: Map,
+}
+
+impl Sink {
+    pub fn new() -> io::Result<Self> {
+        // A cache line for each of 256 CPUs.
+        let counts = Map::create(Map::ARRAY, 4, 256 << 6, 1)?;
+        let mut asm = Asm::new();
+        let others = [asm.open_packet(34), asm.unless_packet_has(12, &IPV4)];
+        asm.load(1, R1, PACKET, 23);
+        let udp = asm.jump_if(R1, If::Equal, 17);
+        let not_ipip = asm.jump_if(R1, If::Differs, 4);
+        asm.land([udp]);
+        asm.call(Helper::Processor);
+        asm.op(Op::And, R0, 255);
+        asm.op(Op::ShiftLeft, R0, 6);
+        asm.map_value(STATE, &counts);
+        asm.op(Op::Add, STATE, R0);
+        asm.count(0);
+        asm.exit(Verdict::Drop);
+        asm.land(others.into_iter().chain([not_ipip]));
+        asm.exit(Verdict::Pass);
+        Ok(Self { program: asm.finish("lab_sink", false)?, counts })
+    }
+
+    pub fn count(&self) -> io::Result<u64> {
+        Ok(self.counts.words(0)?.iter().sum())
+    }
+}

@@ -1,0 +1,267 @@
+//! Many flows through an XDP program, at the speed of the kernel's own test loop.
+//!
+//! `BPF_PROG_TEST_RUN` does not restore the packet between repeats. So a harness in front looks at
+//! what became of the last packet, writes the next one, and tail-calls the program.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use super::asm::{Asm, CONTEXT, Helper, If, Op, PACKET, R1, R2, R3, R4, R5, Reg, STATE};
+use super::syscall::{Map, Program, Verdict};
+use crate::packet::{ACK, Body, CLIENT_ISN, Frame, Mac, Packet, SERVER_ISN, SYN};
+
+/// Numbered flows, from clients in `198.19.0.0/16` or `2001:db8:ffff::/112`.
+#[derive(Clone, Copy)]
+pub struct Traffic {
+    pub client_mac: Mac,
+    pub balancer_mac: Mac,
+    /// A packet that leaves for this MAC counts as forwarded.
+    pub backend_mac: Mac,
+    pub vip: SocketAddr,
+    /// Flows are dealt to this many ports, from the VIP's upwards.
+    pub services: u16,
+}
+
+/// One packet of each flow.
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// A client's segment with these flags. Its TCP checksum is not kept right.
+    Tcp(u8),
+    /// The backend's answer to the SYN that NAT has just forwarded.
+    SynAck,
+    /// A datagram with no checksum.
+    Udp,
+}
+
+impl Step {
+    /// What the balancer sees of a handshake.
+    pub fn handshake(nat: bool) -> &'static [Self] {
+        if nat {
+            &[Self::Tcp(SYN), Self::SynAck, Self::Tcp(ACK)]
+        } else {
+            &[Self::Tcp(SYN), Self::Tcp(ACK)]
+        }
+    }
+}
+
+const FIRST_CLIENT_PORT: u16 = 1024;
+
+impl Traffic {
+    /// The client's and the service's ends of a flow.
+    pub fn ends(&self, flow: u32) -> (SocketAddr, SocketAddr) {
+        let [_, _, high, low] = flow.to_be_bytes();
+        let client: IpAddr = match self.vip {
+            SocketAddr::V4(_) => Ipv4Addr::new(198, 19, high, low).into(),
+            SocketAddr::V6(_) => {
+                Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, flow as u16).into()
+            }
+        };
+        let port = self.vip.port() + (flow % u32::from(self.services)) as u16;
+        ((client, FIRST_CLIENT_PORT + (flow >> 16) as u16).into(), (self.vip.ip(), port).into())
+    }
+
+    pub fn frame(&self, packet: Packet) -> Vec<u8> {
+        Frame::new(self.client_mac, self.balancer_mac, packet).bytes()
+    }
+
+    fn address_size(&self) -> usize {
+        if self.vip.is_ipv4() { 4 } else { 16 }
+    }
+
+    /// Where the ports start. The two addresses come just before.
+    fn transport(&self) -> usize {
+        if self.vip.is_ipv4() { 34 } else { 54 }
+    }
+
+    /// Flow 0's packet.
+    fn template(&self, step: Step) -> Vec<u8> {
+        let (client, vip) = self.ends(0);
+        self.frame(match step {
+            Step::Tcp(flags) => Packet::tcp(client, vip, flags),
+            Step::SynAck => Packet::tcp_reply(vip, client, SYN | ACK),
+            Step::Udp => {
+                let ports = (client.port(), vip.port());
+                let body = Body::Udp { ports, checksum: false, payload: vec![0; 20] };
+                Packet::new(client.ip(), vip.ip(), body)
+            }
+        })
+    }
+}
+
+/// The words of the harness's state.
+const STEP: usize = 0;
+const FLOW: usize = 8;
+const FIRST: usize = 16;
+const END: usize = 24;
+const FORWARDED: usize = 32;
+
+pub struct Replay {
+    harness: Program,
+    state: Map,
+    /// The kernel empties a program array that nobody holds open.
+    _target: Map,
+    first_frame: Vec<u8>,
+}
+
+pub struct Run {
+    /// This thread's time on the CPU, which other programs' load does not add to.
+    pub cpu: Duration,
+    /// Packets that left for the backend's MAC.
+    pub forwarded: u64,
+    pub last_verdict: Verdict,
+}
+
+impl Replay {
+    pub fn new(target: &Program, traffic: &Traffic, steps: &[Step]) -> io::Result<Self> {
+        // The kernel does not tell whether a program takes fragmented buffers, but refuses a mix.
+        Self::build(target, traffic, steps, true)
+            .or_else(|_| Self::build(target, traffic, steps, false))
+    }
+
+    fn build(target: &Program, traffic: &Traffic, steps: &[Step], frags: bool) -> io::Result<Self> {
+        let state = Map::create(Map::ARRAY, 4, 40, 1)?;
+        let targets = Map::create(Map::PROGRAM_ARRAY, 4, 4, 1)?;
+        targets.set(&[], &target.raw_fd().to_ne_bytes())?;
+        let first_frame = traffic.template(steps[0]);
+        let length = first_frame.len();
+
+        let mut asm = Asm::new();
+        asm.map_value(STATE, &state);
+        let mut failures = vec![asm.open_packet(length)];
+        let (mac_head, mac_tail) = traffic.backend_mac.split_at(4);
+        let elsewhere = [asm.unless_packet_has(0, mac_head), asm.unless_packet_has(4, mac_tail)];
+        asm.count(FORWARDED);
+        asm.land(elsewhere);
+
+        // Takes off any tunnel header. It is always called, so that it costs every target alike.
+        asm.op(Op::Sub, R2, PACKET);
+        asm.op(Op::Sub, R2, length as i32);
+        asm.op(Op::Move, R1, CONTEXT);
+        asm.call(Helper::AdjustHead);
+        failures.push(asm.open_packet(length));
+
+        let mut written = Vec::new();
+        asm.load(8, R2, STATE, STEP);
+        for (number, &step) in steps.iter().enumerate() {
+            let later =
+                (number + 1 < steps.len()).then(|| asm.jump_if(R2, If::Differs, number as i32));
+            match step {
+                Step::SynAck => turn_round(&mut asm, traffic),
+                _ => write_packet(&mut asm, traffic, &traffic.template(step)),
+            }
+            if later.is_some() {
+                asm.count(STEP);
+                written.push(asm.jump());
+            }
+            asm.land(later);
+        }
+        next_flow(&mut asm);
+        asm.land(written);
+
+        asm.op(Op::Move, R1, CONTEXT);
+        asm.map(R2, &targets);
+        asm.op(Op::Move, R3, 0);
+        asm.call(Helper::TailCall);
+        asm.land(failures);
+        asm.exit(Verdict::Aborted);
+        Ok(Self { harness: asm.finish("lab_replay", frags)?, state, _target: targets, first_frame })
+    }
+
+    /// Goes round `flows` until it has made `packets`, which seem to arrive on `ifindex` of the
+    /// calling thread's namespace. Nothing is sent.
+    pub fn run(&self, ifindex: u32, flows: Range<u32>, packets: u32) -> io::Result<Run> {
+        self.go(ifindex, flows, packets, false)
+    }
+
+    /// Like [`Self::run`], but what the target returns with `XDP_TX` leaves by that interface.
+    pub fn send(&self, ifindex: u32, flows: Range<u32>, packets: u32) -> io::Result<Run> {
+        self.go(ifindex, flows, packets, true)
+    }
+
+    fn go(&self, ifindex: u32, flows: Range<u32>, packets: u32, live: bool) -> io::Result<Run> {
+        let state =
+            [0, flows.start, flows.start, flows.end].map(|word| u64::from(word).to_ne_bytes());
+        self.state.set(&[], state.as_flattened())?;
+        let now = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+        let start = now()?;
+        let last_verdict = self.harness.repeat(ifindex, &self.first_frame, packets, live)?;
+        let cpu = now()? - start;
+        // The harness sees each packet's fate on its next turn, which the last one lacks.
+        let last = u64::from(matches!(last_verdict, Verdict::Tx | Verdict::Redirect));
+        Ok(Run { cpu, forwarded: self.state.words(0)?[FORWARDED / 8] + last, last_verdict })
+    }
+}
+
+/// Writes the current flow's packet. Each word is stored once and whole, since a load that spans
+/// two fresh stores would stall the target as no real packet does.
+fn write_packet(asm: &mut Asm, traffic: &Traffic, template: &[u8]) {
+    const IPV4_ID: usize = 18;
+    let ports = traffic.transport();
+    let address_tail = ports - traffic.address_size() - 2;
+    let field = |asm: &mut Asm, to: Reg, at: usize| {
+        asm.op(Op::Move, to, R5);
+        if at == IPV4_ID && traffic.vip.is_ipv4() {
+            // Cancels the address's change in the header checksum.
+            asm.op(Op::Xor, to, 0xffff);
+        } else if at == ports {
+            asm.op(Op::ShiftRight, to, 16);
+            asm.op(Op::Add, to, i32::from(FIRST_CLIENT_PORT));
+        } else if at == ports + 2 {
+            asm.op(Op::Modulo, to, i32::from(traffic.services));
+            asm.op(Op::Add, to, i32::from(traffic.vip.port()));
+        }
+        asm.big_endian_16(to);
+    };
+    let mut fields = vec![address_tail, ports];
+    fields.extend(traffic.vip.is_ipv4().then_some(IPV4_ID));
+    fields.extend((traffic.services > 1).then_some(ports + 2));
+    let mut template = template.to_vec();
+    for &at in &fields {
+        template[at..at + 2].fill(0);
+    }
+
+    asm.load(8, R5, STATE, FLOW);
+    let mut at = 0;
+    while at < template.len() {
+        let room = if at < 14 { 14 } else { template.len() } - at;
+        let size = 1 << room.min(8).ilog2();
+        asm.constant(R1, &template[at..at + size]);
+        for &inside in fields.iter().filter(|inside| (at..at + size).contains(inside)) {
+            field(asm, R4, inside);
+            asm.op(Op::ShiftLeft, R4, 8 * (inside - at) as i32);
+            asm.op(Op::Or, R1, R4);
+        }
+        asm.store(size, PACKET, at, R1);
+        at += size;
+    }
+}
+
+/// Turns the SYN that has just been forwarded into its answer.
+fn turn_round(asm: &mut Asm, traffic: &Traffic) {
+    let (ports, size) = (traffic.transport(), traffic.address_size());
+    for (start, length, word) in [(0, 6, 2), (ports - 2 * size, size, 4), (ports, 2, 2)] {
+        for at in (start..start + length).step_by(word) {
+            asm.load(word, R1, PACKET, at);
+            asm.load(word, R3, PACKET, at + length);
+            asm.store(word, PACKET, at, R3);
+            asm.store(word, PACKET, at + length, R1);
+        }
+    }
+    asm.write(ports + 4, [SERVER_ISN, CLIENT_ISN + 1].map(u32::to_be_bytes).as_flattened());
+    asm.write(ports + 12, &[0x50, SYN | ACK]);
+}
+
+fn next_flow(asm: &mut Asm) {
+    asm.op(Op::Move, R1, 0);
+    asm.store(8, STATE, STEP, R1);
+    asm.count(FLOW);
+    asm.load(8, R2, STATE, END);
+    let within = asm.jump_if(R1, If::Below, R2);
+    asm.load(8, R1, STATE, FIRST);
+    asm.store(8, STATE, FLOW, R1);
+    asm.land([within]);
+}

@@ -1,0 +1,117 @@
+//! `cargo xtask bench`: Fairlead beside its rivals, in one run on one machine.
+
+mod chart;
+mod control;
+mod end_to_end;
+mod failover;
+mod katran;
+mod packet;
+mod rate;
+mod report;
+mod rig;
+mod targets;
+
+use std::fs;
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde::Serialize;
+
+use crate::{setup, shell};
+use report::Report;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A quick pass on the debug build, which only proves that the benchmark works
+    #[arg(long)]
+    short: bool,
+    /// Run only these sections
+    #[arg(long, value_name = "SECTION", value_delimiter = ',')]
+    only: Vec<Section>,
+    /// Time only these forwarding modes in the `packet` section
+    #[arg(long, value_delimiter = ',', value_parser = MODES)]
+    mode: Vec<String>,
+    /// Also time Katran's `balancer.bpf.o`, built elsewhere
+    #[arg(long, value_name = "FILE")]
+    katran_object: Option<PathBuf>,
+    /// Measure this `fairlead`, and build none
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// Rounds to take each median from [default: 7, or 1 with --short]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=9))]
+    rounds: Option<u32>,
+    /// Where results.json and chart.svg go [default: target/bench]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+const MODES: [&str; 4] = ["ipip", "gue", "dsr", "nat"];
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Section {
+    /// Nanoseconds a packet in the XDP program
+    Packet,
+    /// The same, with more and more services
+    Services,
+    /// Real connections during a SYN flood
+    Flood,
+    /// Packets a second across veth
+    Rate,
+    /// wrk and nginx
+    EndToEnd,
+    /// Start, reload, reaction, memory and idle CPU
+    Control,
+    /// The gap and the survivors when the master's cable is pulled
+    Failover,
+}
+
+impl Options {
+    fn rounds(&self) -> u32 {
+        self.rounds.unwrap_or(self.size(7, 1))
+    }
+
+    /// One value for a full run, another for a short one.
+    fn size<T>(&self, full: T, short: T) -> T {
+        if self.short { short } else { full }
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let out = options.out.clone().unwrap_or(shell::target_dir()?.join("bench"));
+    shell::continue_as_root(|| {
+        if let Some(object) = &options.katran_object {
+            ensure!(object.is_file(), "{} is not a file", object.display());
+            setup::install(&[&[setup::tool("bpftool", "bpftool")]])?;
+        }
+        setup::install(&[setup::LAB, setup::PEERS, &[setup::tool("wrk", "wrk")]])?;
+        fs::create_dir_all(&out).with_context(|| format!("cannot make {}", out.display()))?;
+        match &options.binary {
+            Some(binary) => Ok(path::absolute(binary)?),
+            None => shell::build_daemon(!options.short),
+        }
+    })?;
+
+    let mut report = Report::new(options.short);
+    let wanted = |section: &&Section| options.only.is_empty() || options.only.contains(section);
+    for &section in Section::value_variants().iter().filter(wanted) {
+        report.begin(section);
+        match section {
+            Section::Packet => packet::by_mode(options, &mut report),
+            Section::Services => packet::by_services(options, &mut report),
+            Section::Flood => packet::flood_with_clients(options, &mut report),
+            Section::Rate => rate::measure(options, &mut report),
+            Section::EndToEnd => end_to_end::measure(options, &mut report),
+            Section::Control => control::measure(options, &mut report),
+            Section::Failover => failover::measure(options, &mut report),
+        }?;
+        // Saved after each section, so that a failure loses only its own.
+        report.targets = targets::judge(&report);
+        fs::write(out.join("results.json"), serde_json::to_string_pretty(&report)?)?;
+        fs::write(out.join("chart.svg"), chart::draw(&report))?;
+    }
+    report.print_targets();
+    println!("\nWrote results.json and chart.svg in {}", out.display());
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! What several sections set up alike.
+
+use std::net::IpAddr;
+use std::thread;
+
+use anyhow::{Context, Result};
+use lb_tests::bpf::Traffic;
+use lb_tests::{Daemon, Family, Host, Lab, Site, address};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// A balancer, cabled to one host that has the addresses of a hundred backends.
+pub struct Rig {
+    pub balancer: Host,
+    pub backends: Host,
+    pub ifindex: u32,
+}
+
+impl Rig {
+    pub const BACKENDS: u8 = 100;
+    pub const FIRST_PORT: u16 = 10_000;
+
+    pub fn new() -> Self {
+        let lab = Lab::new();
+        let (balancer, backends) = (lab.host("balancer"), lab.host("backends"));
+        let (_, far) = lab.link(0, (&balancer, 2), (&backends, 1));
+        balancer.default_via(&far);
+        let add = |family, prefix| {
+            Self::pool(family).map(move |it| format!("address add {it}/{prefix} dev eth0\n"))
+        };
+        backends.ip(&add(Family::V4, 24).chain(add(Family::V6, 64)).collect::<String>());
+        Self { ifindex: balancer.ifindex("eth0"), balancer, backends }
+    }
+
+    pub fn pool(family: Family) -> impl Iterator<Item = IpAddr> {
+        (1..=Self::BACKENDS).map(move |number| address(family, 0, 100 + number))
+    }
+
+    /// Runs Fairlead with its default settings, on unchecked backends.
+    pub fn start(&self, family: Family, keys: &str, services: u16, backends: usize) -> Daemon {
+        let pool: Vec<_> = Self::pool(family).take(backends).map(|it| it.to_string()).collect();
+        let mut config = format!(
+            "interface: eth0\ndefaults: {{check: {{type: none}}, backends: {pool:?}, {keys}}}\nservices:\n"
+        );
+        for number in 0..services {
+            let (vip, port) = (Site::vip(family), Self::FIRST_PORT + number);
+            config += &format!("  - {{name: s{number}, vips: ['{vip}'], port: {port}}}\n");
+        }
+        let daemon = Daemon::start(&self.balancer, &config);
+        daemon.wait_serving();
+        daemon.wait_status("every backend can take connections", |status| {
+            status.backends("s0").iter().all(|backend| backend["effective_weight"] != 0)
+        });
+        daemon
+    }
+
+    pub fn traffic(&self, family: Family, services: u16) -> Traffic {
+        Traffic {
+            client_mac: [2, 0, 0, 0, 0xff, 1],
+            balancer_mac: self.balancer.interface(0).mac,
+            backend_mac: self.backends.interface(0).mac,
+            vip: (Site::vip(family), Self::FIRST_PORT).into(),
+            services,
+        }
+    }
+}
+
+/// Rules that make a host a NAT balancer for the IPv4 VIP.
+pub fn nftables_nat(balancer: &Host, backends: &[IpAddr]) {
+    let vip = Site::vip(Family::V4);
+    let slots: Vec<_> = backends.iter().enumerate().map(|(n, it)| format!("{n}: {it}")).collect();
+    balancer.sysctl("net.ipv4.conf.all.forwarding", "1");
+    for scope in ["all", "eth0"] {
+        balancer.sysctl(&format!("net.ipv4.conf.{scope}.send_redirects"), "0");
+    }
+    balancer.ip(&format!("address add {vip}/32 dev eth0"));
+    balancer.nft(&format!(
+        "table ip balancer {{
+           chain in {{
+             type nat hook prerouting priority dstnat;
+             ip daddr {vip} dnat to numgen inc mod {} map {{ {} }}
+           }}
+           chain out {{
+             type nat hook postrouting priority srcnat;
+             ct status dnat masquerade
+           }}
+         }}",
+        slots.len(),
+        slots.join(", ")
+    ));
+}
+
+/// The CPUs that this thread may use.
+pub fn cpus() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+/// Runs `work` on a thread that is pinned to `cpu`. Programs started by this one stay free.
+pub fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let pinned = || {
+        let mut only = CpuSet::new();
+        only.set(cpu)?;
+        sched_setaffinity(Pid::from_raw(0), &only)?;
+        work()
+    };
+    thread::scope(|scope| scope.spawn(pinned).join()).ok().context("a measurement panicked")?
+}
