@@ -14,6 +14,8 @@ pub struct Status {
     pub version: String,
     pub pid: u32,
     pub uptime_seconds: u64,
+    /// The absolute path that `reload` reads.
+    pub config_file: String,
     /// What the daemon could not apply and keeps retrying. Empty when all is well.
     pub problems: Vec<String>,
     pub interfaces: Vec<InterfaceStatus>,
