@@ -4,17 +4,24 @@
 //! next daemon resumes the roles that the marked addresses imply.
 
 mod announce;
+mod bfd;
+mod bgp;
 mod checksum;
+mod datagram;
 mod host;
 mod keeper;
 mod netlink;
 mod plan;
 mod reconcile;
+#[cfg(test)]
+mod tests;
+mod vrrp;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -34,6 +41,13 @@ pub struct Wish {
     /// Until flows are synced and the first checks are in, no role is taken, `withheld` is ignored,
     /// and what a restart left in place is kept.
     pub waiting: bool,
+}
+
+impl Wish {
+    /// How long a node that was cut off needs to learn the flows that it missed.
+    fn settle(&self) -> Duration {
+        Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,14 +84,22 @@ impl Presence {
         let (holdings, held) = watch::channel(BTreeSet::new());
         let (farewell, farewells) = mpsc::channel(1);
 
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let (timers, kernel) = (runtime()?, runtime()?);
         let keeper = {
-            let _context = runtime.enter();
-            keeper::Keeper::new(reports, holdings).context("cannot open a netlink socket")
+            let _context = kernel.enter();
+            keeper::Keeper::new(timers.handle().clone(), reports, holdings)
         };
-        std::thread::Builder::new().name("presence".into()).spawn({
-            let keeper = keeper?;
-            move || runtime.block_on(keeper.run(wishes, farewells))
+        let keeper =
+            keeper.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
+        // The protocols fall silent when the keeper ends, so that another node takes over.
+        let (alive, ended) = oneshot::channel::<()>();
+        std::thread::Builder::new()
+            .name("failover".into())
+            .spawn(move || timers.block_on(ended))?;
+        std::thread::Builder::new().name("presence".into()).spawn(move || {
+            kernel.block_on(keeper.run(wishes, farewells));
+            drop(alive);
         })?;
         Ok(Self { wish, report, held, farewell })
     }

@@ -98,7 +98,12 @@ impl Reconciler {
             let usurps = !found.secondary && followers(found, host).any(|follower| !follower.ours);
             if let Some(wanted) = wanted.filter(|_| !usurps) {
                 in_place.insert(address);
-                if wanted.group.is_some() != found.lifetime.is_some() {
+                if let Err(error) = self.protect_subnet(found.link, found.net, host).await {
+                    outcome
+                        .problems
+                        .push(format!("cannot set promote_secondaries on {name}: {error}"));
+                }
+                if found.lifetime.is_none() != wanted.group.is_none() {
                     let renewed =
                         self.netlink.renew_address(found.link, found.net, lifetime(wanted)).await;
                     outcome.note(renewed, "update", format!("{address} on {name}"));
