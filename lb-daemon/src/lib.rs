@@ -30,6 +30,8 @@ mod status;
 
 mod worker;
 
+mod sync;
+
 /// Runs the command line.
 #[doc(hidden)]
 pub fn main() -> std::process::ExitCode {

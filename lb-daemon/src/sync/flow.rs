@@ -1,0 +1,46 @@
+//! A connection as balancers share it, and the table that holds them.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::model::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FlowKey {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub key: FlowKey,
+    pub backend: SocketAddr,
+    pub nat_source: Option<SocketAddr>,
+    /// Where NAT replies go.
+    pub last_hop: [u8; 6],
+    pub vlan: u16,
+    /// A position in the interface list.
+    pub interface: u8,
+    pub age: Duration,
+    pub idle: Duration,
+    /// The client has closed its side: not counted, but its entry lasts while packets arrive.
+    pub closing: bool,
+}
+
+/// A flow is *ours* if its last packet came here, and a *copy* if a peer told us of it.
+///
+/// Half-open and closed entries are not flows: `scan` and `get` leave them out.
+pub trait FlowStore: Send + Sync {
+    /// The flag is true for a copy. `visit` may wait for a peer, so no lock may be held across it.
+    fn scan(&self, visit: &mut dyn FnMut(Flow, bool)) -> io::Result<()>;
+
+    /// The flag is true for a copy.
+    fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
+
+    /// Stores a copy. Fails with `NotFound` for a service that this node does not have.
+    fn upsert(&self, flow: &Flow) -> io::Result<()>;
+
+    fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()>;
+}

@@ -1,0 +1,78 @@
+//! Whom to believe when two tables disagree. Only durations are compared, never two clocks.
+
+use std::time::Duration;
+
+use super::flow::Flow;
+
+/// The table's times are in whole seconds, and a listing takes a moment to arrive.
+const SLACK: Duration = Duration::from_secs(2);
+/// How long traffic may go on arriving at a node after its peers have lost touch with it.
+const FAILOVER: Duration = Duration::from_secs(10);
+
+/// Who answers for a flow's VIP. Under VRRP one node does, and under ECMP all.
+#[derive(Clone, Copy, Debug)]
+pub struct Holders {
+    pub we: bool,
+    pub peer: bool,
+}
+
+/// What this node knew before the present connection to a peer.
+#[derive(Clone, Copy, Debug)]
+pub enum Past {
+    /// The table was empty when the daemon started.
+    Blank,
+    /// The table is from a previous daemon.
+    Inherited,
+    /// We had all the peer's flows this long ago.
+    SyncedAgo(Duration),
+}
+
+/// Whether a listed flow that the table lacks is news, and not one that has closed here.
+pub fn adds(
+    flow: &Flow,
+    copy: bool,
+    holders: Holders,
+    past: Past,
+    closed_ago: Option<Duration>,
+) -> bool {
+    if closed_ago.is_some_and(|ago| flow.idle + SLACK >= ago) {
+        return false;
+    }
+    if !holders.we || holders.peer && !copy {
+        return true;
+    }
+    // The traffic comes here and the peer is not serving this flow, so only what we missed is news.
+    match past {
+        Past::Blank => true,
+        Past::Inherited => !copy,
+        Past::SyncedAgo(ago) => flow.age <= ago + SLACK,
+    }
+}
+
+/// Whether a listed flow replaces the table's entry: the one that saw a packet last wins.
+pub fn replaces(
+    flow: &Flow,
+    copy: bool,
+    (local, local_copy): (Flow, bool),
+    holders: Holders,
+) -> bool {
+    if local_copy {
+        return flow.idle < local.idle || !copy && flow.idle < local.idle + SLACK;
+    }
+    let agrees = (flow.backend, flow.nat_source) == (local.backend, local.nat_source);
+    // A node that does not have the VIP may redirect our connection only to a newer one.
+    let entitled = agrees || !holders.we || flow.age + SLACK < local.idle;
+    entitled && flow.idle + SLACK < local.idle
+}
+
+/// Whether a close that we missed ends the table's entry. The peer may merely have timed out a flow
+/// that had moved here, so the entry must have been quiet since about when we lost touch.
+pub fn ends(local: &Flow, ago: Duration, absent: Duration) -> bool {
+    local.idle + SLACK / 2 >= ago && local.idle + FAILOVER >= absent
+}
+
+/// Whether an entry has closed, given that an informed listing begun `elapsed` ago left it out.
+pub fn is_stale(local: &Flow, copy: bool, holders: Holders, elapsed: Duration) -> bool {
+    let settled = if copy { local.age } else { local.idle } >= elapsed + SLACK;
+    holders.peer && (copy || !holders.we) && settled
+}
