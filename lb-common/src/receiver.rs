@@ -1,0 +1,59 @@
+//! The maps of the receiver, which runs on a backend.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::address::Addr;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Settings {
+    pub mtu: u32,
+    pub gue_port: u16,
+    pub reserved: u16,
+}
+
+/// The data of a key of the services trie. The port comes last, so a prefix is a range of ports.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ServiceKey {
+    pub address: [u32; 4],
+    /// 0 for an entry that answers pings.
+    pub protocol: u16,
+    pub port: u16,
+}
+
+impl ServiceKey {
+    #[inline(always)]
+    pub const fn new(address: &Addr, protocol: u8, port: u16) -> Self {
+        let Addr { high, low } = *address;
+        let address = [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32];
+        Self { address, protocol: protocol as u16, port }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Service {
+    /// The address at which the node's programs get the service's packets.
+    pub node: Addr,
+    /// The kinds of tunnel to unwrap for it.
+    pub tunnels: u32,
+    pub reserved: u32,
+}
+
+impl Service {
+    pub const IPIP: u32 = 1;
+    pub const GUE: u32 = 2;
+}
+
+/// What a reply must be rewritten to. Its key is the tuple that the node's programs see.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Origin {
+    pub client: Addr,
+    pub vip: Addr,
+    pub client_port: u16,
+    /// The largest MSS to advertise, in host byte order; 0 for any.
+    pub mss: u16,
+    pub reserved: u32,
+}

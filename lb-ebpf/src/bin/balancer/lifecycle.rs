@@ -1,0 +1,209 @@
+//! A flow's birth and its changes of state, with the counts that follow them.
+
+use lb_common::backend::{Load, flag, path};
+use lb_common::control::cause;
+use lb_common::counters::{Counter, Reason};
+use lb_common::flow::{Record, State, TICK_NANOS, Word};
+use lb_ebpf::machine::{Entries, Shared, nanoseconds};
+use lb_ebpf::parse::Packet;
+use lb_ebpf::subprogram;
+use lb_ebpf::wire::tcp;
+
+use crate::maps::{BACKENDS, LOADS, RECORDS};
+use crate::work::{DONE, FAILED, Work};
+use crate::{flood, ports, report, table};
+
+#[inline(always)]
+pub fn now() -> u32 {
+    (nanoseconds() / TICK_NANOS) as u32
+}
+
+/// Fills in what the packet says of the record's key.
+#[inline(always)]
+pub fn describe(work: &mut Work) {
+    let (tuple, record) = (&work.packet.tuple, &mut work.record);
+    (record.client, record.ports) = (tuple.source, tuple.ports);
+    (record.vip, record.protocol) = (work.address as u16, tuple.protocol as u8);
+}
+
+subprogram! {
+    /// Makes a half-open flow from `work.packet` to `work.backend`.
+    pub fn open as flow_open(work: &mut Work) -> u32 {
+        let (Some(backend), Some(load)) = (BACKENDS.entry(work.backend), LOADS.entry(work.backend)) else {
+            return work.fail(Reason::Internal);
+        };
+        let nat = backend.path == path::NAT || backend.flags & flag::LOCAL != 0 || work.is_local();
+        if nat && work.packet.vlan_tags > 1 {
+            return work.fail(Reason::VlanDepth);
+        }
+        describe(work);
+        work.record.started = now();
+        (work.record.sequence, work.record.answered) = (work.packet.sequence, 0);
+        work.word = Word::new(work.hash, work.backend, State::HalfOpen, if nat { Word::NAT } else { 0 });
+        // A connection that is already under way cannot wait for a place.
+        let is_new = work.packet.is_syn() || !work.packet.tuple.is_tcp();
+        if insert(work, if is_new { backend.maxconn } else { 0 }) == FAILED {
+            return FAILED;
+        }
+        Shared::new(&mut load.connections).add(1);
+        flood::handshake_began();
+        DONE
+    }
+}
+
+subprogram! {
+    /// Stores `work.word` and `work.record`, unless that takes the backend past a nonzero `limit`.
+    pub fn insert as flow_insert(work: &mut Work, limit: u32) -> u32 {
+        let Some(load) = LOADS.entry(work.backend) else { return work.fail(Reason::Internal) };
+        let (counts, weight) = (Shared::new(&mut load.counts), table::weight_of(work.word.state()));
+        // Counted first, so that two CPUs cannot both take the last place.
+        let open = counts.add(weight) as u32;
+        let stored = if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
+        if stored == FAILED {
+            counts.subtract(weight);
+        }
+        stored
+    }
+}
+
+#[inline(always)]
+fn store(work: &mut Work) -> u32 {
+    if table::claim(work) == FAILED {
+        return FAILED;
+    }
+    if work.word.has(Word::NAT) {
+        let placed =
+            if work.word.has(Word::COPY) { ports::adopt(work) } else { ports::allocate(work) };
+        if placed == FAILED {
+            table::release(work.slot, work.record.distance);
+            return FAILED;
+        }
+    }
+    if work.twin != 0 {
+        work.word.0 |= Word::AMBIGUOUS;
+    }
+    if let Some(record) = RECORDS.entry(work.slot.record()) {
+        *record = work.record;
+    }
+    table::word_at(work.slot).is_some_and(|word| word.replace(Word::BUSY.0, work.word.0)).into()
+}
+
+subprogram! {
+    /// Moves the flow that was found to `work.backend`. The packet is then a SYN of no flow, so on
+    /// failure it may be refused.
+    pub fn redispatch as flow_redispatch(work: &mut Work) -> u32 {
+        if table::remove(work.slot.0, work.word.0, cause::REDISPATCHED.into()) == FAILED {
+            return work.fail(Reason::SwallowedRefusal);
+        }
+        if let Some(load) = LOADS.entry(work.avoid) {
+            Shared::new(&mut load.redispatches).add(1);
+        }
+        report::count(Counter::Redispatched);
+        flood::handshake_finished();
+        open(work)
+    }
+}
+
+/// How far past its SYN-ACK a backend may have sent before the client's first ACK arrives.
+const FIRST_FLIGHT: u32 = 1 << 17;
+
+#[inline(always)]
+fn after_client(word: Word, packet: &Packet, record: &Record) -> State {
+    let nat = word.has(Word::NAT);
+    if !packet.tuple.is_tcp() {
+        return State::Established;
+    }
+    if packet.has_flag(tcp::RST) {
+        return State::Closed;
+    }
+    let mut state = word.state();
+    // Under NAT only a client that saw the backend's answer can finish the handshake.
+    let saw_answer =
+        record.answered != 0 && packet.acknowledged.wrapping_sub(record.sequence) < FIRST_FLIGHT;
+    if state == State::HalfOpen
+        && packet.tcp_flags & (tcp::SYN | tcp::ACK) == tcp::ACK
+        && (!nat || saw_answer)
+    {
+        state = State::Established;
+    }
+    match state {
+        _ if !packet.has_flag(tcp::FIN) => state,
+        State::HalfOpen | State::Established if !nat => State::Leaving,
+        State::Established => State::ClientClosed,
+        State::BackendClosed => State::Closed,
+        _ => state,
+    }
+}
+
+#[inline(always)]
+fn after_backend(word: Word, packet: &Packet, record: &Record) -> State {
+    match word.state() {
+        // One question and one answer leave a UDP flow recyclable.
+        _ if !packet.tuple.is_tcp() && record.answered != 0 => State::Established,
+        _ if packet.has_flag(tcp::RST) => State::Closed,
+        State::HalfOpen | State::Established if packet.has_flag(tcp::FIN) => State::BackendClosed,
+        State::ClientClosed if packet.has_flag(tcp::FIN) => State::Closed,
+        state => state,
+    }
+}
+
+subprogram! {
+    /// Applies the packet to the flow that was found.
+    pub fn advance as flow_advance(work: &mut Work, from_client: u32) -> u32 {
+        for _ in 0..table::RETRIES {
+            if try_advance(work, from_client) == DONE {
+                break;
+            }
+        }
+        DONE
+    }
+}
+
+subprogram! {
+    fn try_advance as flow_try_advance(work: &mut Work, from_client: u32) -> u32 {
+        let (Some(shared), Some(record)) = (table::word_at(work.slot), RECORDS.entry(work.slot.record())) else {
+            return DONE;
+        };
+        let word = Word(shared.load());
+        if !word.holds_flow() || !word.has_tag_of(work.word.0) || word.backend() != work.word.backend() {
+            return DONE;
+        }
+        let (state, reset) = if from_client != 0 {
+            (after_client(word, &work.packet, record), cause::CLIENT_RESET)
+        } else {
+            (after_backend(word, &work.packet, record), cause::BACKEND_RESET)
+        };
+        let next = Word(word.0 & !Word::COPY).with_state(state).with_age(0);
+        if next == word {
+            return DONE;
+        }
+        if change(work.slot.0, word.0, next.0) == FAILED {
+            return FAILED;
+        }
+        if word.state() == State::HalfOpen && state != State::HalfOpen {
+            flood::handshake_finished();
+        }
+        if state != word.state() || word.has(Word::COPY) {
+            let cause = if work.packet.has_flag(tcp::RST) { reset } else { cause::PACKET };
+            report::flow_changed(work.slot.0, word.0, state as u32, cause.into());
+        }
+        DONE
+    }
+}
+
+subprogram! {
+    /// Replaces a flow's word, and keeps its backend's count of open connections true.
+    pub fn change as flow_change(slot: u32, before: u64, after: u64) -> u32 {
+        let (before, after) = (Word(before), Word(after));
+        let Some(load) = LOADS.entry(before.backend()) else { return FAILED };
+        if !table::word_at(lb_common::flow::Slot(slot)).is_some_and(|word| word.replace(before.0, after.0)) {
+            return FAILED;
+        }
+        match (before.state().is_open(), after.state().is_open()) {
+            (true, false) => Shared::new(&mut load.counts).subtract(Load::OPEN),
+            (false, true) => _ = Shared::new(&mut load.counts).add(Load::OPEN),
+            _ => {}
+        }
+        DONE
+    }
+}

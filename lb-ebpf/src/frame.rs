@@ -1,0 +1,341 @@
+//! Bounds-checked access to a frame, in XDP and in tc alike.
+
+use core::arch::asm;
+
+use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
+use aya_ebpf::helpers::generated as helper;
+use lb_common::address::{Addr, MAC_MASK};
+use lb_common::backend::Hop;
+use lb_common::checksum::{Sum, for_udp};
+
+use crate::parse::{Packet, flaw, parse};
+use crate::wire::{ethernet, ipv4, ipv6};
+
+/// `N` bytes of a frame that have been checked to exist. A resize ends its life, which the
+/// verifier enforces.
+#[derive(Clone, Copy)]
+pub struct Window<const N: usize>(*mut u8);
+
+pub trait Integer: Copy {}
+impl Integer for u8 {}
+impl Integer for u16 {}
+impl Integer for u32 {}
+impl Integer for u64 {}
+
+// Offsets are constants, so these assertions vanish; one that remains stops the program loading.
+// The accesses are volatile and typed as aligned, or LLVM splits them into bytes.
+impl<const N: usize> Window<N> {
+    #[inline(always)]
+    pub fn get<T: Integer>(self, offset: usize) -> T {
+        assert!(offset + size_of::<T>() <= N);
+        // SAFETY: it is inside the window, and the verifier admits only machines on which an
+        // unaligned packet access works.
+        unsafe { self.0.add(offset).cast::<T>().read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set<T: Integer>(self, offset: usize, value: T) {
+        assert!(offset + size_of::<T>() <= N);
+        // SAFETY: as for `get`.
+        unsafe { self.0.add(offset).cast::<T>().write_volatile(value) }
+    }
+
+    /// Another window, `offset` bytes on, if it ends by `end`.
+    #[inline(always)]
+    pub fn beyond<const M: usize>(self, offset: usize, end: *mut u8) -> Option<Window<M>> {
+        checked(self.0.wrapping_add(offset), end)
+    }
+
+    #[inline(always)]
+    pub fn bytes_before(self, end: *mut u8) -> usize {
+        end.addr().wrapping_sub(self.0.addr())
+    }
+
+    #[inline(always)]
+    pub fn address(self, offset: usize, v4: bool) -> Addr {
+        if v4 {
+            Addr::from_v4(self.get(offset))
+        } else {
+            Addr { high: self.get(offset), low: self.get(offset + 8) }
+        }
+    }
+
+    #[inline(always)]
+    pub fn set_address(self, offset: usize, address: &Addr, v4: bool) {
+        if v4 {
+            self.set(offset, address.v4());
+        } else {
+            self.set(offset, address.high);
+            self.set(offset + 8, address.low);
+        }
+    }
+
+    /// Rewrites the addresses of the IP header at `offset`, which change its sum by `change`.
+    #[inline(always)]
+    pub fn readdress(
+        self,
+        offset: usize,
+        source: &Addr,
+        destination: &Addr,
+        change: Sum,
+        v4: bool,
+    ) {
+        if v4 {
+            self.set_address(offset + ipv4::SOURCE, source, true);
+            self.set_address(offset + ipv4::DESTINATION, destination, true);
+            self.set(offset + ipv4::CHECKSUM, change.update(self.get(offset + ipv4::CHECKSUM)));
+        } else {
+            self.set_address(offset + ipv6::SOURCE, source, false);
+            self.set_address(offset + ipv6::DESTINATION, destination, false);
+        }
+    }
+
+    /// Applies `change` to the transport checksum at `offset`.
+    #[inline(always)]
+    pub fn patch_checksum(self, offset: usize, change: Sum, udp: bool) {
+        let old: u16 = self.get(offset);
+        if !udp {
+            self.set(offset, change.update(old));
+        } else if old != 0 {
+            self.set(offset, for_udp(change.update(old)));
+        }
+    }
+
+    #[inline(always)]
+    pub fn destination_mac(self) -> u64 {
+        self.get::<u64>(0) & MAC_MASK
+    }
+
+    #[inline(always)]
+    pub fn source_mac(self) -> u64 {
+        self.get::<u64>(ethernet::SOURCE - 2) >> 16
+    }
+
+    #[inline(always)]
+    pub fn set_macs(self, hop: &Hop) {
+        self.set(0, hop.macs_head);
+        self.set(8, hop.macs_tail);
+    }
+
+    #[inline(always)]
+    pub fn swap_macs(self) {
+        self.set_macs(&Hop::new(self.source_mac(), self.destination_mac(), 0));
+    }
+}
+
+/// No header that matters starts further into a frame than this.
+pub const MAX_OFFSET: u32 = 0x7ff;
+
+pub trait Frame: Copy {
+    /// The start and end of the bytes that can be read directly.
+    fn bounds(self) -> (*mut u8, *mut u8);
+
+    fn length(self) -> u32;
+
+    /// Adds `bytes` in front, with any contents.
+    fn grow_front(self, bytes: u32) -> Option<()>;
+
+    fn set_length(self, length: u32) -> Option<()>;
+
+    /// Fills `into` from `offset`, in any buffer of the frame.
+    fn copy(self, offset: u32, into: &mut [u8]) -> Option<()>;
+
+    /// Applies changes of the pseudo-header and of the data to the transport checksum at `offset`.
+    fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()>;
+
+    #[inline(always)]
+    fn head<const N: usize>(self) -> Option<Window<N>> {
+        let (start, end) = self.bounds();
+        checked(start, end)
+    }
+
+    #[inline(always)]
+    fn window<const N: usize>(self, offset: u32) -> Option<Window<N>> {
+        let offset = crate::machine::opaque(offset.into());
+        if offset > MAX_OFFSET.into() {
+            return None;
+        }
+        let (start, end) = self.bounds();
+        checked(start.wrapping_add(offset as usize), end)
+    }
+}
+
+#[inline(always)]
+pub fn checked<const N: usize>(mut start: *mut u8, end: *mut u8) -> Option<Window<N>> {
+    // SAFETY: the template is empty. It stops LLVM from deriving the pointer anew after the test,
+    // which the verifier would not connect with it.
+    unsafe { asm!("/* {0} */", inout(reg) start, options(readonly, nostack)) };
+    (start.wrapping_add(N) <= end).then_some(Window(start))
+}
+
+/// Reads the packet pointers at two offsets of a context, in the one form that the verifier takes.
+macro_rules! packet_bounds {
+    ($context:expr, $kind:ty) => {{
+        let (start, end);
+        // SAFETY: it reads two fields of the program's context.
+        unsafe {
+            asm!(
+                "{start} = *(u32 *)({context} + {data})",
+                "{end} = *(u32 *)({context} + {data_end})",
+                context = in(reg) $context, start = out(reg) start, end = lateout(reg) end,
+                data = const core::mem::offset_of!($kind, data),
+                data_end = const core::mem::offset_of!($kind, data_end),
+                options(readonly, nostack),
+            );
+        }
+        (start, end)
+    }};
+}
+
+#[inline(always)]
+pub fn succeeded(result: i64) -> Option<()> {
+    (result == 0).then_some(())
+}
+
+#[derive(Clone, Copy)]
+pub struct Xdp(pub *mut xdp_md);
+
+impl Xdp {
+    #[inline(always)]
+    pub fn ifindex(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (&raw const (*self.0).ingress_ifindex).read_volatile() }
+    }
+
+    /// Moves the start of the frame on by `bytes`, or back if that is negative.
+    #[inline(always)]
+    pub fn move_front(self, bytes: i32) -> Option<()> {
+        // SAFETY: the pointer is the program's context.
+        succeeded(unsafe { helper::bpf_xdp_adjust_head(self.0, bytes) })
+    }
+}
+
+impl Frame for Xdp {
+    #[inline(always)]
+    fn bounds(self) -> (*mut u8, *mut u8) {
+        packet_bounds!(self.0, xdp_md)
+    }
+
+    #[inline(always)]
+    fn length(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { helper::bpf_xdp_get_buff_len(self.0) as u32 }
+    }
+
+    #[inline(always)]
+    fn grow_front(self, bytes: u32) -> Option<()> {
+        self.move_front(-(bytes as i32))
+    }
+
+    #[inline(always)]
+    fn set_length(self, length: u32) -> Option<()> {
+        let change = length as i32 - self.length() as i32;
+        // SAFETY: the pointer is the program's context.
+        succeeded(unsafe { helper::bpf_xdp_adjust_tail(self.0, change) })
+    }
+
+    #[inline(always)]
+    fn copy(self, offset: u32, into: &mut [u8]) -> Option<()> {
+        let (start, length) = (into.as_mut_ptr().cast(), into.len() as u32);
+        // SAFETY: the pointer is the program's context, and `into` holds `length` bytes.
+        succeeded(unsafe { helper::bpf_xdp_load_bytes(self.0, offset, start, length) })
+    }
+
+    #[inline(always)]
+    fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()> {
+        self.window::<2>(offset)?.patch_checksum(0, pseudo.and(data), udp);
+        Some(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Skb(pub *mut __sk_buff);
+
+macro_rules! skb_fields {
+    ($($field:ident),+) => {$(
+        #[inline(always)]
+        pub fn $field(self) -> u32 {
+            // SAFETY: the pointer is the program's context.
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
+        }
+    )+};
+}
+
+impl Skb {
+    skb_fields!(mark, gso_size, ifindex, pkt_type);
+
+    /// Whether the frame came to this interface's own MAC.
+    #[inline(always)]
+    pub fn is_for_this_host(self) -> bool {
+        self.pkt_type() == 0
+    }
+
+    /// Parses, pulling the headers in only if that fails without.
+    #[inline(always)]
+    pub fn parse_pulling(self, packet: &mut Packet) -> bool {
+        if parse(self, packet) && packet.outer.flaw != flaw::TRUNCATED {
+            return true;
+        }
+        self.pull_headers();
+        parse(self, packet)
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+
+    /// Makes the headers directly readable, where a driver left them in a page.
+    #[inline(always)]
+    pub fn pull_headers(self) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { helper::bpf_skb_pull_data(self.0, self.length().min(256)) };
+    }
+}
+
+impl Frame for Skb {
+    #[inline(always)]
+    fn bounds(self) -> (*mut u8, *mut u8) {
+        packet_bounds!(self.0, __sk_buff)
+    }
+
+    #[inline(always)]
+    fn length(self) -> u32 {
+        // SAFETY: the pointer is the program's context.
+        unsafe { (&raw const (*self.0).len).read_volatile() }
+    }
+
+    #[inline(always)]
+    fn grow_front(self, bytes: u32) -> Option<()> {
+        // SAFETY: the pointer is the program's context.
+        succeeded(unsafe { helper::bpf_skb_change_head(self.0, bytes, 0) })
+    }
+
+    #[inline(always)]
+    fn set_length(self, length: u32) -> Option<()> {
+        // SAFETY: the pointer is the program's context.
+        succeeded(unsafe { helper::bpf_skb_change_tail(self.0, length, 0) })
+    }
+
+    #[inline(always)]
+    fn copy(self, offset: u32, into: &mut [u8]) -> Option<()> {
+        let (start, length) = (into.as_mut_ptr().cast(), into.len() as u32);
+        // SAFETY: the pointer is the program's context, and `into` holds `length` bytes.
+        succeeded(unsafe { helper::bpf_skb_load_bytes(self.0.cast(), offset, start, length) })
+    }
+
+    /// The kernel must do it: the field may hold only the pseudo-header's sum, for the NIC to finish.
+    #[inline(always)]
+    fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()> {
+        let flags = if udp { BPF_F_MARK_MANGLED_0.into() } else { 0 };
+        let replace = |change: Sum, flags: u64| {
+            // SAFETY: the pointer is the program's context.
+            succeeded(unsafe {
+                helper::bpf_l4_csum_replace(self.0, offset, 0, change.fold().into(), flags)
+            })
+        };
+        replace(pseudo, flags | u64::from(BPF_F_PSEUDO_HDR))?;
+        replace(data, flags)
+    }
+}

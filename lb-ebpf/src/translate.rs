@@ -1,0 +1,88 @@
+//! Gives a packet another tuple, keeping every checksum right.
+
+use lb_common::address::{Addr, Tuple};
+use lb_common::checksum::Sum;
+
+use crate::frame::Frame;
+use crate::parse::Packet;
+use crate::wire::{icmp, ipv4, ipv6, tcp, udp};
+
+/// What replacing the addresses of `old` by those of `new` adds to a sum.
+#[inline(always)]
+pub fn address_change(old: &Tuple, new: &Tuple, v4: bool) -> Sum {
+    Sum::ZERO
+        .minus_address(&old.source, v4)
+        .minus_address(&old.destination, v4)
+        .plus_address(&new.source, v4)
+        .plus_address(&new.destination, v4)
+}
+
+#[inline(always)]
+pub fn port_change(old: &Tuple, new: &Tuple) -> Sum {
+    Sum::ZERO.minus(old.ports.0).plus(new.ports.0)
+}
+
+#[inline(always)]
+fn checksum_offset(tuple: &Tuple) -> u32 {
+    if tuple.is_tcp() { tcp::CHECKSUM as u32 } else { udp::CHECKSUM as u32 }
+}
+
+/// Rewrites `packet`, and the packet that it quotes if it is an ICMP error, to travel as `new`.
+#[inline(always)]
+pub fn translate<F: Frame>(frame: F, packet: &Packet, new: &Tuple) -> bool {
+    if packet.is_icmp_error() { error(frame, packet, new) } else { segment(frame, packet, new) }
+}
+
+#[inline(never)]
+fn segment<F: Frame>(frame: F, packet: &Packet, new: &Tuple) -> bool {
+    let addresses = readdress(frame, packet.outer.ip, &new.source, &new.destination);
+    let Some(ports) = frame.window::<4>(packet.outer.transport) else { return false };
+    ports.set(0, new.ports.0);
+    let checksum = packet.outer.transport + checksum_offset(new);
+    frame
+        .patch_checksum(checksum, addresses, port_change(&packet.tuple, new), !new.is_tcp())
+        .is_some()
+}
+
+#[inline(never)]
+fn error<F: Frame>(frame: F, packet: &Packet, new: &Tuple) -> bool {
+    let v4 = new.is_v4();
+    let addresses = readdress(frame, packet.quote.ip, &new.destination, &new.source);
+    let Some(ports) = frame.window::<4>(packet.quote.transport) else { return false };
+    ports.set(0, new.ports.reversed().0);
+    let ports = port_change(&packet.tuple, new);
+    // An IPv4 header's own checksum cancels the change of its addresses.
+    let mut data = if v4 { ports } else { ports.and(addresses) };
+    let checksum = packet.quote.transport + checksum_offset(new);
+    if checksum + 2 <= packet.end()
+        && let Some(field) = frame.window::<2>(checksum)
+    {
+        let old: u16 = field.get(0);
+        field.patch_checksum(0, addresses.and(ports), !new.is_tcp());
+        data = data.minus(old.into()).plus(field.get::<u16>(0).into());
+    }
+    let outer = readdress(frame, packet.outer.ip, &new.source, &new.destination);
+    let pseudo = if v4 { Sum::ZERO } else { outer };
+    frame
+        .patch_checksum(packet.outer.transport + icmp::CHECKSUM as u32, pseudo, data, false)
+        .is_some()
+}
+
+/// Sets the addresses of the IP header at `offset`, which parsing has seen, and returns the change.
+#[inline(never)]
+pub fn readdress<F: Frame>(frame: F, offset: u32, source: &Addr, destination: &Addr) -> Sum {
+    let added = |v4| Sum::ZERO.plus_address(source, v4).plus_address(destination, v4);
+    if destination.is_v4() {
+        let Some(header) = frame.window::<{ ipv4::LEN }>(offset) else { return Sum::ZERO };
+        let change = added(true).plus_wide(!header.get::<u64>(ipv4::SOURCE));
+        header.readdress(0, source, destination, change, true);
+        change
+    } else {
+        let Some(header) = frame.window::<{ ipv6::LEN }>(offset) else { return Sum::ZERO };
+        let change = added(false)
+            .minus_address(&header.address(ipv6::SOURCE, false), false)
+            .minus_address(&header.address(ipv6::DESTINATION, false), false);
+        header.readdress(0, source, destination, change, false);
+        change
+    }
+}
