@@ -12,7 +12,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::asm::{Asm, CONTEXT, Helper, If, Op, PACKET, R1, R2, R3, R4, R5, Reg, STATE};
 use super::syscall::{Map, Program, Verdict};
-use crate::packet::{ACK, Body, CLIENT_ISN, Frame, Mac, Packet, SERVER_ISN, SYN};
+use crate::packet::{ACK, CLIENT_ISN, Frame, Mac, Packet, SERVER_ISN, SYN};
 
 /// Numbered flows, from clients in `198.19.0.0/16` or `2001:db8:ffff::/112`.
 #[derive(Clone, Copy)]
@@ -33,8 +33,6 @@ pub enum Step {
     Tcp(u8),
     /// The backend's answer to the SYN that NAT has just forwarded.
     SynAck,
-    /// A datagram with no checksum.
-    Udp,
 }
 
 impl Step {
@@ -83,11 +81,6 @@ impl Traffic {
         self.frame(match step {
             Step::Tcp(flags) => Packet::tcp(client, vip, flags),
             Step::SynAck => Packet::tcp_reply(vip, client, SYN | ACK),
-            Step::Udp => {
-                let ports = (client.port(), vip.port());
-                let body = Body::Udp { ports, checksum: false, payload: vec![0; 20] };
-                Packet::new(client.ip(), vip.ip(), body)
-            }
         })
     }
 }
@@ -174,21 +167,12 @@ impl Replay {
     /// Goes round `flows` until it has made `packets`, which seem to arrive on `ifindex` of the
     /// calling thread's namespace. Nothing is sent.
     pub fn run(&self, ifindex: u32, flows: Range<u32>, packets: u32) -> io::Result<Run> {
-        self.go(ifindex, flows, packets, false)
-    }
-
-    /// Like [`Self::run`], but what the target returns with `XDP_TX` leaves by that interface.
-    pub fn send(&self, ifindex: u32, flows: Range<u32>, packets: u32) -> io::Result<Run> {
-        self.go(ifindex, flows, packets, true)
-    }
-
-    fn go(&self, ifindex: u32, flows: Range<u32>, packets: u32, live: bool) -> io::Result<Run> {
         let state =
             [0, flows.start, flows.start, flows.end].map(|word| u64::from(word).to_ne_bytes());
         self.state.set(&[], state.as_flattened())?;
         let now = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
         let start = now()?;
-        let last_verdict = self.harness.repeat(ifindex, &self.first_frame, packets, live)?;
+        let last_verdict = self.harness.repeat(ifindex, &self.first_frame, packets)?;
         let cpu = now()? - start;
         // The harness sees each packet's fate on its next turn, which the last one lacks.
         let last = u64::from(matches!(last_verdict, Verdict::Tx | Verdict::Redirect));

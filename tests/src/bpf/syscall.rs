@@ -217,17 +217,10 @@ impl Program {
         Ok((Verdict::of(verdict), output[DIRT.len()..length as usize].to_vec()))
     }
 
-    /// Runs it `times` times on one buffer, and returns the last verdict. With `live`, the
-    /// verdicts take effect.
-    pub(super) fn repeat(
-        &self,
-        ifindex: u32,
-        frame: &[u8],
-        times: u32,
-        live: bool,
-    ) -> io::Result<Verdict> {
+    /// Runs it `times` times on one buffer, and returns the last verdict.
+    pub(super) fn repeat(&self, ifindex: u32, frame: &[u8], times: u32) -> io::Result<Verdict> {
         let context = context(ifindex, 0, frame.len());
-        let mut attr = self.test(frame, &context).word(32, times).word(64, u32::from(live) << 1);
+        let mut attr = self.test(frame, &context).word(32, times);
         attr.call(PROG_TEST_RUN)?;
         Ok(Verdict::of(word_at(&attr.0, 4)))
     }

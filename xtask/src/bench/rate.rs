@@ -1,68 +1,79 @@
 //! Packets a second that cross a veth pair to the balancer and come back forwarded.
 //!
-//! The generator and the counter run on the same cores, so their cost is in every figure.
+//! The senders are UDP sockets on the same cores, and they cost more than XDP does. The first row,
+//! a program that only rewrites MACs, shows the ceiling that they set.
 
+use std::any::Any;
+use std::io::IoSlice;
+use std::net::{IpAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use lb_tests::bpf::{Attachment, Replay, Sink, Step, Traffic, Verdict, verdict_only};
-use lb_tests::{Daemon, Family};
+use anyhow::{Context, Result, bail, ensure};
+use lb_tests::bpf::{Sink, mac_rewriter};
+use lb_tests::{Family, Site};
+use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, sendmmsg};
 
 use super::Options;
+use super::end_to_end::MAC_ONLY;
 use super::report::{FAIRLEAD, Report, alternate};
 use super::rig::{Rig, cpus, nftables_nat, on_cpu};
 
-const FLOWS_A_CORE: u32 = 1024;
+const FLOWS_A_CORE: usize = 512;
+const BATCH: usize = 64;
+const NFTABLES: &str = "nftables NAT";
 
 struct Contestant {
     name: String,
     sink: Sink,
-    _attached: Attachment,
-    daemon: Option<Daemon>,
-    rig: Rig,
+    sockets: Vec<UdpSocket>,
+    _running: Vec<Box<dyn Any>>,
 }
 
 impl Contestant {
-    fn new(mode: &str, queues: usize) -> Result<Self> {
-        let rig = Rig::new();
-        for host in [&rig.balancer, &rig.backends] {
+    /// `kind` is a rival's name or one of Fairlead's modes.
+    fn new(kind: &str, cpus: &[usize]) -> Result<Self> {
+        let (rig, vip) = (Rig::new(), Site::vip(Family::V4));
+        let Rig { balancer, backends, .. } = &rig;
+        // A CPU sends to the queue of its number, modulo the count.
+        let queues = cpus[cpus.len() - 1] - cpus[0] + 1;
+        for host in [balancer, backends] {
             host.run(&format!("ethtool -L eth0 rx {queues} tx {queues}"));
         }
-        let mut daemon = None;
-        let name = if mode == "nftables" {
-            nftables_nat(&rig.balancer, &Rig::pool(Family::V4).collect::<Vec<_>>());
-            "nftables NAT".to_owned()
-        } else {
-            let keys = format!("protocol: udp, forward: {mode}");
-            daemon = Some(rig.start(Family::V4, &keys, 1, Rig::BACKENDS.into()));
-            format!("{FAIRLEAD} {mode}")
-        };
         let sink = Sink::new()?;
-        let attached = sink.program.attach(&rig.backends, "eth0")?;
-        Ok(Self { name, sink, _attached: attached, daemon, rig })
+        let mut running: Vec<Box<dyn Any>> = vec![Box::new(sink.program.attach(backends, "eth0")?)];
+        let mut name = kind.to_owned();
+        match (kind, vip) {
+            (NFTABLES, _) => nftables_nat(balancer, &Rig::pool(Family::V4).collect::<Vec<_>>()),
+            (MAC_ONLY, IpAddr::V4(v4)) => {
+                let program =
+                    mac_rewriter(v4, balancer.interface(0).mac, backends.interface(0).mac)?;
+                running.push(Box::new(program.attach(balancer, "eth0")?));
+                balancer.ip(&format!("address add {vip}/32 dev eth0"));
+            }
+            (MAC_ONLY, _) => bail!("the VIP is not IPv4"),
+            (mode, _) => {
+                let keys = format!("protocol: udp, forward: {mode}");
+                running.push(Box::new(rig.start(Family::V4, &keys, 1, Rig::BACKENDS.into())));
+                name = format!("{FAIRLEAD} {mode}");
+            }
+        }
+        let sockets = (0..FLOWS_A_CORE * cpus.len()).map(|_| backends.udp((vip, Rig::FIRST_PORT)));
+        let sockets = sockets.collect::<Result<_, _>>()?;
+        running.push(Box::new(rig));
+        Ok(Self { name, sink, sockets, _running: running })
     }
 
     /// Millions a second.
-    fn measure(&self, cpus: &[usize], packets: u32) -> Result<f64> {
-        let generator = &self.rig.backends;
-        let client_mac = generator.interface(0).mac;
-        let traffic = Traffic { client_mac, ..self.rig.traffic(Family::V4, 1) };
-        let (transmit, ifindex) = (verdict_only(Verdict::Tx)?, generator.ifindex("eth0"));
-        let send = |core: u32, cpu| {
-            on_cpu(cpu, || {
-                let replay = Replay::new(&transmit, &traffic, &[Step::Udp])?;
-                let flows = core * FLOWS_A_CORE..(core + 1) * FLOWS_A_CORE;
-                Ok(generator.enter(|| replay.send(ifindex, flows, packets))?)
-            })
-        };
+    fn measure(&self, cpus: &[usize], time: Duration) -> Result<f64> {
         let (before, start) = (self.sink.count()?, Instant::now());
         thread::scope(|scope| {
-            let threads: Vec<_> =
-                (0..).zip(cpus).map(|(core, &cpu)| scope.spawn(move || send(core, cpu))).collect();
-            threads
-                .into_iter()
-                .try_for_each(|it| it.join().ok().context("a sender panicked")?.map(drop))
+            let spawn =
+                |(&cpu, sockets)| scope.spawn(move || on_cpu(cpu, || send(sockets, start + time)));
+            let senders: Vec<_> =
+                cpus.iter().zip(self.sockets.chunks(FLOWS_A_CORE)).map(spawn).collect();
+            senders.into_iter().try_for_each(|it| it.join().ok().context("a sender panicked")?)
         })?;
         let (seconds, arrived) = (start.elapsed().as_secs_f64(), self.sink.count()? - before);
         ensure!(arrived > 0, "{} forwarded nothing", self.name);
@@ -70,23 +81,35 @@ impl Contestant {
     }
 }
 
+fn send(sockets: &[UdpSocket], until: Instant) -> Result<()> {
+    let mut headers = MultiHeaders::<SockaddrIn>::preallocate(BATCH, None);
+    let datagrams = [[IoSlice::new(&[0; 18])]; BATCH];
+    for socket in sockets.iter().cycle().take_while(|_| Instant::now() < until) {
+        sendmmsg(
+            socket.as_raw_fd(),
+            &mut headers,
+            &datagrams,
+            [None; BATCH],
+            [],
+            MsgFlags::empty(),
+        )?;
+    }
+    Ok(())
+}
+
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let cpus = cpus()?;
     let cpus = &cpus[..cpus.len().min(2)];
-    // A CPU sends to the queue of its number, modulo the count.
-    let queues = cpus[cpus.len() - 1] - cpus[0] + 1;
-    let field = ["dsr", "ipip", "nat", "nftables"].map(|mode| Contestant::new(mode, queues));
+    let field = [MAC_ONLY, "dsr", "ipip", "nat", NFTABLES].map(|kind| Contestant::new(kind, cpus));
     let field = field.into_iter().collect::<Result<Vec<_>>>()?;
     for contestant in &field {
         // Opens the flows, and resolves the next hops.
-        contestant.measure(cpus, 16 * FLOWS_A_CORE)?;
+        contestant.measure(cpus, Duration::from_millis(200))?;
     }
+    let time = Duration::from_millis(options.size(500, 100));
     for (cores, work) in (1..=cpus.len()).zip(["one core", "two cores"]) {
-        let samples = alternate(work, options.rounds(), &field, |it, _| {
-            // About a second's worth.
-            let packets = if it.daemon.is_some() { 1 << 23 } else { 1 << 20 };
-            it.measure(&cpus[..cores], options.size(packets, 1 << 16))
-        })?;
+        let samples =
+            alternate(work, options.rounds(), &field, |it, _| it.measure(&cpus[..cores], time))?;
         for (contestant, samples) in field.iter().zip(samples) {
             report.add(work, &contestant.name, "Mpps", samples);
         }
