@@ -28,9 +28,9 @@ mod resolver;
 
 mod status;
 
-mod worker;
-
 mod sync;
+
+mod worker;
 
 /// Runs the command line.
 #[doc(hidden)]

@@ -43,7 +43,7 @@ impl Plan {
     /// `roles` has an entry for each of the configuration's VRRP groups.
     pub fn new(wish: &Wish, host: &Host, roles: &[Role]) -> Self {
         let config = &*wish.config;
-        let own: BTreeMap<_, _> = host.own().map(|own| (own.net.addr(), own.link)).collect();
+        let own: BTreeMap<_, _> = host.own().map(|own| (own.net.addr(), own)).collect();
         let inherited: BTreeSet<_> = host.ours().map(|ours| ours.net.addr()).collect();
         let vips = config.vips();
         let mut plan = Self::default();
@@ -55,12 +55,12 @@ impl Plan {
                 Placement::Vrrp(group) => Err(roles[group].reason.clone()),
                 _ => objection(wish, vip, inherited.contains(&vip)).map_or(Ok(String::new()), Err),
             };
-            if let Some(&link) = own.get(&vip) {
-                let name = host.link_name(link);
+            if let Some(found) = own.get(&vip) {
+                let (net, name) = (found.net, host.link_name(found.link));
                 if let Placement::Vrrp(group) = placement {
                     plan.problems.push(format!(
                         "VIP {vip} of VRRP group {} is on {name} and Fairlead did not add it, so it cannot move; stop \
-                         keepalived on this host, or run `ip address del {vip} dev {name}`",
+                         keepalived on this host, or run `ip address del {net} dev {name}`",
                         config.vrrp[group].id
                     ));
                 } else if placement == Placement::Interface || verdict.is_ok() {
