@@ -83,6 +83,15 @@ impl Connection {
         Ok(Self { stream: BufReader::new(Box::new(Shared(Arc::clone(&socket)))), socket })
     }
 
+    /// Connects from the calling thread's namespace.
+    pub fn between(from: SocketAddr, to: SocketAddr) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&from.into())?;
+        socket.connect_timeout(&to.into(), TIMEOUT)?;
+        Self::over(socket.into())
+    }
+
     /// Speaks TLS from here on, and verifies the backend's certificate.
     pub fn tls(self) -> io::Result<Self> {
         let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
@@ -196,12 +205,7 @@ impl Host {
         from: impl Into<SocketAddr>,
         to: impl Into<SocketAddr>,
     ) -> io::Result<Connection> {
-        let to = to.into();
-        let socket = self.enter(|| Socket::new(Domain::for_address(to), Type::STREAM, None))?;
-        socket.set_reuse_address(true)?;
-        socket.bind(&from.into().into())?;
-        socket.connect_timeout(&to.into(), TIMEOUT)?;
-        Connection::over(socket.into())
+        self.enter(|| Connection::between(from.into(), to.into()))
     }
 
     /// One request, on a connection of its own.

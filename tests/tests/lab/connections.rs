@@ -1,0 +1,158 @@
+//! The life of a connection: retries, the count of open ones, and expiry.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::thread;
+
+use lb_tests::{Signal, Site, tally, wait_until};
+
+use crate::cases::{Case, cases, counts, failure, used};
+
+/// With no check, only redispatch can steer round a bad backend.
+const UNCHECKED: &str = "check: {type: none}";
+
+cases!(refused_connection_goes_to_another_backend: nat_v4 nat_v6);
+fn refused_connection_goes_to_another_backend(case: Case) {
+    for balance in ["hash", "source", "roundrobin", "leastconn"] {
+        let (site, daemon) = case.start(&format!("{UNCHECKED}, balance: {balance}"));
+        for only in 0..3 {
+            for (number, backend) in site.backends.iter().enumerate() {
+                if number == only { backend.accept(80) } else { backend.refuse(80) }
+            }
+            let expected = [0, 1, 2].map(|number| number == only);
+            assert_eq!(used(&site.client.spread(case.web(), 15)), expected, "{balance}");
+        }
+        assert!(daemon.status().counter("redispatched") > 0);
+        daemon.wait_flows("web", 0);
+    }
+}
+
+#[test]
+fn refusal_by_every_backend_reaches_the_client() {
+    let (site, daemon) = Case::NAT.start(UNCHECKED);
+    site.backends.iter().for_each(|backend| backend.refuse(80));
+    assert_eq!(failure(site.client.ask(Case::NAT.web())), Some(ErrorKind::ConnectionRefused));
+    daemon.wait_flows("web", 0);
+}
+
+cases!(ignored_connection_goes_to_another_backend: nat_v4 nat_v6 dsr_v4 ipip_v6 gue_v4);
+fn ignored_connection_goes_to_another_backend(case: Case) {
+    let (site, daemon) = case.start(UNCHECKED);
+    site.backends[0].ignore(80);
+    let spread = thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..48).map(|_| scope.spawn(|| site.client.ask(case.web()))).collect();
+        tally(clients.into_iter().map(|client| client.join().unwrap().unwrap().backend))
+    });
+    assert_eq!(used(&spread), [false, true, true]);
+    assert!(daemon.status().counter("redispatched") > 0);
+    daemon.wait_flows("web", 0);
+}
+
+cases!(open_count_follows_fins_and_resets: nat_v4 nat_v6 dsr_v4 gue_v6);
+fn open_count_follows_fins_and_resets(case: Case) {
+    let (site, daemon) = case.start("balance: roundrobin");
+    let mut held = site.client.hold(case.web(), 30);
+    let wait_counts = |expected: [u64; 3]| {
+        daemon.wait_status(&format!("the counts are {expected:?}"), |status| {
+            ["b1", "b2", "b3"].map(|name| status.backend("web", name)["flows"].as_u64())
+                == expected.map(Some)
+        })
+    };
+    wait_counts([10, 10, 10]);
+    drop(held.take("b1"));
+    wait_counts([0, 10, 10]);
+    held.take("b2").0.into_iter().for_each(|(connection, _)| connection.reset());
+    wait_counts([0, 0, 10]);
+    site.backends[2].close_connections();
+    assert_eq!(held.survivors(), 0);
+    drop(held);
+    assert_eq!(wait_counts([0, 0, 0]).total("web", "connections"), 30);
+}
+
+cases!(half_closed_connection_still_carries_its_reply: nat_v4 dsr_v4);
+fn half_closed_connection_still_carries_its_reply(case: Case) {
+    const LENGTH: usize = 16 << 20;
+    let (site, daemon) = case.start("");
+    let connection = site.client.connect(case.web()).unwrap();
+    let mut socket = connection.socket();
+    write!(socket, "GET /bytes/{LENGTH} HTTP/1.1\r\n\r\n").unwrap();
+    daemon.wait_flows("web", 1);
+    socket.shutdown(Shutdown::Write).unwrap();
+    // The reply is too big for the buffers, so the backend cannot have closed yet.
+    wait_until("the FIN has been acknowledged", || {
+        site.client.run("ss -Htn").contains("FIN-WAIT-2")
+    });
+    daemon.wait_flows("web", u64::from(case.is_nat()));
+    let mut reply = Vec::new();
+    socket.read_to_end(&mut reply).unwrap();
+    assert!(reply.ends_with(&lb_tests::pattern(LENGTH)), "the reply was cut short");
+    daemon.wait_flows("web", 0);
+}
+
+cases!(open_count_stays_true_through_a_restart: nat_v4 dsr_v6);
+fn open_count_stays_true_through_a_restart(case: Case) {
+    let (site, mut daemon) = case.start("balance: leastconn");
+    let mut held = site.client.hold(case.web(), 12);
+    daemon.process.stop(Signal::SIGKILL);
+    drop(held.take("b1"));
+    daemon.restart(Signal::SIGKILL);
+    daemon.wait_flows("web", 8);
+    assert_eq!(counts(&site.client.hold(case.web(), 4).spread()), [4, 0, 0]);
+    drop(held);
+    daemon.wait_flows("web", 0);
+}
+
+cases!(idle_connection_expires_and_a_busy_one_does_not: nat_v4 nat_v6 dsr_v4);
+fn idle_connection_expires_and_a_busy_one_does_not(case: Case) {
+    let (site, daemon) = case.start("idle_timeout: 3s");
+    let (mut busy, mut idle) = (site.client.hold(case.web(), 1), site.client.hold(case.web(), 5));
+    assert_eq!(daemon.status().flows("web"), 6);
+    daemon.wait_status("only the busy one is left", |status| {
+        assert_eq!(busy.survivors(), 1);
+        status.flows("web") == 1
+    });
+    if case.is_nat() {
+        for (connection, _) in &mut idle.0 {
+            assert_eq!(failure(connection.ask()), Some(ErrorKind::ConnectionReset));
+        }
+    } else {
+        assert_eq!(idle.survivors(), 5, "an unknown flow is forwarded by hash");
+    }
+}
+
+#[test]
+fn closed_connections_leave_the_table_soon() {
+    let (site, daemon) = Case::NAT.start("");
+    let held = site.client.hold(Case::NAT.web(), 50);
+    daemon.wait_status("the table holds them", |status| status["flow_table"]["entries"] == 50);
+    drop(held);
+    daemon.wait_status("the table is empty", |status| status["flow_table"]["entries"] == 0);
+}
+
+cases!(reused_client_port_gets_a_new_choice: nat_v4 dsr_v4);
+fn reused_client_port_gets_a_new_choice(case: Case) {
+    let (site, daemon) = case.start("");
+    let ask = || {
+        let mut connection =
+            site.client.connect_from((site.client.v4(), 5000), case.web()).unwrap();
+        let backend = connection.ask().unwrap().backend;
+        connection.reset();
+        backend
+    };
+    let first = ask();
+    site.backends.iter().find(|it| it.name() == first).unwrap().set_ready(false);
+    daemon.wait_state("web", &first, "down");
+    assert_ne!(ask(), first);
+}
+
+#[test]
+fn udp_flow_expires() {
+    let site = Site::new();
+    let service = "name: dns, port: 5353, protocol: udp, idle_timeout: 2s";
+    let daemon = site.start(&Case::NAT.services(&site, &[service]));
+    site.client.ask_udp(Case::NAT.at(5353)).unwrap();
+    daemon.wait_status("the flow has come and gone", |status| {
+        (status.total("dns", "connections"), status.flows("dns")) == (1, 0)
+    });
+}

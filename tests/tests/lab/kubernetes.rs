@@ -1,0 +1,127 @@
+//! Real API servers on etcd, behind the VIP.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use lb_tests::{Daemon, Host, Outcome, Process, Signal, Site, wait_until, wait_until_within};
+
+const TOKEN: &str = "a-token-for-this-lab";
+const SLOW_START: Duration = Duration::from_secs(120);
+
+fn program(name: &str) -> PathBuf {
+    let dir = env::var_os("FAIRLEAD_KUBERNETES").expect(
+        "FAIRLEAD_KUBERNETES names the directory of the binaries; `cargo xtask test` sets it",
+    );
+    PathBuf::from(dir).join(name)
+}
+
+fn etcd(host: &Host) -> Process {
+    let url = format!("http://{}:2379", host.v4());
+    let mut etcd = host.command(program("etcd"));
+    etcd.current_dir(host.dir()).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
+    host.spawn(etcd.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]))
+}
+
+fn api_server(host: &Host, etcd: &Host, key: &rcgen::KeyPair) -> Process {
+    host.write("tokens.csv", format!("{TOKEN},admin,admin,system:masters\n"));
+    host.write("signing.pem", key.serialize_pem());
+    host.write("public.pem", key.public_key_pem());
+    let mut server = host.command(program("kube-apiserver"));
+    server.current_dir(host.dir()).args([
+        &format!("--etcd-servers=http://{}:2379", etcd.v4()),
+        &format!("--advertise-address={}", host.v4()),
+        "--cert-dir=certificates",
+        "--token-auth-file=tokens.csv",
+        // As in a real cluster, this is what lets anyone read /readyz.
+        "--authorization-mode=RBAC",
+        "--service-account-issuer=https://api.lab.test",
+        "--service-account-signing-key-file=signing.pem",
+        "--service-account-key-file=public.pem",
+        "--service-cluster-ip-range=198.19.0.0/24",
+        "--shutdown-delay-duration=6s",
+        "--shutdown-watch-termination-grace-period=1s",
+    ]);
+    host.spawn(&mut server)
+}
+
+fn kubectl(client: &Host, arguments: &str) -> Command {
+    let mut kubectl = client.command(program("kubectl"));
+    kubectl.env("HOME", client.dir()).env("KUBECONFIG", client.dir().join("no-kubeconfig"));
+    kubectl.env("NO_PROXY", "*").env("no_proxy", "*");
+    kubectl.args([
+        "--server=https://198.18.0.100:6443",
+        "--insecure-skip-tls-verify",
+        "--token",
+        TOKEN,
+    ]);
+    kubectl.args(arguments.split_whitespace());
+    kubectl
+}
+
+#[test]
+fn api_servers_restart_in_turn_and_no_call_fails() {
+    let site = Site::without_backends();
+    let store = site.neighbour("etcd", 10);
+    let masters = [1, 2, 3].map(|number| site.neighbour(&format!("master{number}"), 10 + number));
+    let key = rcgen::KeyPair::generate().unwrap();
+    let _etcd = etcd(&store);
+    let mut servers = masters.each_ref().map(|master| api_server(master, &store, &key));
+    let daemon = Daemon::start(
+        &site.balancer,
+        "interface: eth0
+services:
+  - name: api
+    vips: [198.18.0.100]
+    port: 6443
+    balance: roundrobin
+    check: {type: https, path: /readyz, interval: 500ms, rise: 2, fall: 2}
+    backends: [198.18.0.11, 198.18.0.12, 198.18.0.13]",
+    );
+    let all_ready =
+        || wait_until_within(SLOW_START, "every API server is ready", || daemon.status().all_up());
+    all_ready();
+    let call = |arguments: &str| Outcome::of(&mut kubectl(&site.client, arguments)).success();
+
+    // A raw watch is never reopened, so it shows whether its one connection lives.
+    let path = "get --raw /api/v1/namespaces/kube-system/configmaps?watch=true";
+    let watch = site.client.spawn(&mut kubectl(&site.client, path));
+    let watch_sees = |name: &str| {
+        call(&format!("create configmap {name} --namespace kube-system"));
+        wait_until(&format!("the watch reports {name}"), || watch.log().contains(name));
+    };
+    watch_sees("at-the-start");
+    let status = daemon.wait_status("only the watch is open", |status| status.flows("api") == 1);
+    let watched = status.backends("api").iter().position(|backend| backend["flows"] == 1).unwrap();
+
+    let calls = thread::scope(|scope| {
+        let upgrade = scope.spawn(|| {
+            for turn in 1..=3 {
+                let number = (watched + turn) % 3;
+                servers[number].signal(Signal::SIGTERM);
+                daemon.wait_state("api", &masters[number].v4().to_string(), "down");
+                wait_until_within(SLOW_START, "the server exits", || !servers[number].is_running());
+                servers[number] = api_server(&masters[number], &store, &key);
+                all_ready();
+                if number != watched {
+                    watch_sees(&format!("after-restart-{turn}"));
+                }
+            }
+        });
+        let mut calls = 0;
+        while !upgrade.is_finished() {
+            assert!(call("get namespaces").contains("kube-system"));
+            calls += 1;
+        }
+        calls
+    });
+    assert!(calls >= 10, "only {calls} calls were made");
+    // Neither kubectl's retries nor Fairlead's were needed to hide a refusal.
+    let status = daemon.status();
+    assert_eq!(
+        (status.counter("redispatched"), status.service("api")["refused"].as_u64()),
+        (0, Some(0))
+    );
+}

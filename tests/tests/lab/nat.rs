@@ -1,0 +1,121 @@
+//! NAT's addresses and ports.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::process::Stdio;
+
+use lb_tests::{Connections, Family, Site, address};
+
+use crate::cases::{Case, assert_megabyte_echoes, cases, failure, used};
+
+cases!(backend_port_may_differ_for_each_backend: nat_v4 nat_v6);
+fn backend_port_may_differ_for_each_backend(case: Case) {
+    let site = Site::new();
+    let pool = case.pool(&site, &["", "", "port: 22623"]);
+    let _daemon = site.start(&case.config(&site, &format!("backend_port: 6443, {pool}")));
+    let held = site.client.hold(case.web(), 60);
+    assert_eq!(used(&held.spread()), [true; 3]);
+    for (_, answer) in &held.0 {
+        assert_eq!(answer.local.port(), if answer.backend == "b3" { 22623 } else { 6443 });
+    }
+}
+
+cases!(backends_may_be_on_another_listed_interface: nat_v4 nat_v6);
+fn backends_may_be_on_another_listed_interface(case: Case) {
+    let mut site = Site::without_backends();
+    let rack = site.lab.segment(2);
+    let inside = rack.join(&site.balancer, 2);
+    for number in 1..=3 {
+        site.serve_on(&rack.host(&format!("b{number}"), 10 + number));
+    }
+    let _daemon = site.start(&case.config(&site, "").replace("eth0", "[eth0, eth1]"));
+    assert_eq!(used(&site.client.spread(case.web(), 60)), [true; 3]);
+    assert_eq!(site.client.ask(case.web()).unwrap().peer.ip(), inside.address(case.vip));
+    assert_megabyte_echoes(&site.client, case.web());
+}
+
+cases!(nat_sources_are_what_backends_see: nat_v4 nat_v6);
+fn nat_sources_are_what_backends_see(case: Case) {
+    let site = Site::new();
+    let sources = [50, 51].map(|number| address(case.vip, 0, number));
+    let _daemon = site.start(&format!(
+        "nat_sources: ['{}', '{}']\n{}",
+        sources[0],
+        sources[1],
+        case.config(&site, "")
+    ));
+    let mut seen: Vec<_> =
+        (0..40).map(|_| site.client.ask(case.web()).unwrap().peer.ip()).collect();
+    seen.sort_unstable();
+    seen.dedup();
+    assert_eq!(seen, sources);
+}
+
+#[test]
+fn under_vrrp_the_source_is_the_vip() {
+    let site = Site::new();
+    let vrrp = "vrrp: [{id: 51, version: 3, interval: 100ms, vips: [198.18.0.100]}]";
+    let _daemon = site.start(&format!("{}{vrrp}", Case::NAT.config(&site, "")));
+    assert_eq!(site.client.ask(Case::NAT.web()).unwrap().peer.ip(), Site::vip(Family::V4));
+}
+
+/// One nginx, for tests that need more connections than this process should hold both ends of.
+fn site_with_nginx(workers: usize, top: &str) -> (Site, lb_tests::Process, lb_tests::Daemon) {
+    let site = Site::without_backends();
+    let nginx = site.neighbour("b1", 11).nginx(workers);
+    let keys = "backends: [198.18.0.11], check: {type: tcp, port: 80}";
+    let daemon = site.start(&format!("{top}{}", Case::NAT.config(&site, keys)));
+    (site, nginx, daemon)
+}
+
+#[test]
+fn ports_never_collide_with_the_hosts_own_connections() {
+    const EACH: u16 = 1000;
+    let (site, _nginx, _daemon) = site_with_nginx(1, "");
+    let backend = (address(Family::V4, 0, 11), 80);
+    // Spread over every port, whatever range NAT takes its own from.
+    let mut bound = Connections(Vec::new());
+    for port in (0..EACH).map(|number| 1025 + number * 64) {
+        let mut connection =
+            site.balancer.connect_from((site.balancer.v4(), port), backend).unwrap();
+        let answer = connection.ask().unwrap();
+        bound.0.push((connection, answer));
+    }
+    let mut balanced = site.client.hold(Case::NAT.web(), EACH.into());
+    let mut later = site.balancer.hold(backend, EACH.into());
+    let survivors = [&mut bound, &mut balanced, &mut later].map(Connections::survivors);
+    assert_eq!(survivors, [usize::from(EACH); 3]);
+}
+
+#[test]
+fn one_dedicated_source_holds_50_000_connections_to_one_backend() {
+    let (site, _nginx, daemon) = site_with_nginx(5, "nat_sources: [198.18.0.50]\n");
+    // They run at once, so ports are also taken on several CPUs at once.
+    let mut clients = [21, 22, 23, 24].map(|number| {
+        let from = address(Family::V4, 1, number);
+        site.client.ip(&format!("address add {from}/24 dev eth0"));
+        let mut command = site.client.command(env!("CARGO_BIN_EXE_lab-clients"));
+        command.args([from.to_string(), Case::NAT.web().to_string(), "12500".to_owned()]);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        (BufReader::new(child.stdout.take().unwrap()).lines(), child)
+    });
+    for (lines, _) in &mut clients {
+        assert_eq!(lines.next().expect("a client gave up").unwrap(), "12500");
+    }
+    daemon.wait_flows("web", 50_000);
+    for (lines, child) in &mut clients {
+        writeln!(child.stdin.as_ref().unwrap()).unwrap();
+        assert_eq!(lines.next().unwrap().unwrap(), "12500", "some connections broke");
+    }
+    for (_, mut child) in clients {
+        assert!(child.wait().unwrap().success());
+    }
+}
+
+cases!(port_unreachable_from_a_backend_reaches_the_client: nat_v4 nat_v6);
+fn port_unreachable_from_a_backend_reaches_the_client(case: Case) {
+    let site = Site::new();
+    let service = "name: closed, port: 53, backend_port: 54, protocol: udp";
+    let daemon = site.start(&case.services(&site, &[service]));
+    assert_eq!(failure(site.client.ask_udp(case.at(53))), Some(ErrorKind::ConnectionRefused));
+    daemon.wait_status("it is counted", |status| status.counter("icmp_forwarded") == 1);
+}
