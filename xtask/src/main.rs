@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
 
 mod bench;
+mod demo;
 mod lint;
 mod setup;
 mod shell;
@@ -17,6 +18,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Show Fairlead at work, in a lab of network namespaces
+    Demo(demo::Options),
     /// Run every test, those that need root and a lab included
     Test(test::Options),
     /// Measure Fairlead beside its rivals
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
 
 fn perform(task: Task) -> Result<()> {
     match task {
+        Task::Demo(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
         Task::Bench(options) => bench::run(&options),
