@@ -12,6 +12,8 @@ mod daemon;
 
 mod diagnostic;
 
+mod dns;
+
 mod health;
 
 mod logging;

@@ -22,6 +22,7 @@ pub struct Config {
     pub bgp: Option<Bgp>,
     pub routes: Vec<Route>,
     pub sync: Option<Sync>,
+    pub dns: Option<Dns>,
 }
 
 impl Config {
@@ -305,4 +306,28 @@ pub struct Sync {
     pub peers: Vec<IpAddr>,
     pub port: u16,
     pub key: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dns {
+    pub listen: Vec<SocketAddr>,
+    /// In lower case, with no final dot.
+    pub domain: String,
+    /// Names relative to the domain, in lower case; `@` is the domain itself.
+    pub records: Vec<(String, Vec<IpAddr>)>,
+    /// `None` takes the host's resolvers.
+    pub upstreams: Option<Vec<SocketAddr>>,
+    /// `None` takes the attached networks.
+    pub allow: Option<Vec<IpNet>>,
+}
+
+impl Dns {
+    /// Whether two listeners would take some of the same queries. `[::]` takes IPv4 too.
+    pub fn overlap(first: SocketAddr, second: SocketAddr) -> bool {
+        let covers = |wide: IpAddr, other: IpAddr| {
+            wide == other || wide.is_unspecified() && (wide.is_ipv6() || other.is_ipv4())
+        };
+        first.port() == second.port()
+            && (covers(first.ip(), second.ip()) || covers(second.ip(), first.ip()))
+    }
 }

@@ -32,6 +32,7 @@ pub fn to_json(config: &Config) -> Value {
         "bgp": config.bgp.as_ref().map(bgp),
         "routes": routes.collect::<Value>(),
         "sync": config.sync.as_ref().map(|sync| json!({"peers": sync.peers, "port": sync.port, "key": HIDDEN})),
+        "dns": config.dns.as_ref().map(super::dns::to_json),
     })
 }
 

@@ -5,6 +5,7 @@
 mod bgp;
 mod check;
 mod conflicts;
+pub mod dns;
 mod file;
 mod json;
 pub mod limits;
@@ -45,6 +46,7 @@ const KEYS: &[&str] = &[
     "bgp",
     "routes",
     "sync",
+    "dns",
 ];
 const HTTP_KEYS: &[&str] = &["listen", "token", "token_file", "admin_from", "hosts"];
 const ROUTE_KEYS: &[&str] = &["vip", "to", "via", "interface", "table", "metric"];
@@ -142,6 +144,7 @@ fn read(root: &Table<'_>) -> Config {
         gue_port: root.parse("gue_port", values::port).unwrap_or(6080),
         max_flows: root.number("max_flows", 1024..=1 << 24).unwrap_or(1 << 20),
         http: read_http(root),
+        dns: root.table("dns", dns::KEYS).and_then(|table| dns::read(&table, &services)),
         services,
         vrrp,
         bgp: root.table("bgp", bgp::KEYS).map(|table| bgp::read(&table)),

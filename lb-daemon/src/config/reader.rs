@@ -157,6 +157,16 @@ impl<'a> Field<'a> {
         self.all_items().into_iter().filter(|item| !item.is_empty()).collect()
     }
 
+    /// Keys of the user's own choosing, with their values.
+    pub fn entries(&self) -> Vec<(&'a str, Self)> {
+        let Value::Map(entries) = &self.node.value else {
+            let help = "write `name: value` on each line, with a space after the colon";
+            self.error(format!("{}: expected names with values", self.word()), help);
+            return Vec::new();
+        };
+        entries.iter().map(|(key, node)| (key.as_str(), self.entry(key, node))).collect()
+    }
+
     /// A list in which no item may come twice.
     pub fn set<T: Clone + Eq + std::hash::Hash + Display>(
         &self,

@@ -1,0 +1,48 @@
+//! What the defaults are drawn from: the host's networks and its resolvers.
+
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use nix::sys::socket::SockaddrStorage;
+
+/// Each address of the host, with the length of its network.
+pub fn addresses() -> nix::Result<Vec<IpNet>> {
+    let ip = |address: SockaddrStorage| {
+        let ipv4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));
+        ipv4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
+    };
+    let network = |entry: nix::ifaddrs::InterfaceAddress| {
+        IpNet::with_netmask(ip(entry.address?)?, ip(entry.netmask?)?).ok()
+    };
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(network).collect())
+}
+
+pub fn resolvers() -> Vec<SocketAddr> {
+    let read =
+        |path| nameservers(&String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()));
+    let listed = read("/etc/resolv.conf");
+    // systemd-resolved may be forwarding to us, so ask the servers behind it.
+    if listed == [SocketAddr::from(([127, 0, 0, 53], 53))] {
+        let behind = read("/run/systemd/resolve/resolv.conf");
+        if !behind.is_empty() {
+            return behind;
+        }
+    }
+    listed
+}
+
+pub fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
+    let server = |line: &str| {
+        let mut words = line.split(['#', ';']).next()?.split_whitespace();
+        words.next().filter(|word| *word == "nameserver")?;
+        Some(SocketAddr::new(words.next()?.parse().ok()?, 53))
+    };
+    resolv_conf.lines().filter_map(server).collect()
+}
+
+/// Whether a query sent to `upstream` would come back to one of `listen`.
+pub fn is_ourselves(upstream: SocketAddr, listen: &[SocketAddr], own: &[IpAddr]) -> bool {
+    let local = upstream.ip().is_loopback() || own.contains(&upstream.ip());
+    let takes = |listener: &SocketAddr| crate::model::Dns::overlap(*listener, upstream);
+    listen.contains(&upstream) || local && listen.iter().any(takes)
+}

@@ -1,0 +1,1 @@
+//! The server on loopback, against upstreams of its own.
