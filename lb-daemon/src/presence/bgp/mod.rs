@@ -186,9 +186,7 @@ impl Speaker {
                 (true, _) if reason.is_empty() => {
                     info!("BGP session with {address} is established")
                 }
-                (true, _) => warn!(
-                    "BGP session with {address} is established, but not all is announced: {reason}"
-                ),
+                (true, _) => info!("BGP session with {address} is established: {reason}"),
                 (false, _) => warn!("BGP session with {address} is down: {reason}"),
             }
             running.told = now;
@@ -208,15 +206,16 @@ impl Speaker {
     }
 
     pub async fn leave(self, leave: Leave) {
-        // BFD goes first: if it failed later, the neighbour would drop the routes that it should keep.
-        drop(self.bfd_wanted);
-        let _ = self.bfd_task.await;
         for running in &self.running {
             running.orders.send_modify(|orders| orders.leave = Some(leave));
         }
         for running in self.running {
             let _ = running.task.await;
         }
+        // BFD goes last. FRR 8 and BIRD 2.0 take AdminDown on a live session for a failure, and
+        // would drop the routes that a graceful restart should keep.
+        drop(self.bfd_wanted);
+        let _ = self.bfd_task.await;
     }
 }
 
