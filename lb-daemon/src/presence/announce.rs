@@ -13,6 +13,8 @@ use super::checksum;
 
 /// The pauses after each announcement. The last repeats, well within a switch's ageing time.
 const PAUSES_MS: [u64; 6] = [50, 200, 750, 1000, 3000, 30_000];
+/// The announcements of a takeover, which the former master's last advert must not interrupt.
+const BURST: usize = 3;
 
 /// Where an address is announced. Any change starts its announcements afresh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +35,26 @@ struct Entry {
 pub struct Schedule(BTreeMap<IpAddr, Entry>);
 
 impl Schedule {
-    pub fn set(&mut self, claims: impl Iterator<Item = (IpAddr, Claim)>, now: Instant) {
+    /// After a partition, announcing again waits for `settle`. Traffic meanwhile stays with the
+    /// other master, which has flows that we have yet to learn.
+    pub fn set(
+        &mut self,
+        claims: impl Iterator<Item = (IpAddr, Claim)>,
+        settle: Duration,
+        now: Instant,
+    ) {
         let mut old = std::mem::take(&mut self.0);
         for (address, claim) in claims {
-            let kept = old.remove(&address).filter(|entry| entry.claim == claim);
-            self.0.insert(address, kept.unwrap_or(Entry { claim, sent: 0, due: now }));
+            let entry = match old.remove(&address) {
+                Some(entry) if (entry.claim.link, entry.claim.mac) != (claim.link, claim.mac) => {
+                    None
+                }
+                Some(entry) if entry.claim != claim && entry.sent >= BURST => {
+                    Some(Entry { claim, sent: 0, due: now + settle })
+                }
+                kept => kept.map(|entry| Entry { claim, ..entry }),
+            };
+            self.0.insert(address, entry.unwrap_or(Entry { claim, sent: 0, due: now }));
         }
     }
 
@@ -108,15 +125,15 @@ fn neighbor_advertisement(address: Ipv6Addr, mac: [u8; 6]) -> Vec<u8> {
 fn address_is_announced_at_once_then_ever_less_often_and_afresh_when_contested() {
     let (address, start) = (IpAddr::from([198, 18, 0, 100]), Instant::now());
     let claim = Claim { link: 2, mac: [2; 6], round: 0 };
-    let mut schedule = Schedule::default();
+    let (mut schedule, settle) = (Schedule::default(), Duration::from_secs(3));
     let (mut times, mut now) = (Vec::new(), start);
     for _ in 0..8 {
-        schedule.set([(address, claim)].into_iter(), now);
+        schedule.set([(address, claim)].into_iter(), settle, now);
         now = schedule.deadline().unwrap();
         assert_eq!(schedule.take_due(now), [(address, claim)]);
         times.push((now - start).as_millis());
     }
     assert_eq!(times, [0, 50, 250, 1000, 2000, 5000, 35_000, 65_000]);
-    schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), now);
-    assert_eq!(schedule.deadline(), Some(now));
+    schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), settle, now);
+    assert_eq!(schedule.deadline(), Some(now + settle));
 }

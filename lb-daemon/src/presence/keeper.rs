@@ -146,7 +146,7 @@ impl Keeper {
             let round = wanted.group.map_or(0, |group| roles[group].contests);
             Some((*address, Claim { link: link.index, mac: link.mac?, round }))
         });
-        self.schedule.set(claims, Instant::now());
+        self.schedule.set(claims, wish.settle(), Instant::now());
         let present = plan.present().collect();
         self.speaker.steer(wish, host, &present);
         publish(&self.held, present);
