@@ -6,6 +6,7 @@ mod capacity;
 mod cases;
 mod connections;
 mod forwarding;
+mod ha;
 mod haproxy;
 mod harness;
 mod kubernetes;

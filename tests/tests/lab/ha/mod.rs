@@ -1,0 +1,69 @@
+//! VIPs and connections that survive: addresses, VRRP, BGP, flow sync and restarts.
+
+mod bgp;
+mod failover;
+mod peers;
+mod restart;
+mod vips;
+mod vrrp;
+
+use lb_tests::{Daemon, Family, Host, Site, Status, wait_until};
+
+/// For tests in which nothing may move: a busy machine does not miss three of these.
+const STEADY: &str = "interval: 500ms";
+const SYNC: &str = "sync: {peers: [198.18.0.2, 198.18.0.3], key: at-least-sixteen-characters}\n";
+
+/// One service on port 80 of each of `vips`, whose backends are the site's IPv4 and IPv6 addresses.
+fn dual_stack(site: &Site, vips: &str, keys: &str) -> String {
+    let addresses = site.backends.iter().flat_map(|it| [it.host.v4(), it.host.v6()]);
+    let backends: Vec<_> = addresses.map(|address| address.to_string()).collect();
+    format!(
+        "interface: eth0\nmax_flows: 65536\nservices:\n  - {{name: web, vips: [{vips}], port: 80, check: {}, backends: {backends:?}, {keys}}}\n",
+        Site::CHECK
+    )
+}
+
+/// A site with one backend, for tests of where a VIP is.
+fn small_site() -> Site {
+    let mut site = Site::without_backends();
+    site.add_backend(1);
+    site
+}
+
+#[track_caller]
+fn wait_role(daemon: &Daemon, role: &str) -> Status {
+    daemon.wait_status(&format!("{} is {role}", daemon.host.name()), |status| {
+        status["vrrp"][0]["state"] == role
+    })
+}
+
+#[track_caller]
+fn wait_synced(daemon: &Daemon, peers: usize) {
+    daemon.wait_status(&format!("{} is synced", daemon.host.name()), |status| {
+        status["sync"]
+            .as_array()
+            .is_some_and(|all| all.iter().filter(|peer| peer["state"] == "synced").count() == peers)
+    });
+}
+
+/// Waits until the site's VIP is on one host and not on the other.
+#[track_caller]
+fn wait_vip_moves(family: Family, to: &Host, from: &Host) {
+    let vip = Site::vip(family);
+    wait_until(&format!("{vip} is on {} alone", to.name()), || {
+        to.has_address(vip) && !from.has_address(vip)
+    });
+}
+
+/// Everything on a host that presence may change.
+fn network_state(host: &Host) -> String {
+    let commands = [
+        "ip -o address",
+        "ip -4 route show table all",
+        "ip -6 route show table all",
+        "ip -4 rule",
+        "ip -6 rule",
+    ];
+    commands.map(|command| host.run(command)).concat()
+        + &host.run("cat /proc/sys/net/ipv4/conf/eth0/promote_secondaries")
+}

@@ -1,0 +1,182 @@
+//! Forwarding that outlives its daemon.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use aya::maps::{Array, Map, MapData};
+use lb_tests::{Daemon, Family, Host, Signal, Site, binary, wait_until};
+
+use super::{STEADY, SYNC, wait_role, wait_synced};
+
+fn xdp_program_id(host: &Host) -> Option<u64> {
+    let link: serde_json::Value =
+        serde_json::from_str(&host.run("ip -json link show eth0")).unwrap();
+    link[0]["xdp"]["prog"]["id"].as_u64()
+}
+
+/// Makes new connections without pause while `work` runs. All must succeed.
+fn under_traffic(site: &Site, work: impl FnOnce()) {
+    struct Done<'a>(&'a AtomicBool);
+    impl Drop for Done<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Ordering::Relaxed);
+        }
+    }
+    let (done, client) = (AtomicBool::new(false), &site.client);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_until("the work is done", || {
+                client.spread((Site::vip(Family::V4), 80), 1);
+                done.load(Ordering::Relaxed)
+            });
+        });
+        let _done = Done(&done);
+        work();
+    });
+}
+
+fn connections_and_health_outlive_the_daemon(forward: &str) {
+    let site = Site::new();
+    let config = site.config(Family::V4, &format!("forward: {forward}, balance: roundrobin"));
+    let mut daemon = site.start(&config);
+    let mut held = site.client.hold((Site::vip(Family::V4), 80), 60);
+    site.backends[2].set_ready(false);
+    daemon.wait_state("web", "b3", "down");
+    let answers = site.backends[2].answers();
+    // Checks this slow cannot be what makes the next daemon's backends up or down.
+    let config = config
+        .replace("interval: 200ms", "interval: 60s")
+        .replace("rise: 1, fall: 1", "rise: 5, fall: 5");
+    daemon.write_config(&config);
+    let upgraded = site.balancer.dir().join("fairlead-new");
+    // Copied by another process, since a file that this one has had open may be busy.
+    site.balancer.run(&format!("cp {} {}", binary().display(), upgraded.display()));
+
+    under_traffic(&site, || {
+        for (signal, program) in
+            [(Signal::SIGUSR2, binary()), (Signal::SIGKILL, binary()), (Signal::SIGUSR2, upgraded)]
+        {
+            let old = xdp_program_id(&site.balancer);
+            daemon.process.stop(signal);
+            assert_eq!(
+                (xdp_program_id(&site.balancer), held.survivors()),
+                (old, 60),
+                "after {signal}"
+            );
+            daemon = Daemon::spawn(&site.balancer, &config, &program, &[]);
+            daemon.wait_ready();
+            let status = daemon.status();
+            assert_eq!(
+                ["b1", "b2", "b3"].map(|name| status.backend("web", name)["state"].clone()),
+                ["up", "up", "down"]
+            );
+            assert!(
+                xdp_program_id(&site.balancer).is_some_and(|new| Some(new) != old),
+                "the program was not replaced"
+            );
+            assert_eq!(held.survivors(), 60, "after {signal} and a new daemon");
+        }
+    });
+    assert_eq!(
+        site.backends[2].answers(),
+        answers + 6 * 20,
+        "the failed backend got a new connection"
+    );
+    daemon.wait_flows("web", 60);
+    drop(held);
+    daemon.wait_flows("web", 0);
+}
+
+#[test]
+fn nat_connections_and_health_outlive_the_daemon() {
+    connections_and_health_outlive_the_daemon("nat");
+}
+
+#[test]
+fn direct_connections_and_health_outlive_the_daemon() {
+    connections_and_health_outlive_the_daemon("dsr");
+}
+
+/// Without preemption, a VIP that moved would not come back.
+fn master_resumes_its_role(interval: &str) {
+    let site = Site::new();
+    let config = site.config(Family::V4, "min_backends: 1")
+        + SYNC
+        + &format!("vrrp: [{{id: 51, vips: [198.18.0.100], preempt: false, {interval}}}]");
+    let mut master = site.start(&config);
+    let backup = Daemon::start(&site.neighbour("second", 3), &config);
+    wait_role(&backup, "backup");
+    let mut held = site.client.hold((Site::vip(Family::V4), 80), 30);
+    under_traffic(&site, || {
+        master.restart(Signal::SIGUSR2);
+        wait_role(&master, "master");
+        wait_synced(&master, 1);
+    });
+    assert_eq!(held.survivors(), 30);
+    assert_eq!(backup.status()["vrrp"][0]["transitions"], 0);
+    [&master, &backup].iter().for_each(|daemon| daemon.wait_flows("web", 30));
+}
+
+#[test]
+fn version_3_master_resumes_its_role() {
+    master_resumes_its_role(STEADY);
+}
+
+#[test]
+fn version_2_master_resumes_its_role() {
+    master_resumes_its_role("version: 2, interval: 2s");
+}
+
+#[test]
+fn pins_of_another_layout_are_refused_and_go_on_forwarding() {
+    let site = Site::new();
+    let config = site.config(Family::V4, "");
+    let mut daemon = site.start(&config);
+    let mut held = site.client.hold((Site::vip(Family::V4), 80), 10);
+    daemon.process.stop(Signal::SIGUSR2);
+    let meta = MapData::from_pin(site.balancer.pin_dir().join("meta")).unwrap();
+    let mut meta =
+        Array::<_, [u32; size_of::<lb_common::Meta>() / 4]>::try_from(Map::Array(meta)).unwrap();
+    let mut value = meta.get(&0, 0).unwrap();
+    value[0] += 1000;
+    meta.set(0, value, 0).unwrap();
+
+    let refused = site.balancer.fairlead("run -c fairlead.yaml");
+    assert_eq!(refused.code, Some(1));
+    assert!(
+        refused.stderr.contains("layout") && refused.stderr.contains(&value[0].to_string()),
+        "{}",
+        refused.stderr
+    );
+    assert_eq!(held.survivors(), 10);
+    assert!(site.balancer.has_address(Site::vip(Family::V4)));
+}
+
+#[test]
+fn second_daemon_on_the_same_pins_or_interface_is_refused_and_disturbs_nothing() {
+    let site = Site::new();
+    let daemon = site.start(&(site.config(Family::V4, "") + "http: {listen: off}"));
+    let mut held = site.client.hold((Site::vip(Family::V4), 80), 10);
+    let (program, other_pins) =
+        (xdp_program_id(&site.balancer), site.balancer.bpf_dir().join("other"));
+    site.balancer.write(
+        "other.yaml",
+        site.config(Family::V4, "").replace("0.100", "0.101") + "http: {listen: off}",
+    );
+    for pins in [site.balancer.pin_dir(), other_pins.clone()] {
+        let arguments = format!(
+            "run -c other.yaml --socket other.sock --state-dir other --pin-dir {}",
+            pins.display()
+        );
+        let refused = site.balancer.fairlead(&arguments);
+        assert_eq!(refused.code, Some(1), "{}", refused.stderr);
+        assert!(refused.stderr.contains("another"), "{}", refused.stderr);
+    }
+    assert_eq!((xdp_program_id(&site.balancer), held.survivors()), (program, 10));
+    assert!(
+        !daemon.log().contains("removed 198.18.0.100")
+            && daemon.log().matches("added 198.18.0.100").count() == 1
+    );
+    assert_eq!(fs::read_dir(other_pins).map_or(0, Iterator::count), 0);
+}

@@ -1,0 +1,119 @@
+//! VIPs on one balancer: their addresses, announcements and routes.
+
+use lb_tests::{Daemon, Family, Signal, Site, address, wait_until};
+
+use super::{dual_stack, network_state, small_site, wait_role};
+
+const BOTH: &str = "198.18.0.100, '2001:db8::100'";
+
+#[test]
+fn announcements_correct_a_routers_stale_entry_and_stop_leaves_nothing() {
+    let site = small_site();
+    let before = network_state(&site.balancer);
+    let poison = || {
+        for vip in Family::BOTH.map(Site::vip) {
+            site.router
+                .ip(&format!("neigh replace {vip} dev eth0 lladdr 02:00:00:00:00:99 nud stale"));
+        }
+    };
+    let mac = site.balancer.interface(0).mac_text();
+    let corrected = || {
+        Family::BOTH
+            .map(Site::vip)
+            .iter()
+            .all(|vip| site.router.run(&format!("ip neigh show {vip}")).contains(&mac))
+    };
+    poison();
+    let rest = "nat_sources: [198.18.0.50]\nroutes: [{vip: 198.18.0.100, to: 198.19.0.0/24, via: 198.18.0.1, table: 168}]";
+    let mut daemon = site.start(&(dual_stack(&site, BOTH, "") + rest));
+    wait_until("the router has our MAC", corrected);
+    poison();
+    wait_until("a later announcement corrects it again", corrected);
+
+    assert_eq!(
+        site.client.ask((Site::vip(Family::V4), 80)).unwrap().peer.ip(),
+        address(Family::V4, 0, 50)
+    );
+    for family in Family::BOTH {
+        let backend = site.backends[0].host.address(family);
+        let own = site.balancer.ask((backend, 80)).unwrap().peer.ip();
+        assert_eq!(
+            own,
+            site.balancer.address(family),
+            "the host must not pick a VIP as its source"
+        );
+    }
+    assert!(daemon.stop().success());
+    assert_eq!(network_state(&site.balancer), before);
+}
+
+#[test]
+fn vip_and_its_routes_follow_min_backends_and_outside_changes_are_undone() {
+    let site = small_site();
+    let routes = "routes:\n  - {vip: 198.18.0.100, to: 198.19.0.0/24, via: 198.18.0.1, table: 168}\n  \
+                  - {vip: '2001:db8::100', to: '2001:db8:99::/48', interface: eth0, table: 168}";
+    let daemon = site.start(&(dual_stack(&site, BOTH, "min_backends: 1") + routes));
+    let found = || {
+        let routes = site.balancer.run("ip route show table all");
+        let [v4, v6] = Family::BOTH.map(|family| site.balancer.has_address(Site::vip(family)));
+        [
+            v4,
+            v6,
+            routes.contains("198.19.0.0/24 via 198.18.0.1 dev eth0 table 168"),
+            routes.contains("2001:db8:99::/48 dev eth0 table 168"),
+        ]
+    };
+    wait_until("all is in place", || found() == [true; 4]);
+    for change in [
+        "address del 198.18.0.100/32 dev eth0",
+        "address del 2001:db8::100/128 dev eth0",
+        "route flush table 168",
+    ] {
+        site.balancer.ip(change);
+        wait_until(&format!("`{change}` is undone"), || found() == [true; 4]);
+    }
+    site.backends[0].set_ready(false);
+    wait_until("all is removed", || found() == [false; 4]);
+    site.backends[0].set_ready(true);
+    wait_until("all is back", || found() == [true; 4]);
+    assert_eq!(daemon.status()["problems"], serde_json::json!([]));
+}
+
+#[test]
+fn own_address_is_never_removed_but_a_previous_daemons_vip_is() {
+    let site = small_site();
+    let (before, vip) = (network_state(&site.balancer), Site::vip(Family::V4));
+    let mut daemon = site.start(&dual_stack(&site, BOTH, ""));
+    daemon.write_config(&dual_stack(&site, "198.18.0.2", "min_backends: 1"));
+    daemon.restart(Signal::SIGKILL);
+    wait_until("the leftover is removed", || !site.balancer.has_address(vip));
+    site.backends[0].set_ready(false);
+    let status = daemon.wait_state("web", "198.18.0.11", "down");
+    assert_eq!(status["vips"][0]["placement"], "host");
+    daemon.stop();
+    assert_eq!(network_state(&site.balancer), before);
+}
+
+#[test]
+fn vip_with_a_prefix_never_takes_the_hosts_address_with_it() {
+    let site = small_site();
+    for scope in ["all", "eth0"] {
+        site.balancer.sysctl(&format!("net.ipv4.conf.{scope}.promote_secondaries"), "0");
+    }
+    let config = dual_stack(&site, "198.18.7.100", "")
+        + "vrrp: [{id: 51, vips: [198.18.7.100/24], interval: 100ms}]";
+    let mut daemon = Daemon::start(&site.balancer, &config);
+    wait_role(&daemon, "master");
+    let listing = || site.balancer.run("ip -o -4 address show to 198.18.7.0/24");
+    wait_until("the VIP is its subnet's first address", || listing().contains("198.18.7.100/24"));
+    site.balancer.ip("address add 198.18.7.2/24 dev eth0");
+    wait_until("the host's address has taken first place", || {
+        listing().lines().any(|line| line.contains("198.18.7.100/24") && line.contains("secondary"))
+    });
+    daemon.stop();
+    assert!(site.balancer.has_address(address(Family::V4, 7, 2)));
+    assert_eq!(
+        site.balancer.run("cat /proc/sys/net/ipv4/conf/eth0/promote_secondaries").trim(),
+        "0"
+    );
+}
