@@ -15,6 +15,8 @@ use super::checksum;
 const PAUSES_MS: [u64; 6] = [50, 200, 750, 1000, 3000, 30_000];
 /// The announcements of a takeover, which the former master's last advert must not interrupt.
 const BURST: usize = 3;
+/// The most that are sent in a millisecond, so that thousands of VIPs do not overflow a queue.
+const PACE: usize = 64;
 
 /// Where an address is announced. Any change starts its announcements afresh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,12 +66,13 @@ impl Schedule {
 
     pub fn take_due(&mut self, now: Instant) -> Vec<(IpAddr, Claim)> {
         let due = self.0.iter_mut().filter(|(_, entry)| entry.due <= now);
-        due.map(|(address, entry)| {
-            entry.due = now + Duration::from_millis(PAUSES_MS[entry.sent]);
-            entry.sent = (entry.sent + 1).min(PAUSES_MS.len() - 1);
-            (*address, entry.claim)
-        })
-        .collect()
+        due.take(PACE)
+            .map(|(address, entry)| {
+                entry.due = now + Duration::from_millis(PAUSES_MS[entry.sent]);
+                entry.sent = (entry.sent + 1).min(PAUSES_MS.len() - 1);
+                (*address, entry.claim)
+            })
+            .collect()
     }
 }
 

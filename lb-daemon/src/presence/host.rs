@@ -8,7 +8,9 @@ use ipnet::IpNet;
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub links: Vec<Link>,
-    pub addresses: Vec<Address>,
+    /// The addresses that we did not add.
+    pub own: Vec<Address>,
+    pub ours: Vec<Address>,
     /// Ours only.
     pub routes: BTreeSet<Route>,
     /// Ours only.
@@ -30,7 +32,6 @@ pub struct Link {
 pub struct Address {
     pub link: u32,
     pub net: IpNet,
-    pub ours: bool,
     /// An IPv4 address that goes when its subnet's primary one does, unless it is promoted.
     pub secondary: bool,
     /// Not waiting for, nor failed by, duplicate address detection.
@@ -78,20 +79,11 @@ impl Host {
         self.link_at(index).map_or("a missing interface", |link| &link.name)
     }
 
-    /// The addresses that we did not add.
-    pub fn own(&self) -> impl Iterator<Item = &Address> {
-        self.addresses.iter().filter(|address| !address.ours)
-    }
-
-    pub fn ours(&self) -> impl Iterator<Item = &Address> {
-        self.addresses.iter().filter(|address| address.ours)
-    }
-
     /// The listed interface whose subnet holds the address most closely, or else the first.
     pub fn home_of(&self, address: IpAddr, interfaces: &[String]) -> Option<&Link> {
         let closeness = |link: &Link| {
             let holding =
-                self.own().filter(|own| own.link == link.index && own.net.contains(&address));
+                self.own.iter().filter(|own| own.link == link.index && own.net.contains(&address));
             holding.map(|own| own.net.prefix_len()).max()
         };
         let listed = interfaces.iter().rev().filter_map(|name| self.link(name));

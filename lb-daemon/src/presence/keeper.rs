@@ -90,6 +90,7 @@ impl Keeper {
                 }
                 () = sleep_until(announcement.unwrap_or(recheck).into()), if announcement.is_some() && self.is_current() => {
                     self.announce();
+                    tokio::time::sleep(Duration::from_millis(1)).await;
                     continue;
                 }
                 () = self.role_changed.notified() => {}

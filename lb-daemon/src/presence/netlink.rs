@@ -8,8 +8,8 @@ use futures_util::StreamExt;
 use ipnet::IpNet;
 use rtnetlink::MulticastGroup as Group;
 use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST,
-    NetlinkMessage, NetlinkPayload,
+    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REPLACE,
+    NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 use rtnetlink::packet_route::address::{
     AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, CacheInfo,
@@ -73,6 +73,16 @@ impl Netlink {
     }
 
     pub async fn read(&self, with_gateways: bool) -> io::Result<Host> {
+        for _ in 0..4 {
+            match self.read_once(with_gateways).await {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                outcome => return outcome,
+            }
+        }
+        Err(io::Error::other("they keep changing"))
+    }
+
+    async fn read_once(&self, with_gateways: bool) -> io::Result<Host> {
         let mut host = Host::default();
         let mut requests = vec![
             Message::GetLink(LinkMessage::default()),
@@ -93,7 +103,10 @@ impl Netlink {
             let optional = matches!(request, Message::GetRoute(_) | Message::GetRule(_));
             let outcome = self.request(request, NLM_F_DUMP, |answer| match answer {
                 Message::NewLink(link) => host.links.extend(parse_link(&link)),
-                Message::NewAddress(address) => host.addresses.extend(parse_address(&address)),
+                Message::NewAddress(address) if is_ours(&address) => {
+                    host.ours.extend(parse_address(&address))
+                }
+                Message::NewAddress(address) => host.own.extend(parse_address(&address)),
                 Message::NewRule(rule) => host.rules.extend(parse_our_rule(&rule)),
                 Message::NewRoute(route) if is_our_protocol(route.header.protocol) => {
                     host.routes.extend(parse_route(&route));
@@ -205,14 +218,19 @@ impl Netlink {
         let mut request = NetlinkMessage::from(message);
         request.header.flags = NLM_F_REQUEST | flags;
         let mut answers = self.0.clone().request(request).map_err(io::Error::other)?;
+        let mut outcome = Ok(());
         while let Some(answer) = answers.next().await {
+            // A dump that a change interrupted may have skipped an entry.
+            if answer.header.flags & NLM_F_DUMP_INTR != 0 {
+                outcome = Err(io::ErrorKind::Interrupted.into());
+            }
             match answer.payload {
                 NetlinkPayload::InnerMessage(message) => visit(message),
                 NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
                 _ => {}
             }
         }
-        Ok(())
+        outcome
     }
 }
 
@@ -261,7 +279,6 @@ fn parse_address(message: &AddressMessage) -> Option<Address> {
     Some(Address {
         link: header.index,
         net: IpNet::new(*address, header.prefix_len).ok()?,
-        ours: is_ours(message),
         secondary: address.is_ipv4() && header.flags.contains(AddressHeaderFlags::Secondary),
         usable: !header
             .flags

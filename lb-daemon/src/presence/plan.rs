@@ -43,8 +43,8 @@ impl Plan {
     /// `roles` has an entry for each of the configuration's VRRP groups.
     pub fn new(wish: &Wish, host: &Host, roles: &[Role]) -> Self {
         let config = &*wish.config;
-        let own: BTreeMap<_, _> = host.own().map(|own| (own.net.addr(), own)).collect();
-        let inherited: BTreeSet<_> = host.ours().map(|ours| ours.net.addr()).collect();
+        let own: BTreeMap<_, _> = host.own.iter().map(|own| (own.net.addr(), own)).collect();
+        let inherited: BTreeSet<_> = host.ours.iter().map(|ours| ours.net.addr()).collect();
         let vips = config.vips();
         let mut plan = Self::default();
 
@@ -142,7 +142,8 @@ impl Plan {
     fn reply_via_gateway(&mut self, vip: IpAddr, config: &Config, host: &Host) {
         let listed = |index| config.interfaces.iter().any(|name| name == host.link_name(index));
         let subnets: Vec<_> = host
-            .own()
+            .own
+            .iter()
             .filter(|own| own.net.addr().is_ipv4() == vip.is_ipv4() && listed(own.link))
             .filter(|own| {
                 !is_link_local(own.net.addr()) && own.net.prefix_len() < own.net.max_prefix_len()

@@ -88,14 +88,14 @@ impl Reconciler {
 
     async fn apply_addresses(&mut self, plan: &Plan, host: &Host, outcome: &mut Outcome) {
         let mut in_place = BTreeSet::new();
-        for found in host.ours() {
+        for found in &host.ours {
             let (address, name) = (found.net.addr(), host.link_name(found.link));
             let wanted = plan
                 .addresses
                 .get(&address)
                 .filter(|wanted| (wanted.link, wanted.net) == (found.link, found.net));
             // Removing and adding it again gives the first place back to the host's address.
-            let usurps = !found.secondary && followers(found, host).any(|follower| !follower.ours);
+            let usurps = host.own.iter().any(|own| follows(own, found));
             if let Some(wanted) = wanted.filter(|_| !usurps) {
                 in_place.insert(address);
                 if let Err(error) = self.protect_subnet(found.link, found.net, host).await {
@@ -164,7 +164,7 @@ fn lifetime(wanted: &Wanted) -> Option<u32> {
     wanted.group.map(|_| VRRP_LIFETIME)
 }
 
-fn followers<'a>(primary: &'a Address, host: &'a Host) -> impl Iterator<Item = &'a Address> {
-    let follows = |other: &&Address| other.secondary && other.link == primary.link;
-    host.addresses.iter().filter(follows).filter(|other| other.net.trunc() == primary.net.trunc())
+fn follows(address: &Address, primary: &Address) -> bool {
+    let same_subnet = (address.link, address.net.trunc()) == (primary.link, primary.net.trunc());
+    address.secondary && !primary.secondary && same_subnet
 }

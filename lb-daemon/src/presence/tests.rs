@@ -22,14 +22,7 @@ pub fn ip(text: &str) -> IpAddr {
 }
 
 pub fn address(link: u32, net: &str) -> Address {
-    Address {
-        link,
-        net: net.parse().unwrap(),
-        ours: false,
-        secondary: false,
-        usable: true,
-        lifetime: None,
-    }
+    Address { link, net: net.parse().unwrap(), secondary: false, usable: true, lifetime: None }
 }
 
 /// `eth0` is link 2 on 198.18.0.0/24, and `eth1` link 3 on 198.18.1.0/24.
@@ -38,7 +31,7 @@ pub fn host() -> Host {
         |index, name: &str| Link { index, name: name.into(), running: true, mac: Some([2; 6]) };
     Host {
         links: vec![link(LOOPBACK, "lo"), link(2, "eth0"), link(3, "eth1")],
-        addresses: vec![address(2, "198.18.0.2/24"), address(3, "198.18.1.2/24")],
+        own: vec![address(2, "198.18.0.2/24"), address(3, "198.18.1.2/24")],
         ..Host::default()
     }
 }
@@ -72,7 +65,7 @@ fn own_address_is_never_added_and_stays_present() {
 #[test]
 fn waiting_node_keeps_what_it_inherited_and_takes_nothing_new() {
     let mut host = host();
-    host.addresses.push(Address { ours: true, ..address(2, "198.18.0.100/32") });
+    host.ours.push(address(2, "198.18.0.100/32"));
     let mut wish = Wish { waiting: true, ..wish("198.18.0.100, 198.18.0.101", "") };
     wish.withheld.insert(ip("198.18.0.100"), "not checked yet".into());
     assert_eq!(placed(&Plan::new(&wish, &host, &[])), [("198.18.0.100/32".into(), 2)]);
@@ -99,7 +92,7 @@ fn nat_source_and_route_move_with_their_group() {
 #[test]
 fn group_vip_left_by_another_program_is_reported_with_the_cure() {
     let mut host = host();
-    host.addresses.push(address(2, "198.18.0.100/32"));
+    host.own.push(address(2, "198.18.0.100/32"));
     let plan = Plan::new(
         &wish("198.18.0.100", "vrrp: [{id: 1, vips: [198.18.0.100]}]"),
         &host,

@@ -75,7 +75,8 @@ impl Speaker {
         let is_routed = |vip: &IpAddr| config.placement(*vip) == Placement::Routed;
         self.resumed.get_or_insert_with(|| {
             config.vips().iter().any(|vip| {
-                is_routed(vip) && host.addresses.iter().any(|found| found.net.addr() == *vip)
+                is_routed(vip)
+                    && host.own.iter().chain(&host.ours).any(|found| found.net.addr() == *vip)
             })
         });
         let mut old = std::mem::take(&mut self.running);
@@ -89,7 +90,7 @@ impl Speaker {
                     med: speaker.med,
                     local_pref: speaker.local_pref,
                 },
-                addresses: host.own().copied().collect(),
+                addresses: host.own.clone(),
                 settle: wish.settle(),
                 leave: None,
             };
@@ -221,7 +222,7 @@ impl Speaker {
 
 /// An IPv4 address of the host, from a listed interface if it can be; else the end of an IPv6 one.
 fn default_router_id(config: &Config, host: &Host) -> Option<Ipv4Addr> {
-    let candidates = host.own().filter(|own| !own.net.addr().is_loopback());
+    let candidates = host.own.iter().filter(|own| !own.net.addr().is_loopback());
     let best = candidates
         .filter(|own| config.vips().binary_search(&own.net.addr()).is_err())
         .min_by_key(|own| {

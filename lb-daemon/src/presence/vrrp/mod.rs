@@ -180,7 +180,8 @@ fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<At
         groups.iter().flat_map(|group| &group.vips).any(|net| net.addr() == address)
     };
     let source = host
-        .own()
+        .own
+        .iter()
         .filter(|own| own.link == link.index && own.usable && own.net.addr().is_ipv4() == ipv4)
         .filter(|own| is_link_local(own.net.addr()) == link_local)
         .min_by_key(|own| {
@@ -205,7 +206,7 @@ fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<At
 /// An address that has not expired shows how recently its daemon was master.
 fn inheritance(group: &VrrpGroup, host: &Host) -> Inheritance {
     let mut left =
-        host.ours().filter(|ours| group.vips.iter().any(|net| net.addr() == ours.net.addr()));
+        host.ours.iter().filter(|ours| group.vips.iter().any(|net| net.addr() == ours.net.addr()));
     let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
     match left.next().map(|address| address.lifetime) {
         None => Inheritance::Nothing,

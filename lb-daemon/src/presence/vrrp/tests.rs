@@ -237,7 +237,7 @@ fn crashed_master_keeps_its_vips_only_if_nobody_took_over() {
 fn inheritance_follows_from_the_lifetime_of_what_was_left() {
     let left = |keys, lifetime| {
         let mut host = host();
-        host.addresses.push(Address { ours: true, lifetime, ..address(2, "198.18.0.100/32") });
+        host.ours.push(Address { lifetime, ..address(2, "198.18.0.100/32") });
         super::inheritance(&group(keys), &host)
     };
     assert_eq!(super::inheritance(&group(""), &host()), Inheritance::Nothing);

@@ -117,3 +117,22 @@ fn vip_with_a_prefix_never_takes_the_hosts_address_with_it() {
         "0"
     );
 }
+
+#[test]
+fn most_vips_allowed_are_all_added_announced_and_removed() {
+    let site = small_site();
+    let before = network_state(&site.balancer);
+    let vips: Vec<_> =
+        (0..2048).map(|number| format!("198.19.{}.{}", number / 256, number % 256)).collect();
+    // The neighbour table is the whole machine's, so the router counts frames and keeps no entries.
+    site.router.nft(
+        "table arp lab { set heard { type ipv4_addr; size 4096; flags dynamic; }\n\
+         chain input { type filter hook input priority 0; arp saddr ip 198.19.0.0/16 add @heard { arp saddr ip }; }; }",
+    );
+    let mut daemon = site.start(&dual_stack(&site, &vips.join(", "), ""));
+    wait_until("the router has heard of each", || {
+        site.router.run("nft list set arp lab heard").matches("198.19.").count() == 2048
+    });
+    assert!(daemon.stop().success());
+    assert!(network_state(&site.balancer) == before);
+}
