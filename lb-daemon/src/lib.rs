@@ -14,6 +14,8 @@ mod diagnostic;
 
 mod dns;
 
+mod doctor;
+
 mod health;
 
 mod logging;

@@ -93,6 +93,8 @@ impl From<LogLevel> for tracing::Level {
     }
 }
 
+pub const DEFAULT_CONFIG: &str = "/etc/fairlead/fairlead.yaml";
+
 #[derive(Args)]
 pub struct ConfigFile {
     /// The configuration file
@@ -100,7 +102,7 @@ pub struct ConfigFile {
         short = 'c',
         long = "config",
         value_name = "FILE",
-        default_value = "/etc/fairlead/fairlead.yaml"
+        default_value = DEFAULT_CONFIG
     )]
     pub path: PathBuf,
 }
@@ -139,8 +141,9 @@ pub enum Command {
     Trace(Trace),
     /// Look for faults in this host and its network, before or after start
     Doctor {
-        #[command(flatten)]
-        config: ConfigFile,
+        /// The configuration file; by default the running daemon's, or else /etc/fairlead/fairlead.yaml
+        #[arg(short, long, value_name = "FILE")]
+        config: Option<PathBuf>,
         /// Print JSON
         #[arg(long)]
         json: bool,

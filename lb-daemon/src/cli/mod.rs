@@ -4,6 +4,7 @@ mod args;
 mod backend;
 mod check;
 mod client;
+mod doctor;
 mod inspect;
 mod status;
 mod table;
@@ -49,7 +50,7 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
         Command::Status { json, watch, all } => status::run(&client()?, json, watch, all)?,
         Command::Flows(filters) => inspect::flows(&client()?, &filters)?,
         Command::Trace(query) => inspect::trace(&client()?, &query)?,
-        Command::Doctor { .. } => anyhow::bail!("doctor is not available yet"),
+        Command::Doctor { config, json } => return doctor::run(config, json, global),
         Command::Reload { json } => reload(&client()?, json)?,
         Command::Backend(command) => backend::run(&client()?, command)?,
         Command::Receiver(command) => receive(command, global)?,

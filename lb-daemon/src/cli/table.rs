@@ -31,9 +31,9 @@ pub fn paint(text: &str, tone: Tone) -> String {
 /// The tone of a state word, whatever it is the state of.
 fn tone_of(state: &str) -> Tone {
     match state {
-        "up" | "present" | "master" | "established" | "synced" | "native" | "ok" => Tone::Good,
-        "down" | "fault" | "detached" | "fail" => Tone::Bad,
-        "backup" | "closed" | "-" | "skip" => Tone::Plain,
+        "up" | "present" | "master" | "established" | "synced" | "native" => Tone::Good,
+        "down" | "fault" | "detached" => Tone::Bad,
+        "backup" | "closed" | "-" => Tone::Plain,
         _ => Tone::Notice,
     }
 }

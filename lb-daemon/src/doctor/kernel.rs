@@ -1,0 +1,105 @@
+//! Privileges and kernel features. Features are probed, since vendors backport them.
+
+use std::fs;
+use std::path::Path;
+
+use aya::maps::MapType;
+use aya::programs::ProgramType;
+use aya::sys::{is_map_supported, is_program_supported};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use super::{Findings, Level};
+
+const SYS_ADMIN: u32 = 21;
+/// Each with its bit, and whether CAP_SYS_ADMIN stands in for it.
+const CAPABILITIES: [(&str, u32, bool); 4] = [
+    ("CAP_NET_ADMIN", 12, false),
+    ("CAP_NET_RAW", 13, false),
+    ("CAP_PERFMON", 38, true),
+    ("CAP_BPF", 39, true),
+];
+
+pub fn examine(findings: &mut Findings, pin_dir: &Path) {
+    let missing = missing_capabilities();
+    if missing.is_empty() {
+        findings.ok("privileges", "this process has the capabilities that the daemon needs");
+        features(findings);
+    } else {
+        findings.add(
+            Level::Fail,
+            "privileges",
+            format!("this process lacks {}", missing.join(", ")),
+            "run it as root",
+        );
+        findings.add(
+            Level::Skip,
+            "kernel",
+            "features cannot be probed without privileges",
+            "run it as root",
+        );
+    }
+    if fs::read_to_string("/proc/sys/net/core/bpf_jit_enable")
+        .is_ok_and(|value| value.trim() == "0")
+    {
+        findings.add(
+            Level::Warn,
+            "kernel",
+            "the BPF compiler is off, so forwarding is slow",
+            "sysctl net.core.bpf_jit_enable=1",
+        );
+    }
+    let filesystem = pin_dir.ancestors().find_map(|directory| statfs(directory).ok());
+    if filesystem.is_some_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC) {
+        findings.ok("pins", format!("{} is on a BPF filesystem", pin_dir.display()));
+    } else {
+        let message = format!("{} is not on a BPF filesystem", pin_dir.display());
+        findings.add(
+            Level::Fail,
+            "pins",
+            message,
+            "mount -t bpf bpf /sys/fs/bpf, or pass another --pin-dir",
+        );
+    }
+}
+
+fn missing_capabilities() -> Vec<&'static str> {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let held = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let has = |bit: u32| held.unwrap_or(0) >> bit & 1 == 1;
+    let lacking =
+        CAPABILITIES.iter().filter(|(_, bit, covered)| !(has(*bit) || *covered && has(SYS_ADMIN)));
+    lacking.map(|(name, ..)| *name).collect()
+}
+
+fn features(findings: &mut Findings) {
+    let program = |kind| {
+        is_program_supported(kind).map_err(|error| format!("{:#}", anyhow::Error::from(error)))
+    };
+    let map =
+        |kind| is_map_supported(kind).map_err(|error| format!("{:#}", anyhow::Error::from(error)));
+    let probes = [
+        ("XDP programs", program(ProgramType::Xdp)),
+        ("tc programs", program(ProgramType::SchedClassifier)),
+        ("BPF ring buffers", map(MapType::RingBuf)),
+        ("BPF prefix maps", map(MapType::LpmTrie)),
+    ];
+    for (feature, outcome) in probes {
+        match outcome {
+            Ok(true) => {}
+            Ok(false) => findings.add(
+                Level::Fail,
+                "kernel",
+                format!("it lacks {feature}"),
+                "use Linux 6.1 or later, or RHEL 9's",
+            ),
+            Err(cause) => {
+                let fix = "look for SELinux, a seccomp profile or kernel lockdown forbidding bpf()";
+                findings.add(Level::Fail, "kernel", format!("{feature} are refused: {cause}"), fix);
+            }
+        }
+    }
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    findings.otherwise_ok("kernel", format!("Linux {} loads XDP and tc programs", release.trim()));
+}

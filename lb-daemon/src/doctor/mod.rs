@@ -1,0 +1,174 @@
+//! Looks for faults in the host and its network, whether or not the daemon runs. It changes nothing.
+
+mod backends;
+mod firewall;
+mod kernel;
+mod links;
+mod neighbours;
+mod ruleset;
+mod tools;
+mod wire;
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::config::{self, Loaded};
+use crate::model::Config;
+use crate::status::Status;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// The check could not be made.
+    Skip,
+    Warn,
+    Fail,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub topic: &'static str,
+    pub message: String,
+    /// Given for every level but `ok`.
+    pub fix: Option<String>,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(
+        &mut self,
+        level: Level,
+        topic: &'static str,
+        message: impl Into<String>,
+        fix: impl Into<String>,
+    ) {
+        self.0.push(Finding { level, topic, message: message.into(), fix: Some(fix.into()) });
+    }
+
+    fn ok(&mut self, topic: &'static str, message: impl Into<String>) {
+        self.0.push(Finding { level: Level::Ok, topic, message: message.into(), fix: None });
+    }
+
+    /// Says that all is well with a topic, unless something has been said about it.
+    fn otherwise_ok(&mut self, topic: &'static str, message: impl Into<String>) {
+        if !self.0.iter().any(|finding| finding.topic == topic) {
+            self.ok(topic, message);
+        }
+    }
+}
+
+/// What is examined.
+struct Patient<'a> {
+    config: &'a Config,
+    /// `None` before the daemon starts.
+    status: Option<&'a Status>,
+    links: Vec<tools::Link>,
+}
+
+impl Patient<'_> {
+    fn link(&self, name: &str) -> Option<&tools::Link> {
+        self.links.iter().find(|link| link.ifname == name)
+    }
+
+    fn holds(&self, address: std::net::IpAddr) -> bool {
+        self.links.iter().flat_map(tools::Link::networks).any(|network| network.addr() == address)
+    }
+}
+
+pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> Vec<Finding> {
+    let mut findings = Findings::default();
+    daemon(&mut findings, status);
+    kernel::examine(&mut findings, pin_dir);
+    let Some(config) = configuration(&mut findings, config_file) else { return findings.0 };
+    let links = tools::links().map_err(|cause| {
+        findings.add(
+            Level::Skip,
+            "interface",
+            format!("the network was not examined: {cause}"),
+            "install iproute2",
+        );
+    });
+    let patient = Patient { config: &config, status, links: links.clone().unwrap_or_default() };
+    let members = backends::members(&patient);
+    if links.is_ok() {
+        links::examine(&mut findings, &patient);
+        neighbours::examine(&mut findings, &patient, &members);
+        firewall::examine(&mut findings, &patient);
+    }
+    backends::examine(&mut findings, &patient, &members);
+    findings.0
+}
+
+fn configuration(findings: &mut Findings, path: &Path) -> Option<Config> {
+    let (level, diagnostics, config) = match config::load(path) {
+        Ok(Loaded { config, warnings }) => (Level::Warn, warnings, Some(config)),
+        Err(errors) => (Level::Fail, errors.0, None),
+    };
+    for found in diagnostics {
+        let line = found.line.map(|line| format!(", line {line}")).unwrap_or_default();
+        findings.add(
+            level,
+            "configuration",
+            format!("{}{line}: {}", found.file, found.message),
+            found.help,
+        );
+    }
+    findings.otherwise_ok("configuration", format!("{} is valid", path.display()));
+    config
+}
+
+fn daemon(findings: &mut Findings, status: Option<&Status>) {
+    let Some(status) = status else {
+        return findings
+            .ok("daemon", "none answers on the admin socket, so this is the host before start");
+    };
+    findings.ok("daemon", format!("version {} is running as pid {}", status.version, status.pid));
+    for problem in &status.problems {
+        findings.add(Level::Fail, "daemon", problem, "remove the cause; the daemon keeps retrying");
+    }
+    let table = &status.flow_table;
+    if table.entries > table.capacity / 5 * 4 {
+        let message =
+            format!("the flow table holds {} of {} entries", table.entries, table.capacity);
+        findings.add(Level::Warn, "daemon", message, "raise `max_flows`, or lower `idle_timeout`");
+    }
+    for group in &status.vrrp {
+        for sender in &group.clashes {
+            let message = format!("{sender} uses VRRP id {} for other VIPs", group.id);
+            findings.add(
+                Level::Warn,
+                "peers",
+                message,
+                "give this group an id that is free on the segment",
+            );
+        }
+        if group.state == "fault" {
+            let message =
+                format!("this node has resigned from VRRP group {}: {}", group.id, group.reason);
+            findings.add(Level::Fail, "peers", message, "remove the cause, and it joins again");
+        }
+    }
+    for peer in status.bgp.iter().filter(|peer| peer.state != "established") {
+        let message = format!("BGP neighbor {} is {}: {}", peer.address, peer.state, peer.reason);
+        findings.add(
+            Level::Fail,
+            "peers",
+            message,
+            "compare the AS numbers and the password with the router's",
+        );
+    }
+    for peer in status.sync.iter().filter(|peer| peer.state == "down") {
+        let message = format!("sync peer {} is down: {}", peer.address, peer.reason);
+        findings.add(
+            Level::Warn,
+            "peers",
+            message,
+            "start the peer, with the same `sync.key` and `sync.port`",
+        );
+    }
+}
