@@ -2,7 +2,8 @@
 # Each alert fires for its fault, and stays quiet for the nearest healthy case.
 rule_files: [alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{instance="lb1",job="fairlead"}', values: 0x20}
     alert_rule_test:
       - eval_time: 20m
@@ -10,10 +11,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: "lb1", job: "fairlead"}
             exp_annotations: {summary: "Fairlead on lb1 cannot be scraped"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'up{instance="lb1",job="fairlead"}', values: 1x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadDown}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_service_backends_up{instance="lb1",job="fairlead",service="api"}', values: 0x20}
       - {series: 'fairlead_service_min_backends{instance="lb1",job="fairlead",service="api"}', values: 0x20}
     alert_rule_test:
@@ -22,11 +25,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: "lb1", job: "fairlead", service: "api"}
             exp_annotations: {summary: "Service api has too few backends up"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_service_backends_up{instance="lb1",job="fairlead",service="api"}', values: 1x20}
       - {series: 'fairlead_service_min_backends{instance="lb1",job="fairlead",service="api"}', values: 0x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadServiceDown}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_backend_state{instance="lb1",job="fairlead",service="api",backend="b1",state="down"}', values: 1x20}
     alert_rule_test:
       - eval_time: 20m
@@ -34,10 +39,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", service: "api", backend: "b1", state: "down"}
             exp_annotations: {summary: "Backend b1 of api is down"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_backend_state{instance="lb1",job="fairlead",service="api",backend="b1",state="down"}', values: 1x10 0x10}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadBackendDown}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_backend_downs_total{instance="lb1",job="fairlead",service="api",backend="b1"}', values: 0+1x20}
     alert_rule_test:
       - eval_time: 20m
@@ -45,10 +52,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", service: "api", backend: "b1"}
             exp_annotations: {summary: "Backend b1 of api keeps going down"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_backend_downs_total{instance="lb1",job="fairlead",service="api",backend="b1"}', values: 7x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadBackendFlapping}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_service_refused_total{instance="lb1",job="fairlead",service="api"}', values: 0+60x20}
     alert_rule_test:
       - eval_time: 20m
@@ -56,10 +65,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", service: "api"}
             exp_annotations: {summary: "Service api is refusing connections"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_service_refused_total{instance="lb1",job="fairlead",service="api"}', values: 9x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadRefusingConnections}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_dropped_packets_total{instance="lb1",job="fairlead",reason="no_port"}', values: 0+60x20}
     alert_rule_test:
       - eval_time: 20m
@@ -67,10 +78,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", reason: "no_port"}
             exp_annotations: {summary: "Packets are dropped because of no_port"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_dropped_packets_total{instance="lb1",job="fairlead",reason="no_port"}', values: 9x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadDroppingPackets}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_flow_table_entries{instance="lb1",job="fairlead"}', values: 900x20}
       - {series: 'fairlead_flow_table_capacity{instance="lb1",job="fairlead"}', values: 1000x20}
     alert_rule_test:
@@ -79,11 +92,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead"}
             exp_annotations: {summary: "The flow table on lb1 is over 80% full"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_flow_table_entries{instance="lb1",job="fairlead"}', values: 700x20}
       - {series: 'fairlead_flow_table_capacity{instance="lb1",job="fairlead"}', values: 1000x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadFlowTableFilling}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_interface_up{instance="lb1",job="fairlead",interface="eth0"}', values: 0x20}
     alert_rule_test:
       - eval_time: 20m
@@ -91,10 +106,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: "lb1", job: "fairlead", interface: "eth0"}
             exp_annotations: {summary: "Interface eth0 is down or has no program attached"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_interface_up{instance="lb1",job="fairlead",interface="eth0"}', values: 1x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadNotForwarding}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_problems{instance="lb1",job="fairlead"}', values: 1x20}
     alert_rule_test:
       - eval_time: 20m
@@ -102,10 +119,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead"}
             exp_annotations: {summary: "Fairlead on lb1 cannot apply its configuration; run fairlead doctor"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_problems{instance="lb1",job="fairlead"}', values: 0x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadProblems}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vip_present{instance="lb1",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
       - {series: 'fairlead_vip_present{instance="lb2",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
     alert_rule_test:
@@ -114,11 +133,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: "fairlead", vip: "198.18.0.100"}
             exp_annotations: {summary: "No balancer holds 198.18.0.100"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vip_present{instance="lb1",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 1x20}
       - {series: 'fairlead_vip_present{instance="lb2",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadVipAbsent}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vip_present{instance="lb1",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 1x20}
       - {series: 'fairlead_vip_present{instance="lb2",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 1x20}
     alert_rule_test:
@@ -127,11 +148,13 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: "fairlead", vip: "198.18.0.100"}
             exp_annotations: {summary: "More than one balancer holds 198.18.0.100"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vip_present{instance="lb1",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 1x20}
       - {series: 'fairlead_vip_present{instance="lb2",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadTwoMasters}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vrrp_clashes{instance="lb1",job="fairlead",group="51",interface="eth0"}', values: 1x20}
     alert_rule_test:
       - eval_time: 20m
@@ -139,10 +162,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", group: "51", interface: "eth0"}
             exp_annotations: {summary: "Another cluster uses VRRP id 51"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vrrp_clashes{instance="lb1",job="fairlead",group="51",interface="eth0"}', values: 0x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadVrrpIdClash}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_bgp_established{instance="lb1",job="fairlead",neighbor="198.18.0.1"}', values: 0x20}
     alert_rule_test:
       - eval_time: 20m
@@ -150,10 +175,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", neighbor: "198.18.0.1"}
             exp_annotations: {summary: "The BGP session with 198.18.0.1 is down"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_bgp_established{instance="lb1",job="fairlead",neighbor="198.18.0.1"}', values: 1x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadBgpDown}]
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_sync_peer_synced{instance="lb1",job="fairlead",peer="198.18.0.3"}', values: 0x20}
     alert_rule_test:
       - eval_time: 20m
@@ -161,6 +188,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", peer: "198.18.0.3"}
             exp_annotations: {summary: "Connections are not shared with 198.18.0.3, and would not survive a failover"}
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_sync_peer_synced{instance="lb1",job="fairlead",peer="198.18.0.3"}', values: 1x20}
     alert_rule_test: [{eval_time: 20m, alertname: FairleadSyncDown}]

@@ -3,6 +3,7 @@
 mod bench;
 mod demo;
 mod lint;
+mod package;
 mod setup;
 mod shell;
 mod test;
@@ -27,6 +28,8 @@ enum Task {
     /// Build the daemon, and run it as root on this machine's own interfaces
     #[command(visible_alias = "run")]
     BuildAndLoad(Load),
+    /// Make a .deb and an .rpm under target/package
+    Package(package::Options),
     /// Check formatting, and run clippy and shellcheck
     Lint,
 }
@@ -60,6 +63,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Package(options) => package::run(&options),
         Task::Lint => lint::run(),
     }
 }

@@ -14,7 +14,8 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// RHEL 9's.
 const NEWEST_GLIBC: [u32; 2] = [2, 34];
 const SUMMARY: &str = "eBPF/XDP layer-4 load balancer for OpenShift and Kubernetes";
-const DESCRIPTION: &str = "Balances TCP and UDP in the kernel, checks backends, and keeps VIPs by VRRP or BGP.";
+const DESCRIPTION: &str =
+    "Balances TCP and UDP in the kernel, checks backends, and keeps VIPs by VRRP or BGP.";
 
 /// Files and directories of the checkout, and the directory that each goes into.
 const FILES: [(&str, &str); 10] = [
@@ -58,7 +59,11 @@ pub fn prepare_tests() -> Result<()> {
 }
 
 fn build(binary: &Path, output: &Path) -> Result<[PathBuf; 2]> {
-    setup::install(&[&[tool("dpkg", "dpkg-deb"), tool("rpm", "rpmbuild"), tool("binutils", "readelf")]])?;
+    setup::install(&[&[
+        tool("dpkg", "dpkg-deb"),
+        tool("rpm", "rpmbuild"),
+        tool("binutils", "readelf"),
+    ]])?;
     require_old_glibc(binary)?;
     if output.exists() {
         fs::remove_dir_all(output)?;
@@ -72,14 +77,22 @@ fn build(binary: &Path, output: &Path) -> Result<[PathBuf; 2]> {
 
 fn output_of(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 fn require_old_glibc(binary: &Path) -> Result<()> {
-    let versions = output_of(Command::new("readelf").args(["--version-info", "--wide"]).arg(binary))?;
+    let versions =
+        output_of(Command::new("readelf").args(["--version-info", "--wide"]).arg(binary))?;
     if let Some(name) = too_new(&versions) {
-        anyhow::bail!("{} needs {name}, which RHEL 9 lacks; build it on Debian 12 or RHEL 9", binary.display());
+        anyhow::bail!(
+            "{} needs {name}, which RHEL 9 lacks; build it on Debian 12 or RHEL 9",
+            binary.display()
+        );
     }
     Ok(())
 }
@@ -88,7 +101,8 @@ fn require_old_glibc(binary: &Path) -> Result<()> {
 fn too_new(listing: &str) -> Option<&str> {
     let mut names = listing.split_whitespace().filter(|word| word.starts_with("GLIBC_"));
     names.find(|name| {
-        let numbers: Result<Vec<u32>, _> = name["GLIBC_".len()..].split('.').map(str::parse).collect();
+        let numbers: Result<Vec<u32>, _> =
+            name["GLIBC_".len()..].split('.').map(str::parse).collect();
         !numbers.is_ok_and(|numbers| numbers[..] <= NEWEST_GLIBC[..])
     })
 }
@@ -107,12 +121,16 @@ fn read(path: &str) -> Result<String> {
 fn copy_into(source: &Path, directory: &Path) -> Result<()> {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_owned();
     if !source.is_dir() {
-        let contents = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
+        let contents =
+            fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
         return write(&directory.join(name(source)), contents, 0o644);
     }
     fs::read_dir(source)?.try_for_each(|entry| {
         let path = entry?.path();
-        copy_into(&path, &if path.is_dir() { directory.join(name(&path)) } else { directory.into() })
+        copy_into(
+            &path,
+            &if path.is_dir() { directory.join(name(&path)) } else { directory.into() },
+        )
     })
 }
 
@@ -129,7 +147,11 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
         ("zsh", "zsh/site-functions/_fairlead"),
     ];
     for (shell, path) in completions {
-        write(&tree.join("usr/share").join(path), output_of(Command::new(binary).args(["completions", shell]))?, 0o644)?;
+        write(
+            &tree.join("usr/share").join(path),
+            output_of(Command::new(binary).args(["completions", shell]))?,
+            0o644,
+        )?;
     }
     let pages = tree.join("usr/share/man/man1");
     fs::create_dir_all(&pages)?;
@@ -157,14 +179,23 @@ fn deb(tree: &Path, output: &Path) -> Result<PathBuf> {
     write(&tree.join("DEBIAN/prerm"), read("packaging/scripts/before-remove")?, 0o755)?;
     fs::set_permissions(tree.join("DEBIAN"), Permissions::from_mode(0o755))?;
     // Debian's zsh looks elsewhere than Red Hat's.
-    fs::rename(tree.join("usr/share/zsh/site-functions"), tree.join("usr/share/zsh/vendor-completions"))?;
+    fs::rename(
+        tree.join("usr/share/zsh/site-functions"),
+        tree.join("usr/share/zsh/vendor-completions"),
+    )?;
     let package = output.join(format!("fairlead_{VERSION}-1_{architecture}.deb"));
-    output_of(Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).arg(tree).arg(&package))?;
+    output_of(
+        Command::new("dpkg-deb")
+            .args(["--root-owner-group", "-Zgzip", "--build"])
+            .arg(tree)
+            .arg(&package),
+    )?;
     Ok(package)
 }
 
 fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
-    let (after_install, before_remove) = (read("packaging/scripts/after-install")?, read("packaging/scripts/before-remove")?);
+    let (after_install, before_remove) =
+        (read("packaging/scripts/after-install")?, read("packaging/scripts/before-remove")?);
     let spec = format!(
         "Name: fairlead\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: MIT OR Apache-2.0\n\
          Recommends: iproute, ethtool\n\n%description\n{DESCRIPTION}\n\n\
@@ -186,7 +217,12 @@ fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
         "debug_package %{nil}".into(),
     ];
     let mut command = Command::new("rpmbuild");
-    output_of(command.args(macros.iter().flat_map(|line| ["--define", line])).arg("-bb").arg(work.join("fairlead.spec")))?;
+    output_of(
+        command
+            .args(macros.iter().flat_map(|line| ["--define", line]))
+            .arg("-bb")
+            .arg(work.join("fairlead.spec")),
+    )?;
     fs::remove_dir_all(work)?;
     Ok(output.join(name))
 }

@@ -39,6 +39,9 @@ pub const PEERS: &[Package] = &[
 pub const TESTS: &[Package] = &[
     tool("iputils-ping", "ping"),
     tool("curl", "curl"),
+    tool("chromium", "chromium"),
+    tool("systemd", "systemd-analyze"),
+    server("prometheus", "promtool", "prometheus"),
     server("frr", "/usr/lib/frr/bgpd", "frr"),
     server("bird2", "bird", "bird"),
 ];

@@ -8,6 +8,9 @@ mod metrics;
 mod reply;
 mod routes;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};

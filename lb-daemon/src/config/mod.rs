@@ -15,6 +15,9 @@ pub mod values;
 mod vrrp;
 mod yaml;
 
+#[cfg(test)]
+mod tests;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 

@@ -214,7 +214,12 @@ impl<'a> Field<'a> {
         for (key, node) in entries {
             // As in Compose files, `x-` keys at the top hold anchors.
             let holds_anchors = self.key.is_empty() && key.starts_with("x-");
-            if !seen.insert(key) {
+            if let Some((word, _)) = key.split_once([':', '=', ' ']).filter(|_| !holds_anchors) {
+                // What follows is a value that has run into its key, and may be a secret.
+                let help = format!("write `{word}: VALUE`, with a colon and then a space");
+                self.entry(word, node)
+                    .error(format!("key {} runs into other text", values::quote(word)), help);
+            } else if !seen.insert(key) {
                 let help = "keep one of them; if this starts a new list item, put `- ` before it";
                 self.entry(key, node)
                     .error(format!("key {} is given twice", values::quote(key)), help);

@@ -3,6 +3,9 @@
 mod edit;
 mod store;
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 

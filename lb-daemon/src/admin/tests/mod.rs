@@ -1,0 +1,148 @@
+//! The server on loopback, in front of a controller that records what it is asked.
+
+mod guards;
+mod outputs;
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::mpsc;
+
+use serde_json::Value;
+
+use super::*;
+use crate::control::BackendChange;
+
+fn sample() -> Status {
+    serde_json::from_str(include_str!("status.json")).unwrap()
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+struct Bench {
+    server: Server,
+    port: u16,
+    changes: mpsc::Receiver<(String, BackendChange)>,
+    _directory: tempfile::TempDir,
+}
+
+impl Bench {
+    /// `keys` are more keys of the `http` section.
+    fn new(keys: &str) -> Self {
+        let (handle, mut requests) = control::Handle::channel();
+        let (record, changes) = mpsc::channel();
+        std::thread::spawn(move || {
+            while let Some(request) = requests.blocking_recv() {
+                match request {
+                    Request::Status(reply) => drop(reply.send(Ok(sample()))),
+                    Request::Reload(reply) => drop(reply.send(Ok(Vec::new()))),
+                    Request::Flows(_, reply) => {
+                        drop(reply.send(Ok(control::FlowList { flows: Vec::new(), total: 0 })))
+                    }
+                    Request::Trace(_, reply) => {
+                        drop(reply.send(Err(Refusal::Conflict("no program".into()))))
+                    }
+                    Request::Backend { backend, change, reply, .. } => {
+                        record.send((backend, change)).unwrap();
+                        let _ = reply.send(Ok(()));
+                    }
+                }
+            }
+        });
+        let directory = tempfile::tempdir().unwrap();
+        let server = Server::start(&directory.path().join("run/admin.sock"), handle).unwrap();
+        let mut bench = Self { server, port: free_port(), changes, _directory: directory };
+        bench.configure(&format!("http: {{listen: '127.0.0.1:{}', {keys}}}", bench.port)).unwrap();
+        bench
+    }
+
+    fn configure(&mut self, text: &str) -> anyhow::Result<()> {
+        let config = crate::config::parse(text, "f").unwrap().config;
+        tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap()
+            .block_on(self.server.configure(&config))
+    }
+
+    /// Returns the status and the whole response. `Host` is the listener's address unless `headers` has it.
+    fn send(&self, line: &str, headers: &[&str], body: &str) -> (u16, String) {
+        let mut head = format!("{line} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
+        if !headers.iter().any(|header| header.starts_with("Host:")) {
+            head += &format!("Host: 127.0.0.1:{}\r\n", self.port);
+        }
+        head.extend(headers.iter().map(|header| format!("{header}\r\n")));
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        stream.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
+        let mut response = Vec::new();
+        // A refusal of a large request ends in a reset.
+        let _ = stream.read_to_end(&mut response);
+        let response = String::from_utf8(response).unwrap();
+        (response[9..12].parse().unwrap(), response)
+    }
+
+    fn status_of(&self, line: &str, headers: &[&str]) -> u16 {
+        self.send(line, headers, "").0
+    }
+}
+
+#[test]
+fn socket_is_private_refuses_a_second_daemon_and_goes_with_the_server() {
+    let Bench { server, _directory, .. } = Bench::new("");
+    let socket = server.socket.clone();
+    assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    let second = Server::start(&socket, control::Handle::channel().0);
+    assert!(format!("{:#}", second.err().unwrap()).contains("another daemon is running"));
+    assert!(socket.exists());
+    drop(server);
+    assert!(!socket.exists());
+}
+
+#[test]
+fn stale_socket_is_replaced_but_a_file_is_not() {
+    let directory = tempfile::tempdir().unwrap();
+    let (stale, file) = (directory.path().join("stale"), directory.path().join("file"));
+    drop(std::os::unix::net::UnixListener::bind(&stale).unwrap());
+    std::fs::write(&file, "precious").unwrap();
+    assert!(Server::start(&stale, control::Handle::channel().0).is_ok());
+    assert!(Server::start(&file, control::Handle::channel().0).is_err());
+    assert_eq!(std::fs::read_to_string(file).unwrap(), "precious");
+}
+
+#[test]
+fn listener_moves_on_reload_and_stays_as_it_was_on_failure() {
+    let mut bench = Bench::new("admin_from: 127.0.0.1");
+    let taken = TcpListener::bind(("127.0.0.2", bench.port)).unwrap();
+    let moved = format!("http: {{listen: '{}'}}", taken.local_addr().unwrap());
+    assert!(
+        format!("{:#}", bench.configure(&moved).unwrap_err()).contains("Address already in use")
+    );
+    assert_eq!(bench.status_of("POST /api/v1/reload", &[]), 200);
+    drop(taken);
+    bench.configure(&moved).unwrap();
+    assert!(TcpStream::connect(("127.0.0.2", bench.port)).is_ok());
+    assert!(TcpStream::connect(("127.0.0.1", bench.port)).is_err());
+}
+
+#[test]
+fn names_are_percent_decoded_and_bodies_are_strict() {
+    let bench = Bench::new("admin_from: 127.0.0.1");
+    let path = "/api/v1/services/api/backends/198.18.1.0%2F28";
+    assert_eq!(bench.send(&format!("PATCH {path}"), &[], r#"{"weight": 5}"#).0, 200);
+    assert_eq!(
+        bench.changes.try_recv().unwrap(),
+        ("198.18.1.0/28".into(), BackendChange::Set { weight: Some(5), force_up: None })
+    );
+    for body in [r#"{"wieght": 5}"#, r#"{"weight": -1}"#, "[5, true]", "weight=5", "{"] {
+        assert_eq!(bench.send(&format!("PATCH {path}"), &[], body).0, 400, "{body}");
+    }
+    assert!(
+        bench
+            .send("POST /api/v1/services/apu/backends/a/drain", &[], "")
+            .1
+            .contains(r#"did you mean \"api\"?"#)
+    );
+    assert_eq!(bench.status_of("GET /api/v1/flows?servce=api", &[]), 400);
+    assert!(bench.changes.try_recv().is_err());
+}

@@ -1,0 +1,34 @@
+mod properties;
+mod reading;
+mod references;
+mod refusals;
+
+use super::*;
+
+const MINIMAL: &str = "interface: eth0
+services:
+  - name: api
+    vips: [198.18.0.100]
+    port: 6443
+    backends: [198.18.0.11, 198.18.0.12]
+";
+
+const FULL: &str = include_str!("full.yaml");
+
+#[track_caller]
+fn good(text: &str) -> Config {
+    parse(text, "fairlead.yaml").unwrap_or_else(|errors| panic!("{errors}")).config
+}
+
+#[track_caller]
+fn errors(text: &str) -> Vec<Diagnostic> {
+    parse(text, "fairlead.yaml").map(drop).expect_err(text).0
+}
+
+/// A file with one service, whose `keys` win over working defaults.
+fn service(keys: &str) -> String {
+    format!(
+        "interface: eth0\ndefaults: {{name: api, vips: 198.18.0.100, port: 6443, backends: 198.18.0.11}}\n\
+         services: [{{{keys}}}]\n"
+    )
+}

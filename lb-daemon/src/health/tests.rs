@@ -1,0 +1,259 @@
+//! The state under a pretend clock, and the probes against servers on loopback.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use super::*;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn check(keys: &str) -> Check {
+    let text = format!(
+        "interface: e\nservices: [{{name: a, vips: 198.18.0.1, port: 1, check: {{{keys}}}}}]"
+    );
+    crate::config::parse(&text, "f").unwrap().config.services.remove(0).check
+}
+
+fn target(address: SocketAddr, keys: &str) -> Target {
+    Target { address, server_name: None, check: Arc::new(check(keys)), initial: None }
+}
+
+fn serve(handle: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
+    let (listener, handle) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(handle));
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let handle = handle.clone();
+            thread::spawn(move || handle(stream));
+        }
+    });
+    address
+}
+
+fn read_head(stream: &mut impl Read) -> String {
+    BufReader::new(stream)
+        .lines()
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .collect::<Vec<_>>()
+        .join("|")
+}
+
+fn replying(reply: &'static str) -> SocketAddr {
+    serve(move |mut stream| {
+        read_head(&mut stream);
+        let _ = stream.write_all(reply.as_bytes());
+    })
+}
+
+fn silent() -> SocketAddr {
+    serve(|mut stream| drop(stream.read_to_end(&mut Vec::new())))
+}
+
+/// Answers with the request's head and the SNI name. Returns its certificate too.
+fn tls_server() -> (SocketAddr, String) {
+    let made = rcgen::generate_simple_self_signed(["api.lab.test".to_owned()]).unwrap();
+    let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    let builder = rustls::ServerConfig::builder().with_no_client_auth();
+    let settings = Arc::new(builder.with_single_cert(vec![made.cert.der().clone()], key).unwrap());
+    let address = serve(move |socket| {
+        let mut stream = rustls::StreamOwned::new(
+            rustls::ServerConnection::new(settings.clone()).unwrap(),
+            socket,
+        );
+        let body = format!(
+            "{}|sni {}",
+            read_head(&mut stream),
+            stream.conn.server_name().unwrap_or("none")
+        );
+        let _ = write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+    });
+    (address, made.cert.pem())
+}
+
+async fn verdict(target: &Target) -> String {
+    let finding = probe::probe(target, &tls::Settings::default()).await.unwrap();
+    assert_eq!(finding.passed, finding.code.ends_with("OK"));
+    format!("{} {}", finding.code, finding.reason.replace(&target.address.port().to_string(), "N"))
+}
+
+async fn next(changes: &mut mpsc::UnboundedReceiver<Change>) -> (u64, bool) {
+    tokio::time::timeout(PATIENCE, changes.recv())
+        .await
+        .unwrap()
+        .map(|change| (change.id, change.up))
+        .unwrap()
+}
+
+/// The states after each result, where `+` is a pass or up, and `-` a failure or down.
+fn states(initial: Option<bool>, results: &str) -> String {
+    let (check, now, mut health) = (check("rise: 2, fall: 3"), Instant::now(), Health::default());
+    health.assume(initial, now);
+    let step = |result| {
+        let before = health.up();
+        let changed = health.handle_finding(
+            &check,
+            Finding { passed: result == '+', ..Finding::pass("", "") },
+            PATIENCE,
+            now,
+        );
+        assert_eq!(changed, before != health.up());
+        if health.up() == Some(true) { '+' } else { '-' }
+    };
+    results.chars().map(step).collect()
+}
+
+#[test]
+fn first_result_decides_and_then_only_unbroken_runs_do() {
+    assert_eq!(states(None, "+--+---+-++"), "++++++----+");
+    assert_eq!(states(None, "-++"), "--+");
+    assert_eq!(states(Some(true), "---"), "++-");
+}
+
+#[test]
+fn down_backend_is_checked_at_its_own_pace_and_its_downtime_adds_up() {
+    let (check, start, mut health) =
+        (check("rise: 2, fall: 1, down_interval: 9s"), Instant::now(), Health::default());
+    let at = |seconds| start + Duration::from_secs(seconds);
+    health.assume(Some(true), start);
+    health.handle_finding(&check, Finding::fail("L4CON", "refused"), PATIENCE, at(10));
+    assert_eq!(health.interval(&check).as_secs(), 9);
+    health.handle_finding(&check, Finding::pass("L4OK", "fine"), PATIENCE, at(19));
+    assert_eq!(
+        (health.interval(&check).as_secs(), health.report(&check, at(19)).reason.as_str()),
+        (2, "fine (rising, 1 of 2)")
+    );
+    health.handle_finding(&check, Finding::pass("L4OK", "fine"), PATIENCE, at(21));
+    let checks = health.report(&check, at(99)).checks;
+    assert_eq!((checks.downs, checks.failures, checks.downtime_seconds), (1, 1, 11));
+}
+
+#[tokio::test]
+async fn each_result_has_a_reason_to_act_on() {
+    let ok = replying(
+        "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nrea\r\n2\r\ndy\r\n0\r\n\r\n",
+    );
+    let failing = replying("HTTP/1.0 500 Oops\r\n\r\n");
+    let banner = serve(|mut stream| {
+        let _ = stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(b"SSH-2.0-x\r\n\r\n"));
+    });
+    let unlistening = tokio::net::TcpSocket::new_v4().unwrap();
+    unlistening.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let cases = [
+        (ok, "type: tcp", "L4OK port N accepts connections"),
+        (unlistening.local_addr().unwrap(), "type: tcp", "L4CON connection refused on port N"),
+        (ok, "type: http, expect_body: ready", "L7OK / answered 200"),
+        (ok, "type: http, expect_body: ok", "L7RSP / answered 200 without \"ok\""),
+        (failing, "type: http, path: /readyz", "L7STS /readyz answered 500"),
+        (failing, "type: http, expect_status: 500", "L7OK / answered 500"),
+        (replying(""), "type: http", "L7RSP / was cut off: the backend closed the connection"),
+        (
+            banner,
+            "type: http",
+            "L7RSP / did not answer in HTTP; is the check's type or port wrong?",
+        ),
+        (
+            banner,
+            "type: tls",
+            "L6RSP TLS failed on port N: the answer is not TLS; is the check's type or port wrong?",
+        ),
+        (silent(), "type: http, timeout: 500ms", "L7TOUT / did not answer within 500ms"),
+        (silent(), "type: tls, timeout: 500ms", "L6TOUT no TLS handshake on port N within 500ms"),
+    ];
+    for (address, keys, expected) in cases {
+        assert_eq!(verdict(&target(address, keys)).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn endless_reply_is_read_only_to_the_limit() {
+    let endless = |start: &'static str, filler: &'static str| {
+        serve(move |mut stream| {
+            read_head(&mut stream);
+            let _ = stream.write_all(start.as_bytes());
+            while stream.write_all(filler.repeat(512).as_bytes()).is_ok() {}
+        })
+    };
+    let keys = "type: http, expect_body: ok, timeout: 1h";
+    assert_eq!(
+        verdict(&target(endless("HTTP/1.1 200 OK\r\n\r\n", "x"), keys)).await,
+        "L7RSP / answered 200 without \"ok\""
+    );
+    assert_eq!(
+        verdict(&target(endless("HTTP/1.1 200 OK\r\nA: ", "x"), keys)).await,
+        "L7RSP / answered with too many headers"
+    );
+}
+
+#[tokio::test]
+async fn host_is_sent_as_header_and_sni_and_defaults_to_the_backends_name() {
+    let (address, _) = tls_server();
+    let wanted = "GET /readyz HTTP/1.1|Host: api.lab.test|User-Agent: fairlead|Connection: close|sni api.lab.test";
+    let keys = format!("type: https, path: /readyz, host: api.lab.test, expect_body: '{wanted}'");
+    assert_eq!(verdict(&target(address, &keys)).await, "L7OK /readyz answered 200");
+    let named = Target {
+        server_name: Some("m1.test".into()),
+        ..target(address, "type: https, expect_body: sni m1.test")
+    };
+    assert_eq!(verdict(&named).await, "L7OK / answered 200");
+}
+
+#[tokio::test]
+async fn verification_needs_the_right_ca_and_the_right_name() {
+    let ((address, pem), (stranger, _)) = (tls_server(), tls_server());
+    let ca = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&ca, pem).unwrap();
+    let keys =
+        |host| format!("type: tls, host: {host}, verify: true, ca_file: {}", ca.path().display());
+    assert_eq!(
+        verdict(&target(address, &keys("api.lab.test"))).await,
+        "L6OK port N completes a TLS handshake"
+    );
+    assert!(
+        verdict(&target(address, &keys("other.test")))
+            .await
+            .contains("not valid for name \"other.test\"")
+    );
+    assert!(
+        verdict(&target(stranger, &keys("api.lab.test")))
+            .await
+            .ends_with("not from the CA in ca_file")
+    );
+}
+
+#[tokio::test]
+async fn monitor_sends_each_change_once() {
+    static READY: AtomicBool = AtomicBool::new(true);
+    let address = serve(|mut stream| {
+        read_head(&mut stream);
+        let _ = write!(
+            stream,
+            "HTTP/1.1 {} X\r\n\r\n",
+            if READY.load(Ordering::SeqCst) { 200 } else { 503 }
+        );
+    });
+    let (monitor, mut changes) = Monitor::start();
+    monitor.watch(7, target(address, "type: http, interval: 10ms"));
+    for up in [true, false, true] {
+        READY.store(up, Ordering::SeqCst);
+        assert_eq!(next(&mut changes).await, (7, up));
+    }
+    assert_eq!(
+        monitor.report(7).map(|report| (report.checks.downs, report.checks.http_status)),
+        Some((1, Some(200)))
+    );
+    monitor.forget(7);
+    assert_eq!(monitor.report(7), None);
+}
+
+#[tokio::test]
+async fn hung_backends_leave_sockets_for_those_that_are_up() {
+    let (monitor, mut changes) = Monitor::with_sockets(8);
+    let hung = silent();
+    (0..50).for_each(|id| monitor.watch(id, target(hung, "type: http, timeout: 1h")));
+    let failing = target(replying("HTTP/1.1 500 X\r\n\r\n"), "type: http, interval: 10ms");
+    monitor.watch(99, Target { initial: Some(true), ..failing });
+    assert_eq!(next(&mut changes).await, (99, false));
+}
