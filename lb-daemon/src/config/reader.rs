@@ -214,9 +214,11 @@ impl<'a> Field<'a> {
         for (key, node) in entries {
             // As in Compose files, `x-` keys at the top hold anchors.
             let holds_anchors = self.key.is_empty() && key.starts_with("x-");
-            if let Some((word, _)) = key.split_once([':', '=', ' ']).filter(|_| !holds_anchors) {
+            if let Some((word, _)) =
+                key.split_once([':', '=', ' ', '\u{a0}']).filter(|_| !holds_anchors)
+            {
                 // What follows is a value that has run into its key, and may be a secret.
-                let help = format!("write `{word}: VALUE`, with a colon and then a space");
+                let help = format!("write `{word}: VALUE`, with a colon and then a plain space");
                 self.entry(word, node)
                     .error(format!("key {} runs into other text", values::quote(word)), help);
             } else if !seen.insert(key) {

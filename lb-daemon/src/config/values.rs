@@ -93,6 +93,9 @@ pub fn choice<T: Choice>(text: &str) -> Result<T, Problem> {
         || {
             let all = words().collect::<Vec<_>>().join(", ");
             let help = match nearest(text, words()) {
+                _ if !text.is_ascii() => {
+                    format!("it has letters that are not ASCII; retype one of {all}")
+                }
                 Some(word) => format!("did you mean `{word}`? The choices are {all}"),
                 None => format!("use one of {all}"),
             };

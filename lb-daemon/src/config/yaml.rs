@@ -89,8 +89,12 @@ fn explain(error: &serde_yaml::Error, text: &str, file: &str) -> Diagnostic {
         "define the anchor with `&name` above its use, and quote any value that starts with `*`"
     } else if cause.contains("tags such as") {
         "remove the tag, or quote a value that starts with `!`"
+    } else if text.lines().any(|line| line.starts_with("```")) {
+        "remove the ``` lines that came with the pasted text"
+    } else if text.contains('\u{a0}') {
+        "replace the file's no-break spaces (U+00A0), which come with text pasted from a page, by plain ones"
     } else if typed.chars().take_while(|c| c.is_whitespace()).any(|c| c != ' ') {
-        "indent with plain spaces, not with tabs or no-break spaces"
+        "indent with plain spaces, not with tabs"
     } else if typed.contains("::") {
         "put IPv6 addresses in quotes, and check the indentation"
     } else {

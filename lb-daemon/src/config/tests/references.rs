@@ -10,7 +10,7 @@ use super::*;
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Each table's name in the schema, and its keys.
-const TABLES: [(&str, &[&str]); 12] = [
+const TABLES: [(&str, &[&str]); 13] = [
     ("", KEYS),
     ("http", HTTP_KEYS),
     ("service", crate::config::service::KEYS),
@@ -23,6 +23,7 @@ const TABLES: [(&str, &[&str]); 12] = [
     ("bfd", bgp::BFD_KEYS),
     ("route", ROUTE_KEYS),
     ("sync", SYNC_KEYS),
+    ("dns", dns::KEYS),
 ];
 
 fn contents(path: &str) -> String {

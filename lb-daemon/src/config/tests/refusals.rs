@@ -139,6 +139,8 @@ fn damaged_and_oversize_files_are_refused_with_the_cause() {
         ("# nothing\n".into(), "is empty"),
         (format!("{MINIMAL}---\n{MINIMAL}"), "more than one YAML document"),
         ("services:\n\t- name: a".into(), "not with tabs"),
+        (format!("```yaml\n{MINIMAL}```\n"), "remove the ``` lines"),
+        (MINIMAL.replace("port: ", "port:\u{a0}"), "no-break spaces"),
         ("interface: {{ nic }}".into(), "template"),
         ("http: {token: !vault abc}".into(), "tags such as"),
         ("a: &a [*a]".into(), "nested more than 32"),
