@@ -16,6 +16,8 @@ pub mod operation {
     /// Stores `tuple`, `word` and `record` as a copy of another balancer's flow.
     pub const UPSERT: u32 = 3;
     pub const REMOVE: u32 = 4;
+    /// Fills in `word` and `record` for `tuple`.
+    pub const GET: u32 = 5;
 }
 
 pub mod option {
@@ -34,7 +36,7 @@ pub mod option {
 /// What the control program returns.
 pub mod outcome {
     pub const DONE: u32 = 0;
-    /// Trace: the flow is in the table.
+    /// Trace and get: the flow is in the table.
     pub const EXISTING: u32 = 1;
     pub const NOT_OURS: u32 = 2;
     /// A packet changed the flow meanwhile; try again.

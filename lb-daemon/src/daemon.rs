@@ -1,6 +1,17 @@
 //! Starts the daemon, and runs it until a signal ends it.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use sd_notify::NotifyState;
+use socket2::{Domain, Socket, Type};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config;
+use crate::controller::Controller;
+use crate::presence::Leave;
 
 pub struct Options {
     pub config: PathBuf,
@@ -9,6 +20,72 @@ pub struct Options {
     pub state_dir: PathBuf,
 }
 
-pub fn run(_options: Options) -> anyhow::Result<()> {
-    anyhow::bail!("this build cannot forward yet")
+pub fn run(options: Options) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+    let result = runtime.block_on(serve(&options));
+    runtime.shutdown_background();
+    result
+}
+
+async fn serve(options: &Options) -> Result<()> {
+    // From here a signal waits its turn, so none leaves a start half done.
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
+
+    let loaded = config::load(&options.config)?;
+    for warning in &loaded.warnings {
+        tracing::warn!("{}", warning.to_string().trim_start_matches("warning: "));
+    }
+    let _only_one = claim_namespace()?;
+    let mut controller = Controller::start(options, loaded.config).await?;
+    tracing::info!("fairlead {} is running", env!("CARGO_PKG_VERSION"));
+    notify(&[NotifyState::Ready]);
+
+    let watchdog = sd_notify::watchdog_enabled();
+    let mut heartbeat = tokio::time::interval(watchdog.map_or(Duration::from_secs(3600), |limit| limit / 3));
+    let leave = loop {
+        tokio::select! {
+            _ = terminate.recv() => break Leave::Stop,
+            _ = interrupt.recv() => break Leave::Stop,
+            _ = restart.recv() => break Leave::Restart,
+            _ = hangup.recv() => {
+                if let Ok(now) = NotifyState::monotonic_usec_now() {
+                    notify(&[NotifyState::Reloading, now]);
+                }
+                // It has logged the outcome.
+                let _ = controller.reload().await;
+                notify(&[NotifyState::Ready]);
+            }
+            _ = heartbeat.tick() => notify(&[NotifyState::Watchdog]),
+            wake = controller.wait() => controller.handle(wake).await,
+        }
+    };
+    notify(&[NotifyState::Stopping]);
+    match leave {
+        Leave::Stop => tracing::info!("stopping"),
+        Leave::Restart => tracing::info!("exiting, and leaving forwarding in place for the next daemon"),
+    }
+    controller.stop(leave).await
+}
+
+/// Without systemd there is nobody to tell.
+fn notify(states: &[NotifyState<'_>]) {
+    let _ = sd_notify::notify(states);
+}
+
+/// Two daemons in one network namespace would fight over `lo` and the VIPs. A bound port is a lock
+/// that is one for each namespace, that only root can take, and that dies with its holder. It never
+/// listens, and IANA has not assigned it.
+fn claim_namespace() -> Result<Socket> {
+    const PORT: u16 = 4;
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    match socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, PORT)).into()) {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
+            bail!("another daemon is already running in this network namespace (it holds TCP port {PORT} as a lock)")
+        }
+        // Without the privilege, the locks on the pins and the XDP hook remain.
+        _ => Ok(socket),
+    }
 }

@@ -30,6 +30,14 @@ impl Config {
         self.services.iter().find(|service| service.name == name)
     }
 
+    pub fn service_at(&self, protocol: Protocol, vip: SocketAddr) -> Option<&Service> {
+        self.services.iter().find(|service| {
+            service.protocol == protocol
+                && (service.ports.first..=service.ports.last).contains(&vip.port())
+                && service.vips.contains(&vip.ip())
+        })
+    }
+
     /// Every VIP of a service or a VRRP group, once, in ascending order.
     pub fn vips(&self) -> Vec<IpAddr> {
         let served = self.services.iter().flat_map(|service| service.vips.iter().copied());

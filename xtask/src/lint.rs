@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::{setup, shell};
+use crate::{ebpf, setup, shell};
 
 pub fn run() -> Result<()> {
     setup::install(&[&[setup::tool("shellcheck", "shellcheck"), setup::tool("git", "git")]])?;
@@ -15,6 +15,7 @@ pub fn run() -> Result<()> {
         let clippy = format!("clippy --workspace --locked {targets} -- -D warnings");
         shell::run(&mut shell::cargo(&clippy))?;
     }
+    ebpf::lint()?;
     shell::run(Command::new("shellcheck").current_dir(shell::workspace()).args(shell_scripts()?))
 }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod demo;
+mod ebpf;
 mod lint;
 mod package;
 mod setup;
@@ -30,6 +31,12 @@ enum Task {
     BuildAndLoad(Load),
     /// Make a .deb and an .rpm under target/package
     Package(package::Options),
+    /// Compile the BPF objects in lb-ebpf/object anew
+    BuildEbpf {
+        /// Change nothing, and fail if the committed objects differ
+        #[arg(long)]
+        check: bool,
+    },
     /// Check formatting, and run clippy and shellcheck
     Lint,
 }
@@ -64,6 +71,7 @@ fn perform(task: Task) -> Result<()> {
         Task::BuildAndLoad(options) => build_and_load(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
+        Task::BuildEbpf { check } => ebpf::build(check),
         Task::Lint => lint::run(),
     }
 }

@@ -68,17 +68,22 @@ pub fn install(lists: &[&[Package]]) -> Result<()> {
     shell::run(shell::as_root("sh", &[])?.arg(script).args([names, services]))
 }
 
+/// Where tools that are not Debian's are kept.
+pub fn cache_dir() -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no home directory")?;
+    Ok(cache.join("fairlead"))
+}
+
 /// The directory of kube-apiserver, kubectl and etcd, which are fetched on first use.
 pub fn kubernetes() -> Result<PathBuf> {
     const PACKAGES: [&str; 3] = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"];
     if let Some(dir) = env::var_os("FAIRLEAD_KUBERNETES") {
         return Ok(dir.into());
     }
-    let cache = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no home directory")?;
-    let prefix = cache.join("fairlead/kubernetes");
+    let prefix = cache_dir()?.join("kubernetes");
     let complete = prefix.join("complete");
     if !complete.exists() {
         let micromamba = shell::find_program("micromamba").context(

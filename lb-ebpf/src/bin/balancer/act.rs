@@ -43,15 +43,14 @@ pub fn flawed(work: &mut Work) -> Option<u32> {
     }
 }
 
-subprogram! {
-    fn judge as act_judge(work: &mut Work) -> u32 {
-        if work.pool != 0 {
-            flawed(work).unwrap_or_else(|| request::judge(work))
-        } else if work.role.flags & Role::NAT_SOURCE != 0 {
-            reply::judge(work)
-        } else {
-            verdict::PASS
-        }
+#[inline(always)]
+fn judge(work: &mut Work) -> u32 {
+    if work.pool != 0 {
+        flawed(work).unwrap_or_else(|| request::judge(work))
+    } else if work.role.flags & Role::NAT_SOURCE != 0 {
+        reply::judge(work)
+    } else {
+        verdict::PASS
     }
 }
 

@@ -98,30 +98,28 @@ subprogram! {
     }
 }
 
-subprogram! {
-    fn take_first as choose_first(work: &mut Work, step: u32) -> u32 {
-        let Some(id) = member(work, step) else { return STOP };
-        if accepts(work, id) == FAILED {
-            return GO_ON;
-        }
-        (work.backend, work.search.found) = (id, DONE);
-        STOP
+#[inline(always)]
+fn take_first(work: &mut Work, step: u32) -> u32 {
+    let Some(id) = member(work, step) else { return STOP };
+    if accepts(work, id) == FAILED {
+        return GO_ON;
     }
+    (work.backend, work.search.found) = (id, DONE);
+    STOP
 }
 
-subprogram! {
-    /// As HAProxy: an idle backend first, then the least load for its weight with this one added.
-    fn weigh as choose_weigh(work: &mut Work, step: u32) -> u32 {
-        let Some(id) = member(work, step) else { return STOP };
-        if accepts(work, id) == FAILED {
-            return GO_ON;
-        }
-        let (Some(backend), Some(load)) = (BACKENDS.entry(id), LOADS.entry(id)) else { return STOP };
-        let open = u64::from(load.open());
-        let score = if open == 0 { 0 } else { ((open + 1) << 24) / u64::from(backend.weight.max(1)) };
-        if score < work.search.score {
-            (work.search.score, work.backend, work.search.found) = (score, id, DONE);
-        }
-        if score == 0 { STOP } else { GO_ON }
+/// As HAProxy: an idle backend first, then the least load for its weight with this one added.
+#[inline(always)]
+fn weigh(work: &mut Work, step: u32) -> u32 {
+    let Some(id) = member(work, step) else { return STOP };
+    if accepts(work, id) == FAILED {
+        return GO_ON;
     }
+    let (Some(backend), Some(load)) = (BACKENDS.entry(id), LOADS.entry(id)) else { return STOP };
+    let open = u64::from(load.open());
+    let score = if open == 0 { 0 } else { ((open + 1) << 24) / u64::from(backend.weight.max(1)) };
+    if score < work.search.score {
+        (work.search.score, work.backend, work.search.found) = (score, id, DONE);
+    }
+    if score == 0 { STOP } else { GO_ON }
 }

@@ -51,19 +51,18 @@ subprogram! {
     }
 }
 
-subprogram! {
-    /// Stores `work.word` and `work.record`, unless that takes the backend past a nonzero `limit`.
-    pub fn insert as flow_insert(work: &mut Work, limit: u32) -> u32 {
-        let Some(load) = LOADS.entry(work.backend) else { return work.fail(Reason::Internal) };
-        let (counts, weight) = (Shared::new(&mut load.counts), table::weight_of(work.word.state()));
-        // Counted first, so that two CPUs cannot both take the last place.
-        let open = counts.add(weight) as u32;
-        let stored = if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
-        if stored == FAILED {
-            counts.subtract(weight);
-        }
-        stored
+/// Stores `work.word` and `work.record`, unless that takes the backend past a nonzero `limit`.
+#[inline(always)]
+pub fn insert(work: &mut Work, limit: u32) -> u32 {
+    let Some(load) = LOADS.entry(work.backend) else { return work.fail(Reason::Internal) };
+    let (counts, weight) = (Shared::new(&mut load.counts), table::weight_of(work.word.state()));
+    // Counted first, so that two CPUs cannot both take the last place.
+    let open = counts.add(weight) as u32;
+    let stored = if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
+    if stored == FAILED {
+        counts.subtract(weight);
     }
+    stored
 }
 
 #[inline(always)]
@@ -88,20 +87,19 @@ fn store(work: &mut Work) -> u32 {
     table::word_at(work.slot).is_some_and(|word| word.replace(Word::BUSY.0, work.word.0)).into()
 }
 
-subprogram! {
-    /// Moves the flow that was found to `work.backend`. The packet is then a SYN of no flow, so on
-    /// failure it may be refused.
-    pub fn redispatch as flow_redispatch(work: &mut Work) -> u32 {
-        if table::remove(work.slot.0, work.word.0, cause::REDISPATCHED.into()) == FAILED {
-            return work.fail(Reason::SwallowedRefusal);
-        }
-        if let Some(load) = LOADS.entry(work.avoid) {
-            Shared::new(&mut load.redispatches).add(1);
-        }
-        report::count(Counter::Redispatched);
-        flood::handshake_finished();
-        open(work)
+/// Moves the flow that was found to `work.backend`. The packet is then a SYN of no flow, so on
+/// failure it may be refused.
+#[inline(always)]
+pub fn redispatch(work: &mut Work) -> u32 {
+    if table::remove(work.slot.0, work.word.0, cause::REDISPATCHED.into()) == FAILED {
+        return work.fail(Reason::SwallowedRefusal);
     }
+    if let Some(load) = LOADS.entry(work.avoid) {
+        Shared::new(&mut load.redispatches).add(1);
+    }
+    report::count(Counter::Redispatched);
+    flood::handshake_finished();
+    open(work)
 }
 
 /// How far past its SYN-ACK a backend may have sent before the client's first ACK arrives.

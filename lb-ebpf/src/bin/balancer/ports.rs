@@ -169,33 +169,32 @@ subprogram! {
     }
 }
 
-subprogram! {
-    fn try_port as ports_try(work: &mut Work, attempt: u32) -> u32 {
-        let Some(load) = LOADS.entry(work.backend) else { return STOP };
-        let number = if attempt < ATTEMPTS_IN_ORDER {
-            Shared::new(&mut load.port_cursor).add(1) as u32
-        } else {
-            // SAFETY: the helper takes no argument.
-            unsafe { bpf_get_prandom_u32() }
-        };
-        if propose(work, number) == FAILED {
-            return GO_ON;
-        }
-        if take(work) == DONE {
-            work.search.found = DONE;
-            return STOP;
-        }
-        let search = &mut work.search;
-        if let Some(slot) = Pair::at(work.record.cell).and_then(|pair| slot_in(pair.own()))
-            && let Some(word) = table::word_at(slot).map(|shared| Word(shared.load()))
-            && table::expendability(word) > search.score
-        {
-            search.score = table::expendability(word);
-            (search.candidate, search.best, search.start) = (slot.0, word.0, number);
-        }
-        let patience_over = attempt >= ATTEMPTS_BEFORE_RECYCLING_CLOSED && search.score >= table::CLOSED;
-        if patience_over || search.flooded != 0 && search.score != 0 { STOP } else { GO_ON }
+#[inline(always)]
+fn try_port(work: &mut Work, attempt: u32) -> u32 {
+    let Some(load) = LOADS.entry(work.backend) else { return STOP };
+    let number = if attempt < ATTEMPTS_IN_ORDER {
+        Shared::new(&mut load.port_cursor).add(1) as u32
+    } else {
+        // SAFETY: the helper takes no argument.
+        unsafe { bpf_get_prandom_u32() }
+    };
+    if propose(work, number) == FAILED {
+        return GO_ON;
     }
+    if take(work) == DONE {
+        work.search.found = DONE;
+        return STOP;
+    }
+    let search = &mut work.search;
+    if let Some(slot) = Pair::at(work.record.cell).and_then(|pair| slot_in(pair.own()))
+        && let Some(word) = table::word_at(slot).map(|shared| Word(shared.load()))
+        && table::expendability(word) > search.score
+    {
+        search.score = table::expendability(word);
+        (search.candidate, search.best, search.start) = (slot.0, word.0, number);
+    }
+    let patience_over = attempt >= ATTEMPTS_BEFORE_RECYCLING_CLOSED && search.score >= table::CLOSED;
+    if patience_over || search.flooded != 0 && search.score != 0 { STOP } else { GO_ON }
 }
 
 subprogram! {
@@ -235,15 +234,14 @@ fn port_for(role: &Role, number: u32) -> Option<u16> {
     (role.flags & Role::NAT_SOURCE != 0).then_some((port as u16).to_be())
 }
 
-subprogram! {
-    /// Works out `work.record.cell`, and leaves the tuple of the flow's replies in `work.out`.
-    fn place as ports_place(work: &mut Work) -> u32 {
-        let Some(backend) = BACKENDS.entry(work.backend) else { return FAILED };
-        let Some(source) = ADDRESSES.entry(work.record.nat_source.into()) else { return FAILED };
-        work.out = outbound(&work.record, backend, source).reversed();
-        work.record.cell = cell_of(&work.out, work.out.is_v4());
-        DONE
-    }
+/// Works out `work.record.cell`, and leaves the tuple of the flow's replies in `work.out`.
+#[inline(always)]
+fn place(work: &mut Work) -> u32 {
+    let Some(backend) = BACKENDS.entry(work.backend) else { return FAILED };
+    let Some(source) = ADDRESSES.entry(work.record.nat_source.into()) else { return FAILED };
+    work.out = outbound(&work.record, backend, source).reversed();
+    work.record.cell = cell_of(&work.out, work.out.is_v4());
+    DONE
 }
 
 #[inline(always)]

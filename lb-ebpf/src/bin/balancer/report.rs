@@ -3,7 +3,7 @@
 use aya_log_ebpf::debug;
 use lb_common::address::Addr;
 use lb_common::backend::flag;
-use lb_common::control::{Event, event};
+use lb_common::control::{Event, cause, event};
 use lb_common::counters::{Counter, Reason};
 use lb_common::flow::{Slot, State, Word};
 use lb_ebpf::machine::{Entries, item};
@@ -114,7 +114,8 @@ subprogram! {
         let Some(backend) = BACKENDS.entry(word.backend()) else { return FAILED };
         let synced = settings().sync != 0 && (was.is_shared() || after.is_shared());
         let logged = backend.flags & flag::LOG_CONNECTIONS != 0 && was.is_open() && !after.is_open();
-        if !synced && !logged {
+        // The daemon tells the client of a flow that was cut.
+        if !synced && !logged && cause != cause::CUT.into() {
             return DONE;
         }
         let Some(record) = RECORDS.entry(Slot(slot).record()) else { return FAILED };

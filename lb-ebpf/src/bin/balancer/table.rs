@@ -34,18 +34,17 @@ subprogram! {
     }
 }
 
-subprogram! {
-    fn find_in as table_find_in(work: &mut Work, distance: u32) -> u32 {
-        let index = bucket_from(work.hash as u32, distance);
-        let Some(bucket) = INDEX.entry(index) else { return STOP };
-        for way in 0..WAYS {
-            let word = Word(Shared::new(&mut bucket.words[way as usize]).load());
-            if word.has_tag_of(work.hash) && confirm(work, Slot::new(index, way).0, word.0) == DONE {
-                return STOP;
-            }
+#[inline(always)]
+fn find_in(work: &mut Work, distance: u32) -> u32 {
+    let index = bucket_from(work.hash as u32, distance);
+    let Some(bucket) = INDEX.entry(index) else { return STOP };
+    for way in 0..WAYS {
+        let word = Word(Shared::new(&mut bucket.words[way as usize]).load());
+        if word.has_tag_of(work.hash) && confirm(work, Slot::new(index, way).0, word.0) == DONE {
+            return STOP;
         }
-        if bucket.overflow == 0 { STOP } else { GO_ON }
     }
+    if bucket.overflow == 0 { STOP } else { GO_ON }
 }
 
 subprogram! {
@@ -112,18 +111,17 @@ fn take(slot: Slot) -> bool {
     word_at(slot).is_some_and(|word| word.replace(Word::EMPTY.0, Word::BUSY.0))
 }
 
-subprogram! {
-    fn claim_in as table_claim_in(work: &mut Work, distance: u32) -> u32 {
-        let index = bucket_from(work.hash as u32, distance);
-        for turn in 0..WAYS {
-            let way = (preferred_way(work.hash) + turn) % WAYS;
-            if consider(work, Slot::new(index, way).0) == DONE {
-                return STOP;
-            }
+#[inline(always)]
+fn claim_in(work: &mut Work, distance: u32) -> u32 {
+    let index = bucket_from(work.hash as u32, distance);
+    for turn in 0..WAYS {
+        let way = (preferred_way(work.hash) + turn) % WAYS;
+        if consider(work, Slot::new(index, way).0) == DONE {
+            return STOP;
         }
-        // A flood that overflowed would make every search longer.
-        if work.search.flooded != 0 && work.search.score != 0 { STOP } else { GO_ON }
     }
+    // A flood that overflowed would make every search longer.
+    if work.search.flooded != 0 && work.search.score != 0 { STOP } else { GO_ON }
 }
 
 subprogram! {

@@ -1,0 +1,218 @@
+//! Owns the daemon's state. Whatever happens marks it stale, and one pass then makes the kernel
+//! right: configuration, health, ways and roles give a plan, and the plan is applied.
+
+mod backends;
+mod reconcile;
+mod requests;
+mod snapshot;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tokio::sync::{mpsc, watch};
+
+use crate::control::{Handle, Request};
+use crate::daemon::Options;
+use crate::datapath::{self, Datapath, Notice};
+use crate::health::{Change, Monitor};
+use crate::known_names::KnownNames;
+use crate::model::Config;
+use crate::network::Network;
+use crate::overrides::Overrides;
+use crate::path_probe::Prober;
+use crate::presence::{Leave, Presence, Wish};
+use crate::resolver::{Resolution, Resolver};
+use crate::roster::Roster;
+use crate::{admin, dns, sync};
+
+/// The longest that a starting daemon waits for its first checks before it takes a role.
+const FIRST_CHECKS: Duration = Duration::from_secs(6);
+
+pub struct Controller {
+    config: Arc<Config>,
+    config_file: PathBuf,
+    started: Instant,
+
+    network: Network,
+    datapath: Datapath,
+    presence: Presence,
+    sync: sync::Service,
+    admin: admin::Server,
+    dns: dns::Server,
+    overrides: Overrides,
+    monitor: Monitor,
+    resolver: Resolver,
+    names: KnownNames,
+    prober: Prober,
+    inbox: Inbox,
+
+    roster: Roster,
+    /// What the monitor was last told of each member.
+    watched: HashMap<u64, backends::Watch>,
+    /// The roster must be listed anew.
+    relist: bool,
+    /// When the next pass is due even if nothing happens.
+    next_pass: Instant,
+    waiting: bool,
+    problems: Vec<String>,
+}
+
+struct Inbox {
+    requests: mpsc::Receiver<Request>,
+    checks: mpsc::UnboundedReceiver<Change>,
+    names: mpsc::UnboundedReceiver<Resolution>,
+    notices: mpsc::Receiver<Notice>,
+    synced: watch::Receiver<bool>,
+}
+
+/// What woke the controller.
+pub enum Wake {
+    Request(Request),
+    Check(Change),
+    Name(Resolution),
+    Notice(Notice),
+    Stale,
+    Timer,
+}
+
+impl Controller {
+    /// Adopts or makes the datapath and attaches it. On failure, what an earlier daemon left is
+    /// still forwarding, and nothing else is left.
+    pub async fn start(options: &Options, config: Config) -> Result<Self> {
+        let config = Arc::new(config);
+        let (handle, requests) = Handle::channel();
+        let mut network = Network::start().await?;
+        let mut datapath = Datapath::open(&options.pin_dir, config.max_flows, &network.host)?;
+        let parts = (|| {
+            datapath.check_interfaces(&config, &network.host)?;
+            let admin = admin::Server::start(&options.socket, handle)?;
+            let overrides = Overrides::open(&options.state_dir)?;
+            let presence = Presence::start(&options.state_dir)?;
+            let sync = sync::Service::start(datapath.table.clone(), presence.held());
+            let notices = datapath.start_keeper(sync.feed())?;
+            anyhow::Ok((admin, overrides, presence, sync, notices, Prober::open(datapath::random())?, dns::Server::start()?))
+        })();
+        let (admin, overrides, presence, sync, notices, prober, dns) = match parts {
+            Ok(parts) => parts,
+            Err(error) => {
+                if !datapath.was_adopted() {
+                    let _ = datapath.remove(&mut network).await;
+                }
+                return Err(error);
+            }
+        };
+        // A role that a restart left in place must be resumed before its peers give up on it.
+        presence.update(Wish { config: config.clone(), withheld: Default::default(), unfit: None, waiting: true });
+        let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
+        let mut controller = Self {
+            config,
+            config_file: std::path::absolute(&options.config).unwrap_or_else(|_| options.config.clone()),
+            started: Instant::now(),
+            inbox: Inbox { requests, checks, names, notices, synced: sync.ready() },
+            network,
+            datapath,
+            presence,
+            sync,
+            admin,
+            dns,
+            overrides,
+            monitor,
+            resolver,
+            names: KnownNames::open(&options.state_dir),
+            prober,
+            roster: Roster::default(),
+            watched: HashMap::new(),
+            relist: true,
+            next_pass: Instant::now(),
+            waiting: true,
+            problems: Vec::new(),
+        };
+        match controller.take_over().await {
+            Ok(()) => Ok(controller),
+            Err(error) => {
+                let leave = if controller.datapath.was_adopted() { Leave::Restart } else { Leave::Stop };
+                let _ = controller.stop(leave).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn take_over(&mut self) -> Result<()> {
+        self.admin.configure(&self.config).await?;
+        self.dns.configure(&self.config).await?;
+        for (name, addresses) in self.names.load() {
+            self.roster.remember(&name, addresses);
+        }
+        if self.datapath.was_adopted() {
+            tracing::info!("adopting the flows and health that the last daemon left");
+            self.adopt();
+        }
+        if let Some(warning) = self.datapath.size_warning(self.config.max_flows) {
+            tracing::warn!("{warning}");
+        }
+        if let Some(failure) = self.program_kernel().await.into_iter().next() {
+            return Err(failure);
+        }
+        self.configure_sync().context("cannot start sync")
+    }
+
+    fn configure_sync(&self) -> Result<()> {
+        if let Some(shortest) = self.config.services.iter().map(|service| service.idle_timeout).min() {
+            self.sync.set_idle_timeout(shortest);
+        }
+        self.sync.configure(self.config.sync.clone())
+    }
+
+    /// Waits for something to do. It loses nothing when it is cancelled.
+    pub async fn wait(&mut self) -> Wake {
+        let deadline = self.prober.deadline(Instant::now()).map_or(self.next_pass, |probe| probe.min(self.next_pass));
+        let inbox = &mut self.inbox;
+        tokio::select! {
+            Some(request) = inbox.requests.recv() => Wake::Request(request),
+            Some(change) = inbox.checks.recv() => Wake::Check(change),
+            Some(resolution) = inbox.names.recv() => Wake::Name(resolution),
+            Some(notice) = inbox.notices.recv() => Wake::Notice(notice),
+            Ok(()) = inbox.synced.changed() => Wake::Stale,
+            () = self.datapath.table.needs_ways.notified() => Wake::Stale,
+            () = self.network.changed() => Wake::Stale,
+            () = tokio::time::sleep_until(deadline.into()) => Wake::Timer,
+        }
+    }
+
+    pub async fn handle(&mut self, wake: Wake) {
+        let mut stale = match wake {
+            Wake::Request(request) => return self.answer(request).await,
+            Wake::Check(change) => self.check_changed(&change),
+            Wake::Name(resolution) => self.name_resolved(resolution),
+            Wake::Notice(notice) => self.noticed(notice),
+            Wake::Stale => true,
+            Wake::Timer => self.send_probes(),
+        };
+        // One pass serves a whole burst.
+        while let Ok(change) = self.inbox.checks.try_recv() {
+            stale |= self.check_changed(&change);
+        }
+        while let Ok(resolution) = self.inbox.names.try_recv() {
+            stale |= self.name_resolved(resolution);
+        }
+        while let Ok(notice) = self.inbox.notices.try_recv() {
+            stale |= self.noticed(notice);
+        }
+        if stale || Instant::now() >= self.next_pass {
+            self.reconcile().await;
+        }
+    }
+
+    pub async fn stop(mut self, leave: Leave) -> Result<()> {
+        self.presence.stop(leave).await;
+        self.datapath.stop_keeper();
+        self.sync.stop().await;
+        match leave {
+            Leave::Stop => self.datapath.remove(&mut self.network).await,
+            Leave::Restart => Ok(()),
+        }
+    }
+}

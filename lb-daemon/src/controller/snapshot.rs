@@ -1,0 +1,93 @@
+//! Gathers the status.
+
+use std::io;
+
+use super::Controller;
+use super::backends::is_vacant;
+use crate::datapath::inspect::Usage;
+use crate::logging;
+use crate::model::{BackendState, Service};
+use crate::roster::{Member, WEIGHT_SCALE};
+use crate::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
+
+impl Controller {
+    pub(super) fn snapshot(&self) -> io::Result<Status> {
+        let (readings, counts) = (self.datapath.table.readings()?, self.datapath.service_counts());
+        let presence = self.presence.report();
+        let service = |(index, service): (usize, &Service)| {
+            let members = self.roster.pool(index);
+            let usage = |member: &Member| member.key.and_then(|key| readings.backends.get(&key).copied()).unwrap_or_default();
+            let counts = counts.get(&service.name).copied().unwrap_or_default();
+            ServiceStatus {
+                name: service.name.clone(),
+                vips: service.vips.clone(),
+                port: service.ports.to_string(),
+                protocol: service.protocol,
+                forward: service.forward,
+                balance: service.balance,
+                check: service.check.kind,
+                up: members.iter().filter(|member| member.state == BackendState::Up).count() as u32,
+                min_backends: service.vips.iter().map(|&vip| service.min_backends_on(self.config.placement(vip))).max().unwrap_or(0),
+                monitor_port: service.monitor_port,
+                refused: counts.refused,
+                denied: counts.denied,
+                backends: members.iter().map(|member| self.backend_status(service, member, usage(member))).collect(),
+            }
+        };
+        let services = self.config.services.iter().enumerate().map(service).collect();
+        Ok(Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            config_file: self.config_file.display().to_string(),
+            problems: [self.problems.clone(), presence.problems].concat(),
+            interfaces: self.config.interfaces.iter().map(|name| self.interface_status(name)).collect(),
+            vips: presence.vips,
+            services,
+            flow_table: readings.flow_table,
+            drops: readings.drops,
+            counters: readings.counters,
+            vrrp: presence.vrrp,
+            bgp: presence.bgp,
+            sync: self.sync.report(),
+            events: logging::recent_events(),
+        })
+    }
+
+    fn interface_status(&self, name: &str) -> InterfaceStatus {
+        let link = self.network.host.link(name);
+        InterfaceStatus {
+            name: name.into(),
+            xdp: link.and_then(|link| self.datapath.xdp_mode(link.index)).unwrap_or("detached").into(),
+            up: link.is_some_and(|link| link.up),
+            mtu: link.map_or(0, |link| link.mtu),
+        }
+    }
+
+    fn backend_status(&self, service: &Service, member: &Member, Usage { load, traffic, weight }: Usage) -> BackendStatus {
+        let (said, checks) = self.monitor.report(member.id).map(|report| (report.reason, report.checks)).unwrap_or_default();
+        let single_port = (service.ports.first == service.ports.last).then_some(service.ports.first);
+        BackendStatus {
+            name: member.name.clone(),
+            address: member.key.map(|key| key.address),
+            port: member.key.and_then(|key| key.port).or(single_port),
+            state: member.state,
+            reason: member.reason.clone().unwrap_or(said),
+            state_seconds: member.since.elapsed().as_secs(),
+            flows: load.open().into(),
+            weight: member.weight,
+            effective_weight: weight.div_ceil(WEIGHT_SCALE),
+            backup: member.backup,
+            maxconn: member.maxconn,
+            vacant: is_vacant(member),
+            overrides: member.adjustment.labels.clone(),
+            connections: load.connections,
+            redispatches: load.redispatches,
+            packets_in: traffic.packets_in,
+            bytes_in: traffic.bytes_in,
+            packets_out: traffic.packets_out,
+            bytes_out: traffic.bytes_out,
+            checks,
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The system calls that aya and nix do not offer. This is the daemon's only `unsafe`.
+#![expect(unsafe_code, reason = "raw system calls")]
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
+
+use bytemuck::Pod;
+
+const MAP_LOOKUP: i32 = 1;
+const MAP_UPDATE: i32 = 2;
+const MAP_DELETE: i32 = 3;
+const MAP_NEXT_KEY: i32 = 4;
+const PIN: i32 = 6;
+const OPEN_PIN: i32 = 7;
+const TEST_RUN: i32 = 10;
+const INFO: i32 = 15;
+const MAP_LOOKUP_BATCH: i32 = 24;
+const LINK_CREATE: i32 = 28;
+const LINK_UPDATE: i32 = 29;
+const LINK_DETACH: i32 = 34;
+
+const ATTACH_XDP: u32 = 37;
+const PER_CPU_ARRAY: u32 = 6;
+
+/// `union bpf_attr` as 64-bit words; the kernel reads missing ones as zero.
+///
+/// # Safety
+/// Every address in `words` must be valid for what `command` does with it.
+unsafe fn bpf(command: i32, words: &mut [u64]) -> io::Result<i32> {
+    // SAFETY: the kernel stays inside `words`, and the caller vouches for the addresses in it.
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command, words.as_mut_ptr(), size_of_val(words)) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
+}
+
+/// # Safety
+/// As for [`bpf`], and `command` must return a new descriptor.
+unsafe fn open(command: i32, words: &mut [u64]) -> io::Result<OwnedFd> {
+    // SAFETY: the caller vouches for both.
+    unsafe { Ok(OwnedFd::from_raw_fd(bpf(command, words)?)) }
+}
+
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+fn number(fd: BorrowedFd<'_>) -> u32 {
+    fd.as_raw_fd() as u32
+}
+
+fn address<T: ?Sized>(data: &T) -> u64 {
+    std::ptr::from_ref(data).cast::<u8>().expose_provenance() as u64
+}
+
+fn address_mut<T: ?Sized>(data: &mut T) -> u64 {
+    std::ptr::from_mut(data).cast::<u8>().expose_provenance() as u64
+}
+
+/// The first six words of an object's description, none of which is an address.
+fn info(object: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
+    let mut info = [0_u32; 6];
+    // SAFETY: the length is that of `info`, and the lengths in it are 0.
+    unsafe { bpf(INFO, &mut [pair(number(object), size_of_val(&info) as u32), address_mut(&mut info)]) }?;
+    Ok(info)
+}
+
+/// The id of a program, map or link.
+pub fn id(object: BorrowedFd<'_>) -> io::Result<u32> {
+    Ok(info(object)?[1])
+}
+
+pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the path ends with a NUL.
+    unsafe { bpf(PIN, &mut [address(path.as_c_str()), number(object).into()]) }.map(drop)
+}
+
+pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
+    let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the path ends with a NUL, and the command returns a descriptor.
+    unsafe { open(OPEN_PIN, &mut [address(path.as_c_str()), 0]) }
+}
+
+/// Unlike aya's `attach`, this never falls back to a kind of attachment that cannot be pinned.
+pub fn attach_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there is no address, and the command returns a descriptor.
+    unsafe { open(LINK_CREATE, &mut [pair(number(program), ifindex), pair(ATTACH_XDP, flags)]) }
+}
+
+pub struct XdpLinkInfo {
+    pub program: u32,
+    /// 0 once the link is detached.
+    pub ifindex: u32,
+}
+
+pub fn xdp_link_info(link: BorrowedFd<'_>) -> io::Result<XdpLinkInfo> {
+    info(link).map(|info| XdpLinkInfo { program: info[2], ifindex: info[4] })
+}
+
+pub fn replace_program(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: there is no address.
+    unsafe { bpf(LINK_UPDATE, &mut [pair(number(link), number(program)), 0]) }.map(drop)
+}
+
+pub fn detach(link: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: there is no address.
+    unsafe { bpf(LINK_DETACH, &mut [number(link).into()]) }.map(drop)
+}
+
+/// Runs a program once on `frame`, which it may change, and returns its result.
+pub fn run_program(program: BorrowedFd<'_>, frame: &mut [u8]) -> io::Result<u32> {
+    let (length, data) = (frame.len() as u32, address_mut(frame));
+    let mut words = [number(program).into(), pair(length, length), data, data, 0, 0, 0, 0, 0, 0];
+    // SAFETY: both lengths are that of `frame`, which the kernel copies before it runs the program.
+    unsafe { bpf(TEST_RUN, &mut words) }?;
+    Ok((words[0] >> 32) as u32)
+}
+
+/// A map whose key and value sizes have been checked against `K` and `V`.
+pub struct Map<K, V> {
+    fd: OwnedFd,
+    entries: u32,
+    /// How many values each key has: one, or one for each CPU.
+    copies: usize,
+    types: PhantomData<fn(K, V)>,
+}
+
+impl<K: Pod, V: Pod> Map<K, V> {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        use std::os::fd::AsFd;
+        let [kind, _, key, value, entries, _] = info(fd.as_fd())?;
+        let copies = if kind == PER_CPU_ARRAY { aya::util::nr_cpus().map_err(|(_, error)| error)? } else { 1 };
+        // Hash, array, per-CPU array, LRU hash and trie: no other kind is known to copy just `V`.
+        let known = matches!(kind, 1 | 2 | 9 | 11) || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
+        if !known || key as usize != size_of::<K>() || value as usize != size_of::<V>() {
+            let message = format!(
+                "it has keys of {key} bytes and values of {value}, not {} and {}",
+                size_of::<K>(),
+                size_of::<V>()
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        Ok(Self { fd, entries, copies, types: PhantomData })
+    }
+
+    pub fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    pub fn copies(&self) -> usize {
+        self.copies
+    }
+
+    fn number(&self) -> u64 {
+        self.fd.as_raw_fd() as u64
+    }
+
+    /// The value, or that of the first CPU.
+    pub fn get(&self, key: &K) -> io::Result<V> {
+        let mut values = vec![V::zeroed(); self.copies];
+        // SAFETY: `new` checked the sizes of the key and of each copy of the value.
+        unsafe { bpf(MAP_LOOKUP, &mut [self.number(), address(key), address_mut(&mut *values), 0]) }?;
+        Ok(values[0])
+    }
+
+    /// Sets the value, on every CPU.
+    pub fn set(&self, key: &K, value: &V) -> io::Result<()> {
+        let repeated = if self.copies > 1 { vec![*value; self.copies] } else { Vec::new() };
+        let value = if self.copies > 1 { address(&*repeated) } else { address(value) };
+        // SAFETY: as for `get`.
+        unsafe { bpf(MAP_UPDATE, &mut [self.number(), address(key), value, 0]) }.map(drop)
+    }
+
+    pub fn delete(&self, key: &K) -> io::Result<()> {
+        // SAFETY: as for `get`.
+        unsafe { bpf(MAP_DELETE, &mut [self.number(), address(key)]) }.map(drop)
+    }
+
+    /// At most as many keys as the map can hold, even while it changes.
+    pub fn keys(&self) -> impl Iterator<Item = K> {
+        let after = move |previous: Option<&K>| {
+            let mut key = K::zeroed();
+            let mut words = [self.number(), previous.map_or(0, address), address_mut(&mut key)];
+            // SAFETY: as for `get`; a null key asks for the first.
+            unsafe { bpf(MAP_NEXT_KEY, &mut words) }.ok().map(|_| key)
+        };
+        std::iter::successors(after(None), move |key| after(Some(key))).take(self.entries as usize)
+    }
+}
+
+impl<V: Pod> Map<u32, V> {
+    /// `count` entries of an array from `first`, each with all its copies.
+    pub fn range(&self, first: u32, count: u32) -> io::Result<Vec<V>> {
+        let count = count.min(self.entries.saturating_sub(first));
+        let mut keys = vec![0_u32; count as usize];
+        let mut values = bytemuck::zeroed_vec(count as usize * self.copies);
+        let (before, mut last) = (first.wrapping_sub(1), 0_u32);
+        let mut words = [
+            if first == 0 { 0 } else { address(&before) },
+            address_mut(&mut last),
+            address_mut(&mut *keys),
+            address_mut(&mut *values),
+            pair(count, self.number() as u32),
+            0,
+            0,
+        ];
+        // SAFETY: there is room for `count` keys and values, whose sizes `new` checked.
+        match unsafe { bpf(MAP_LOOKUP_BATCH, &mut words) } {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(values),
+        }
+    }
+}
+
+/// Sends a whole Ethernet frame from a packet socket, by the link with this index.
+pub fn send_frame(socket: &OwnedFd, link: u32, frame: &[u8]) -> io::Result<()> {
+    let to = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: 0,
+        sll_ifindex: link as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let (data, size) = (frame.as_ptr().cast(), size_of_val(&to) as u32);
+    // SAFETY: each length is that of what it goes with.
+    let sent = unsafe { libc::sendto(socket.as_raw_fd(), data, frame.len(), 0, (&raw const to).cast(), size) };
+    if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

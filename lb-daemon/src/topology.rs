@@ -1,0 +1,94 @@
+//! What is known of the host's network: its links, its addresses, and the way to each backend.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+pub type Mac = [u8; 6];
+
+pub fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XdpMode {
+    Native,
+    Generic,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub name: String,
+    pub index: u32,
+    /// `None` for a link that is not Ethernet.
+    pub mac: Option<Mac>,
+    pub mtu: u32,
+    pub up: bool,
+    pub loopback: bool,
+    /// For a VLAN device, its parent's index and its id.
+    pub vlan: Option<(u32, u16)>,
+    /// How any XDP program is attached, and its id.
+    pub xdp: Option<(XdpMode, u32)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Host {
+    pub links: BTreeMap<u32, Link>,
+    /// The host's own, with the index of their link. Those that Fairlead added are left out.
+    pub addresses: Vec<(u32, IpNet)>,
+    /// The ports that the kernel gives to outgoing connections.
+    pub ephemeral: (u16, u16),
+}
+
+impl Host {
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.name == name)
+    }
+
+    pub fn loopback(&self) -> Option<&Link> {
+        self.links.values().find(|link| link.loopback)
+    }
+
+    pub fn own_addresses(&self) -> BTreeSet<IpAddr> {
+        self.addresses.iter().map(|(_, net)| net.addr()).collect()
+    }
+
+    /// Those of a link that other hosts can route to.
+    pub fn addresses_on(&self, index: u32) -> impl Iterator<Item = IpAddr> {
+        let routable = |address: &IpAddr| match address {
+            IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
+            IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local(),
+        };
+        self.addresses.iter().filter(move |(link, _)| *link == index).map(|(_, net)| net.addr()).filter(routable)
+    }
+}
+
+/// How packets reach one backend.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Way {
+    /// The host's address on this way.
+    pub source: IpAddr,
+    /// `None` when the backend is this host.
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Exit {
+    /// The listed interface, and a tag for it or 0.
+    pub ifindex: u32,
+    pub vlan: u16,
+    /// The link that the route names, which differs from `ifindex` for a VLAN device.
+    pub link: u32,
+    pub own_mac: Mac,
+    pub gateway: Option<IpAddr>,
+    pub next_mac: Option<Mac>,
+    pub mtu: u32,
+}
+
+/// The last way that was known, which open connections go on using, and any present trouble.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Reach {
+    pub way: Option<Way>,
+    pub trouble: Option<String>,
+}
