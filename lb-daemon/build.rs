@@ -12,7 +12,9 @@ fn main() -> std::io::Result<()> {
     }
     let stored = std::fs::read_to_string(workspace.join(sources::STORED)).unwrap_or_default();
     if stored.trim() != sources::digest(workspace)? {
-        println!("cargo::error=the BPF objects are older than their sources: run `cargo xtask build-ebpf`");
+        println!(
+            "cargo::error=the BPF objects are older than their sources: run `cargo xtask build-ebpf`"
+        );
     }
     Ok(())
 }

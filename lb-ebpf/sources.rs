@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 /// Relative to the workspace.
-pub const INPUTS: [&str; 4] = ["lb-common/src", "lb-ebpf/src", "lb-ebpf/Cargo.toml", "lb-ebpf/Cargo.lock"];
+pub const INPUTS: [&str; 4] =
+    ["lb-common/src", "lb-ebpf/src", "lb-ebpf/Cargo.toml", "lb-ebpf/Cargo.lock"];
 pub const STORED: &str = "lb-ebpf/object/sources.digest";
 
 pub fn digest(workspace: &Path) -> io::Result<String> {
@@ -28,7 +29,10 @@ fn collect(path: PathBuf, files: &mut Vec<PathBuf>) -> io::Result<()> {
     if path.is_dir() {
         return fs::read_dir(path)?.try_for_each(|entry| collect(entry?.path(), files));
     }
-    if path.extension().is_some_and(|extension| extension == "rs" || extension == "toml" || extension == "lock") {
+    if path
+        .extension()
+        .is_some_and(|extension| extension == "rs" || extension == "toml" || extension == "lock")
+    {
         files.push(path);
     }
     Ok(())

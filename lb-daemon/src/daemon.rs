@@ -21,7 +21,10 @@ pub struct Options {
 }
 
 pub fn run(options: Options) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(2)
+        .build()?;
     let result = runtime.block_on(serve(&options));
     runtime.shutdown_background();
     result
@@ -44,7 +47,8 @@ async fn serve(options: &Options) -> Result<()> {
     notify(&[NotifyState::Ready]);
 
     let watchdog = sd_notify::watchdog_enabled();
-    let mut heartbeat = tokio::time::interval(watchdog.map_or(Duration::from_secs(3600), |limit| limit / 3));
+    let mut heartbeat =
+        tokio::time::interval(watchdog.map_or(Duration::from_secs(3600), |limit| limit / 3));
     let leave = loop {
         tokio::select! {
             _ = terminate.recv() => break Leave::Stop,
@@ -65,7 +69,9 @@ async fn serve(options: &Options) -> Result<()> {
     notify(&[NotifyState::Stopping]);
     match leave {
         Leave::Stop => tracing::info!("stopping"),
-        Leave::Restart => tracing::info!("exiting, and leaving forwarding in place for the next daemon"),
+        Leave::Restart => {
+            tracing::info!("exiting, and leaving forwarding in place for the next daemon")
+        }
     }
     controller.stop(leave).await
 }
@@ -83,7 +89,9 @@ fn claim_namespace() -> Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     match socket.bind(&SocketAddr::from((Ipv4Addr::UNSPECIFIED, PORT)).into()) {
         Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
-            bail!("another daemon is already running in this network namespace (it holds TCP port {PORT} as a lock)")
+            bail!(
+                "another daemon is already running in this network namespace (it holds TCP port {PORT} as a lock)"
+            )
         }
         // Without the privilege, the locks on the pins and the XDP hook remain.
         _ => Ok(socket),

@@ -26,8 +26,15 @@ pub struct KnownNames {
 impl KnownNames {
     pub fn open(state_dir: &Path) -> Self {
         let path = state_dir.join("names.json");
-        let stored = fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
-        Self { path, stored: stored.filter(|stored| stored.version == VERSION).map(|stored| stored.names).unwrap_or_default() }
+        let stored =
+            fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
+        Self {
+            path,
+            stored: stored
+                .filter(|stored| stored.version == VERSION)
+                .map(|stored| stored.names)
+                .unwrap_or_default(),
+        }
     }
 
     pub fn load(&self) -> Answers {

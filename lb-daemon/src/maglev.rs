@@ -69,8 +69,10 @@ mod tests {
 
     /// The owner of each slot, by its number.
     fn owners(backends: &[(u32, u32)]) -> Vec<u32> {
-        let preferences: Vec<_> =
-            backends.iter().map(|&(number, weight)| Preference::new(address(number), None, weight, SIZE)).collect();
+        let preferences: Vec<_> = backends
+            .iter()
+            .map(|&(number, weight)| Preference::new(address(number), None, weight, SIZE))
+            .collect();
         let mut table = vec![0; SIZE];
         fill(&mut table, &preferences);
         table.into_iter().map(|position| backends[usize::from(position)].0).collect()
@@ -88,7 +90,8 @@ mod tests {
 
     #[test]
     fn the_papers_example_is_reproduced() {
-        let [first, second, third] = [(3, 4), (0, 2), (3, 1)].map(|(offset, skip)| Preference { offset, skip, weight: 1 });
+        let [first, second, third] =
+            [(3, 4), (0, 2), (3, 1)].map(|(offset, skip)| Preference { offset, skip, weight: 1 });
         let mut table = [0; 7];
         fill(&mut table, &[first, second, third]);
         assert_eq!(table.map(|position| position + 1), [2, 1, 2, 1, 3, 3, 1]);
@@ -100,7 +103,10 @@ mod tests {
     fn equal_backends_differ_by_at_most_one_slot() {
         for count in [1, 3, 10, 1000] {
             for share in shares(&owners(&equal(0..count as u32)), count) {
-                assert!(share == SIZE / count || share == SIZE.div_ceil(count), "{share} of {count}");
+                assert!(
+                    share == SIZE / count || share == SIZE.div_ceil(count),
+                    "{share} of {count}"
+                );
             }
         }
     }
@@ -123,9 +129,15 @@ mod tests {
             let moved = |first: u32| {
                 let gone = first..first + removed;
                 let after = owners(&equal((0..1000).filter(|number| !gone.contains(number))));
-                before.iter().zip(after).filter(|(old, new)| !gone.contains(old) && *old != new).count()
+                before
+                    .iter()
+                    .zip(after)
+                    .filter(|(old, new)| !gone.contains(old) && *old != new)
+                    .count()
             };
-            let mean = (0..8).map(|trial| moved(trial * 111)).sum::<usize>() as f64 / 8.0 / SIZE as f64 * 100.0;
+            let mean =
+                (0..8).map(|trial| moved(trial * 111)).sum::<usize>() as f64 / 8.0 / SIZE as f64
+                    * 100.0;
             assert!((mean / percent - 1.0).abs() < 0.2, "removing {removed} moved {mean}%");
         }
     }

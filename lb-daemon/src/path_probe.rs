@@ -58,7 +58,12 @@ pub struct Prober {
 
 impl Prober {
     pub fn open(seed: u32) -> Result<Self> {
-        let socket = socket(AddressFamily::Packet, SockType::Raw, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None);
+        let socket = socket(
+            AddressFamily::Packet,
+            SockType::Raw,
+            SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
+            None,
+        );
         let socket = socket.context("cannot open a packet socket, which needs CAP_NET_RAW")?;
         Ok(Self { socket, paths: HashMap::new(), awaited: HashMap::new(), counter: seed })
     }
@@ -73,11 +78,17 @@ impl Prober {
             };
             self.paths.insert(id, path);
         }
-        self.awaited.retain(|sequence, id| self.paths.get(id).is_some_and(|path| path.sequence == Some(*sequence)));
+        self.awaited.retain(|sequence, id| {
+            self.paths.get(id).is_some_and(|path| path.sequence == Some(*sequence))
+        });
     }
 
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.paths.values().map(|path| path.due).min().map(|due| if due <= now { now } else { due.max(now + ROUND) })
+        self.paths
+            .values()
+            .map(|path| path.due)
+            .min()
+            .map(|due| if due <= now { now } else { due.max(now + ROUND) })
     }
 
     /// Sends the probes that are due, and returns the paths that have just been found dead.
@@ -87,7 +98,9 @@ impl Prober {
             if let Some(sequence) = path.sequence {
                 self.awaited.remove(&sequence);
                 path.misses += 1;
-                if path.misses >= path.target.fall.max(2) && path.verdict.replace(false) != Some(false) {
+                if path.misses >= path.target.fall.max(2)
+                    && path.verdict.replace(false) != Some(false)
+                {
                     dead.push(id);
                 }
             }
@@ -100,7 +113,8 @@ impl Prober {
             path.sequence = Some(sequence);
             self.awaited.insert(sequence, id);
             let interval = path.target.interval;
-            path.due = now + if path.verdict.is_none() { interval.min(FIRST_INTERVAL) } else { interval };
+            path.due =
+                now + if path.verdict.is_none() { interval.min(FIRST_INTERVAL) } else { interval };
         }
         dead
     }
@@ -117,7 +131,10 @@ impl Prober {
             return None;
         }
         // Spread out the probes of backends that came up together.
-        path.due = now + path.target.interval.mul_f64(0.5 + f64::from(sequence.wrapping_mul(0x9e37_79b1)) / f64::from(u32::MAX) / 2.0);
+        path.due = now
+            + path.target.interval.mul_f64(
+                0.5 + f64::from(sequence.wrapping_mul(0x9e37_79b1)) / f64::from(u32::MAX) / 2.0,
+            );
         Some(id)
     }
 }
@@ -131,8 +148,12 @@ fn send(socket: &OwnedFd, target: &Target, sequence: u32, reset: bool) {
 
 fn ip(source: IpAddr, destination: IpAddr, ttl: u8) -> Option<PacketBuilderStep<IpHeaders>> {
     match (source, destination) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => Some(PacketBuilder::ipv4(from.octets(), to.octets(), ttl)),
-        (IpAddr::V6(from), IpAddr::V6(to)) => Some(PacketBuilder::ipv6(from.octets(), to.octets(), ttl)),
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            Some(PacketBuilder::ipv4(from.octets(), to.octets(), ttl))
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            Some(PacketBuilder::ipv6(from.octets(), to.octets(), ttl))
+        }
         _ => None,
     }
 }
@@ -144,8 +165,12 @@ fn frame(target: &Target, sequence: u32, reset: bool) -> Option<Vec<u8>> {
             let segment = header.tcp(PROBE_PORT, target.port, sequence, 1024);
             if reset { segment.rst() } else { segment.syn() }.write(&mut probe, &[]).ok()?;
         }
-        Protocol::Udp if target.vip.is_ipv4() => header.icmpv4_echo_request(PROBE_PORT, sequence as u16).write(&mut probe, &[]).ok()?,
-        Protocol::Udp => header.icmpv6_echo_request(PROBE_PORT, sequence as u16).write(&mut probe, &[]).ok()?,
+        Protocol::Udp if target.vip.is_ipv4() => {
+            header.icmpv4_echo_request(PROBE_PORT, sequence as u16).write(&mut probe, &[]).ok()?
+        }
+        Protocol::Udp => {
+            header.icmpv6_echo_request(PROBE_PORT, sequence as u16).write(&mut probe, &[]).ok()?
+        }
     }
     let outermost = if target.forward == Forward::Dsr { target.vip } else { target.backend };
     let kind = if outermost.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
@@ -153,8 +178,16 @@ fn frame(target: &Target, sequence: u32, reset: bool) -> Option<Vec<u8>> {
     let mut frame = [macs.as_flattened(), &kind.0.to_be_bytes()].concat();
     let outer = ip(target.tunnel_source, target.backend, 64)?;
     match target.forward {
-        Forward::Ipip => outer.write(&mut frame, if target.vip.is_ipv4() { IpNumber::IPV4 } else { IpNumber::IPV6 }, &probe).ok()?,
-        Forward::Gue => outer.udp(0xc000 | sequence as u16, target.gue_port).write(&mut frame, &probe).ok()?,
+        Forward::Ipip => outer
+            .write(
+                &mut frame,
+                if target.vip.is_ipv4() { IpNumber::IPV4 } else { IpNumber::IPV6 },
+                &probe,
+            )
+            .ok()?,
+        Forward::Gue => {
+            outer.udp(0xc000 | sequence as u16, target.gue_port).write(&mut frame, &probe).ok()?
+        }
         Forward::Dsr | Forward::Nat => frame.extend(probe),
     }
     Some(frame)

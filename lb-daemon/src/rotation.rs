@@ -14,7 +14,9 @@ pub fn cycle(weights: &[u32], limit: usize) -> Vec<usize> {
     let mut cycle: Vec<_> = turns
         .iter()
         .enumerate()
-        .flat_map(|(position, &count)| (0..count).map(move |turn| (((2 * turn + 1) << 32) / count, position)))
+        .flat_map(|(position, &count)| {
+            (0..count).map(move |turn| (((2 * turn + 1) << 32) / count, position))
+        })
         .collect();
     cycle.sort_unstable();
     cycle.into_iter().map(|(_, position)| position).collect()

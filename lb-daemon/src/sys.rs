@@ -30,7 +30,8 @@ const PER_CPU_ARRAY: u32 = 6;
 /// Every address in `words` must be valid for what `command` does with it.
 unsafe fn bpf(command: i32, words: &mut [u64]) -> io::Result<i32> {
     // SAFETY: the kernel stays inside `words`, and the caller vouches for the addresses in it.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, words.as_mut_ptr(), size_of_val(words)) };
+    let result =
+        unsafe { libc::syscall(libc::SYS_bpf, command, words.as_mut_ptr(), size_of_val(words)) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
@@ -61,7 +62,9 @@ fn address_mut<T: ?Sized>(data: &mut T) -> u64 {
 fn info(object: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
     let mut info = [0_u32; 6];
     // SAFETY: the length is that of `info`, and the lengths in it are 0.
-    unsafe { bpf(INFO, &mut [pair(number(object), size_of_val(&info) as u32), address_mut(&mut info)]) }?;
+    unsafe {
+        bpf(INFO, &mut [pair(number(object), size_of_val(&info) as u32), address_mut(&mut info)])
+    }?;
     Ok(info)
 }
 
@@ -130,9 +133,14 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         use std::os::fd::AsFd;
         let [kind, _, key, value, entries, _] = info(fd.as_fd())?;
-        let copies = if kind == PER_CPU_ARRAY { aya::util::nr_cpus().map_err(|(_, error)| error)? } else { 1 };
+        let copies = if kind == PER_CPU_ARRAY {
+            aya::util::nr_cpus().map_err(|(_, error)| error)?
+        } else {
+            1
+        };
         // Hash, array, per-CPU array, LRU hash and trie: no other kind is known to copy just `V`.
-        let known = matches!(kind, 1 | 2 | 9 | 11) || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
+        let known =
+            matches!(kind, 1 | 2 | 9 | 11) || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
         if !known || key as usize != size_of::<K>() || value as usize != size_of::<V>() {
             let message = format!(
                 "it has keys of {key} bytes and values of {value}, not {} and {}",
@@ -160,7 +168,9 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn get(&self, key: &K) -> io::Result<V> {
         let mut values = vec![V::zeroed(); self.copies];
         // SAFETY: `new` checked the sizes of the key and of each copy of the value.
-        unsafe { bpf(MAP_LOOKUP, &mut [self.number(), address(key), address_mut(&mut *values), 0]) }?;
+        unsafe {
+            bpf(MAP_LOOKUP, &mut [self.number(), address(key), address_mut(&mut *values), 0])
+        }?;
         Ok(values[0])
     }
 
@@ -226,6 +236,8 @@ pub fn send_frame(socket: &OwnedFd, link: u32, frame: &[u8]) -> io::Result<()> {
     };
     let (data, size) = (frame.as_ptr().cast(), size_of_val(&to) as u32);
     // SAFETY: each length is that of what it goes with.
-    let sent = unsafe { libc::sendto(socket.as_raw_fd(), data, frame.len(), 0, (&raw const to).cast(), size) };
+    let sent = unsafe {
+        libc::sendto(socket.as_raw_fd(), data, frame.len(), 0, (&raw const to).cast(), size)
+    };
     if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -60,7 +60,11 @@ impl Host {
             IpAddr::V4(v4) => !v4.is_loopback() && !v4.is_link_local(),
             IpAddr::V6(v6) => !v6.is_loopback() && !v6.is_unicast_link_local(),
         };
-        self.addresses.iter().filter(move |(link, _)| *link == index).map(|(_, net)| net.addr()).filter(routable)
+        self.addresses
+            .iter()
+            .filter(move |(link, _)| *link == index)
+            .map(|(_, net)| net.addr())
+            .filter(routable)
     }
 }
 

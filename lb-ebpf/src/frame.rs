@@ -162,9 +162,9 @@ pub trait Frame: Copy {
 
 #[inline(always)]
 pub fn checked<const N: usize>(mut start: *mut u8, end: *mut u8) -> Option<Window<N>> {
-    // SAFETY: the template is empty. It stops LLVM from deriving the pointer anew after the test,
+    // SAFETY: the instruction changes nothing. It stops LLVM from deriving the pointer anew after the test,
     // which the verifier would not connect with it.
-    unsafe { asm!("/* {0} */", inout(reg) start, options(readonly, nostack)) };
+    unsafe { asm!("{0} = {0}", inout(reg) start, options(readonly, nostack)) };
     (start.wrapping_add(N) <= end).then_some(Window(start))
 }
 

@@ -7,10 +7,12 @@ use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_loop};
 use aya_ebpf::maps::{Array, PerCpuArray};
 
 /// Hides a value from the optimiser, so that a bounds check on it stays where the verifier needs it.
+///
+/// The JIT drops the move. An empty template would give line information that the kernel refuses.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
-    // SAFETY: the template is empty.
-    unsafe { asm!("/* {0} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: the instruction changes nothing.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
 }
 
@@ -18,9 +20,9 @@ pub fn opaque(mut value: u64) -> u64 {
 #[inline(always)]
 pub fn patched<T>(data: &'static T) -> &'static T {
     let mut pointer = core::ptr::from_ref(data);
-    // SAFETY: the template is empty, so the pointer is still `data`.
+    // SAFETY: the instruction changes nothing, so the pointer is still `data`.
     unsafe {
-        asm!("/* {0} */", inout(reg) pointer, options(pure, readonly, nostack));
+        asm!("{0} = {0}", inout(reg) pointer, options(pure, readonly, nostack));
         &*pointer
     }
 }

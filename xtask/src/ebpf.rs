@@ -25,7 +25,12 @@ pub fn build(check: bool) -> Result<()> {
     for name in OBJECTS {
         let built = build_dir()?.join(TARGET).join("release").join(name);
         let stripped = built.with_extension("o");
-        shell::run(Command::new(Path::new(LLVM).join("llvm-objcopy")).arg("--strip-debug").arg(&built).arg(&stripped))?;
+        shell::run(
+            Command::new(Path::new(LLVM).join("llvm-objcopy"))
+                .arg("--strip-debug")
+                .arg(&built)
+                .arg(&stripped),
+        )?;
         let committed = shell::workspace().join(format!("lb-ebpf/object/{name}.o"));
         if check {
             ensure!(
@@ -40,7 +45,10 @@ pub fn build(check: bool) -> Result<()> {
     if check {
         eprintln!("The committed BPF objects match their sources.");
     } else {
-        fs::write(shell::workspace().join(sources::STORED), sources::digest(shell::workspace())? + "\n")?;
+        fs::write(
+            shell::workspace().join(sources::STORED),
+            sources::digest(shell::workspace())? + "\n",
+        )?;
     }
     Ok(())
 }
@@ -67,13 +75,17 @@ fn functions(path: &Path) -> Result<Vec<Vec<u8>>> {
         let relocated: Vec<_> = section.relocations().map(|(offset, _)| offset as usize).collect();
         for (index, instruction) in code.chunks_exact_mut(8).enumerate() {
             let calls_subprogram = instruction[0] == CALL && instruction[1] != 0;
-            if calls_subprogram || instruction[0] == LOAD_ADDRESS && relocated.contains(&(index * 8)) {
+            if calls_subprogram
+                || instruction[0] == LOAD_ADDRESS && relocated.contains(&(index * 8))
+            {
                 instruction[4..].fill(0);
             }
         }
         for symbol in file.symbols() {
-            if symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(section.index()) {
-                functions.push(code[symbol.address() as usize..][..symbol.size() as usize].to_vec());
+            if symbol.kind() == SymbolKind::Text && symbol.section_index() == Some(section.index())
+            {
+                functions
+                    .push(code[symbol.address() as usize..][..symbol.size() as usize].to_vec());
             }
         }
     }
@@ -101,17 +113,32 @@ impl Toolchain {
         path.push(":");
         path.push(shell::search_path());
         // BTF names source files, and must not name the directories of whoever built it.
-        let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-        let registries = fs::read_dir(home.context("there is no home directory")?.join("registry/src"))?;
-        let mut places: Vec<_> = registries.filter_map(|entry| Some((entry.ok()?.path(), "crates"))).collect();
+        let home = env::var_os("CARGO_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".cargo")));
+        let registries =
+            fs::read_dir(home.context("there is no home directory")?.join("registry/src"))?;
+        let mut places: Vec<_> =
+            registries.filter_map(|entry| Some((entry.ok()?.path(), "crates"))).collect();
         places.extend([(shell::workspace().to_owned(), "."), (self.library.clone(), "rust")]);
-        let mut flags = ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"].map(String::from).to_vec();
-        flags.extend(places.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())));
+        let mut flags =
+            ["-Cdebuginfo=2", "-Clink-arg=--btf", "-Ctarget-cpu=v3"].map(String::from).to_vec();
+        flags.extend(
+            places.iter().map(|(from, to)| format!("--remap-path-prefix={}={to}", from.display())),
+        );
 
         let mut command = Command::new(self.sysroot.join("bin/cargo"));
         command
             .current_dir(shell::workspace().join("lb-ebpf"))
-            .args([task, "--release", "--locked", "--target", TARGET, "-Zbuild-std=core", "--target-dir"])
+            .args([
+                task,
+                "--release",
+                "--locked",
+                "--target",
+                TARGET,
+                "-Zbuild-std=core",
+                "--target-dir",
+            ])
             .arg(build_dir()?)
             .env("PATH", path)
             .env("RUSTC", self.sysroot.join("bin/rustc"))
@@ -128,13 +155,23 @@ fn output(program: &str, arguments: &[&str]) -> Option<String> {
 }
 
 fn compiler() -> Result<PathBuf> {
-    let is_right = output("rustc", &["--version"]).is_some_and(|line| line.split(' ').nth(1) == Some(RUST));
+    let is_right =
+        output("rustc", &["--version"]).is_some_and(|line| line.split(' ').nth(1) == Some(RUST));
     let sysroot = if is_right {
         output("rustc", &["--print", "sysroot"])
     } else {
         eprintln!("Installing Rust {RUST} with rustup, beside your own.");
-        let install = ["toolchain", "install", RUST, "--profile", "minimal", "--component", "rust-src,clippy"];
-        shell::run(Command::new("rustup").args(install)).with_context(|| format!("the BPF objects need Rust {RUST}"))?;
+        let install = [
+            "toolchain",
+            "install",
+            RUST,
+            "--profile",
+            "minimal",
+            "--component",
+            "rust-src,clippy",
+        ];
+        shell::run(Command::new("rustup").args(install))
+            .with_context(|| format!("the BPF objects need Rust {RUST}"))?;
         output("rustup", &["run", RUST, "rustc", "--print", "sysroot"])
     };
     Ok(sysroot.context("rustc does not say where it is installed")?.into())
@@ -143,16 +180,35 @@ fn compiler() -> Result<PathBuf> {
 fn library(sysroot: &Path) -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let fetched = setup::cache_dir()?.join(format!("rust-src-{RUST}"));
-    let find = || [sysroot, &fetched].map(|root| root.join(LIBRARY)).into_iter().find(|dir| dir.join("Cargo.lock").exists());
+    let find = || {
+        [sysroot, &fetched]
+            .map(|root| root.join(LIBRARY))
+            .into_iter()
+            .find(|dir| dir.join("Cargo.lock").exists())
+    };
     if find().is_none() {
         eprintln!("Installing the source of Rust's core library with rustup.");
         let toolchain = sysroot.file_name().unwrap_or_default().to_string_lossy();
         output("rustup", &["component", "add", "rust-src", "--toolchain", &toolchain]);
     }
     if find().is_none() {
-        eprintln!("rustup could not, so installing it from conda-forge into {}.", fetched.display());
-        let create = ["create", "--yes", "--quiet", "--no-deps", "--override-channels", "-c", "conda-forge", "--prefix"];
-        shell::run(Command::new("micromamba").args(create).arg(&fetched).arg(format!("rust-src={RUST}")))?;
+        eprintln!(
+            "rustup could not, so installing it from conda-forge into {}.",
+            fetched.display()
+        );
+        let create = [
+            "create",
+            "--yes",
+            "--quiet",
+            "--no-deps",
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            "--prefix",
+        ];
+        shell::run(
+            Command::new("micromamba").args(create).arg(&fetched).arg(format!("rust-src={RUST}")),
+        )?;
     }
     find().context("the source of Rust's core library is missing: `rustup component add rust-src`")
 }
@@ -166,7 +222,9 @@ fn linker() -> Result<PathBuf> {
             setup::tool("libzstd-dev", "/usr/include/zstd.h"),
         ]])?;
         eprintln!("Installing bpf-linker {LINKER} into {}.", root.display());
-        let install = format!("install bpf-linker --version {LINKER} --locked --no-default-features --features llvm-22 --root");
+        let install = format!(
+            "install bpf-linker --version {LINKER} --locked --no-default-features --features llvm-22 --root"
+        );
         let path = format!("{LLVM}:{}", shell::search_path().display());
         shell::run(shell::cargo(&install).arg(&root).env("PATH", path))?;
     }

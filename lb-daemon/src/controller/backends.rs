@@ -14,7 +14,6 @@ use crate::resolver::Resolution;
 use crate::roster::{Family, Listing, Member, Origin};
 use crate::topology::{Host, Way};
 
-
 #[derive(PartialEq)]
 pub struct Watch {
     address: SocketAddr,
@@ -25,10 +24,17 @@ pub struct Watch {
 impl Controller {
     /// Lists the members anew, after a change of configuration, names or the host's addresses.
     pub(super) fn list_members(&mut self) {
-        let listings: Vec<_> = self.config.services.iter().map(|service| Listing { service, backends: self.overrides.backends(service) }).collect();
+        let listings: Vec<_> = self
+            .config
+            .services
+            .iter()
+            .map(|service| Listing { service, backends: self.overrides.backends(service) })
+            .collect();
         let mut own: BTreeSet<_> = self.network.host.own_addresses();
         own.extend(self.config.vips().into_iter().chain(self.config.nat_sources.iter().copied()));
-        let adjust = |service: &Service, backend: &crate::model::Backend, member: &str| self.overrides.adjustment(&service.name, &backend.name, member);
+        let adjust = |service: &Service, backend: &crate::model::Backend, member: &str| {
+            self.overrides.adjustment(&service.name, &backend.name, member)
+        };
         self.roster.rebuild(&listings, &own, adjust, Instant::now());
         self.resolver.watch(self.roster.names());
     }
@@ -61,13 +67,25 @@ impl Controller {
                     continue;
                 };
                 let watch = Watch {
-                    address: SocketAddr::new(key.address, check.port.or(key.port).unwrap_or(service.ports.first)),
-                    server_name: if let Origin::Host { name, .. } = &member.origin { Some(name.clone()) } else { None },
+                    address: SocketAddr::new(
+                        key.address,
+                        check.port.or(key.port).unwrap_or(service.ports.first),
+                    ),
+                    server_name: if let Origin::Host { name, .. } = &member.origin {
+                        Some(name.clone())
+                    } else {
+                        None
+                    },
                     check: check.clone(),
                 };
                 if before.remove(&member.id).as_ref() != Some(&watch) {
                     let Watch { address, server_name, check } = &watch;
-                    let target = Target { address: *address, server_name: server_name.clone(), check: check.clone(), initial: member.check };
+                    let target = Target {
+                        address: *address,
+                        server_name: server_name.clone(),
+                        check: check.clone(),
+                        initial: member.check,
+                    };
                     self.monitor.watch(member.id, target);
                 }
                 self.watched.insert(member.id, watch);
@@ -78,7 +96,9 @@ impl Controller {
 
     pub(super) fn watch_paths(&mut self, now: Instant) {
         let mut targets = Vec::new();
-        let direct = |(_, service): &(usize, &Service)| service.forward != Forward::Nat && service.check.kind != CheckKind::None;
+        let direct = |(_, service): &(usize, &Service)| {
+            service.forward != Forward::Nat && service.check.kind != CheckKind::None
+        };
         for (index, service) in self.config.services.iter().enumerate().filter(direct) {
             for member in self.roster.pool_mut(index) {
                 if member.check != Some(true) {
@@ -86,19 +106,32 @@ impl Controller {
                     member.paths = [None; 2];
                     continue;
                 }
-                let reach = member.key.and_then(|key| self.network.ways.reaches().get(&key.address));
-                let Some(way) = reach.filter(|reach| reach.trouble.is_none()).and_then(|reach| reach.way) else { continue };
+                let reach =
+                    member.key.and_then(|key| self.network.ways.reaches().get(&key.address));
+                let Some(way) =
+                    reach.filter(|reach| reach.trouble.is_none()).and_then(|reach| reach.way)
+                else {
+                    continue;
+                };
                 if way.exit.is_none_or(|exit| exit.next_mac.is_none()) {
                     continue;
                 }
                 for family in Family::BOTH {
                     let known = &mut member.paths[family as usize];
-                    let Some(&vip) = service.vips.iter().find(|&&vip| Family::of(vip) == family) else {
+                    let Some(&vip) = service.vips.iter().find(|&&vip| Family::of(vip) == family)
+                    else {
                         *known = None;
                         continue;
                     };
                     let backend = member.key.map_or(way.source, |key| key.address);
-                    match path_target(service, self.config.gue_port, &self.network.host, backend, way, vip) {
+                    match path_target(
+                        service,
+                        self.config.gue_port,
+                        &self.network.host,
+                        backend,
+                        way,
+                        vip,
+                    ) {
                         Some(target) => targets.push(((member.id, family), target, *known)),
                         // With no address of the family, this host could not get an answer.
                         None => *known = Some(true),
@@ -117,12 +150,23 @@ impl Controller {
                 let reach = member.key.and_then(|key| reaches.get(&key.address));
                 let Some(before) = member.assess(service, reach, now) else { continue };
                 let vacant = is_vacant(member);
-                if member.state == BackendState::Unknown || vacant && before == BackendState::Unknown {
+                if member.state == BackendState::Unknown
+                    || vacant && before == BackendState::Unknown
+                {
                     continue;
                 }
-                let reason = member.reason.clone().or_else(|| Some(self.monitor.report(member.id)?.reason)).unwrap_or_default();
-                let line = format!("{}/{} is {}: {reason}", service.name, member.name, member.state);
-                if member.state == BackendState::Down { tracing::warn!("{line}") } else { tracing::info!("{line}") }
+                let reason = member
+                    .reason
+                    .clone()
+                    .or_else(|| Some(self.monitor.report(member.id)?.reason))
+                    .unwrap_or_default();
+                let line =
+                    format!("{}/{} is {}: {reason}", service.name, member.name, member.state);
+                if member.state == BackendState::Down {
+                    tracing::warn!("{line}")
+                } else {
+                    tracing::info!("{line}")
+                }
             }
         }
     }
@@ -130,7 +174,9 @@ impl Controller {
     // Each of these returns whether the plan may have changed.
 
     pub(super) fn check_changed(&mut self, change: &Change) -> bool {
-        self.roster.member_mut(change.id).is_some_and(|member| member.check.replace(change.up) != Some(change.up))
+        self.roster
+            .member_mut(change.id)
+            .is_some_and(|member| member.check.replace(change.up) != Some(change.up))
     }
 
     pub(super) fn name_resolved(&mut self, Resolution { name, result }: Resolution) -> bool {
@@ -141,7 +187,10 @@ impl Controller {
 
     pub(super) fn noticed(&mut self, notice: Notice) -> bool {
         match notice {
-            Notice::ProbeAnswered { sequence } => self.prober.answered(sequence, Instant::now()).is_some_and(|id| self.path_is(id, true)),
+            Notice::ProbeAnswered { sequence } => self
+                .prober
+                .answered(sequence, Instant::now())
+                .is_some_and(|id| self.path_is(id, true)),
             Notice::PathMtu { backend, mtu } => {
                 let lowered = self.network.ways.lower_mtu(backend, mtu);
                 if lowered {
@@ -158,7 +207,10 @@ impl Controller {
     }
 
     fn path_is(&mut self, (member, family): PathId, alive: bool) -> bool {
-        self.roster.member_mut(member).map(|member| member.paths[family as usize] = Some(alive)).is_some()
+        self.roster
+            .member_mut(member)
+            .map(|member| member.paths[family as usize] = Some(alive))
+            .is_some()
     }
 }
 
@@ -167,9 +219,19 @@ pub fn is_vacant(member: &Member) -> bool {
     member.origin == Origin::Subnet && !member.has_been_up && member.check != Some(true)
 }
 
-fn path_target(service: &Service, gue_port: u16, host: &Host, backend: IpAddr, way: Way, vip: IpAddr) -> Option<path_probe::Target> {
+fn path_target(
+    service: &Service,
+    gue_port: u16,
+    host: &Host,
+    backend: IpAddr,
+    way: Way,
+    vip: IpAddr,
+) -> Option<path_probe::Target> {
     let exit = way.exit?;
-    let source = [way.source].into_iter().chain(host.addresses_on(exit.link)).find(|source| source.is_ipv4() == vip.is_ipv4())?;
+    let source = [way.source]
+        .into_iter()
+        .chain(host.addresses_on(exit.link))
+        .find(|source| source.is_ipv4() == vip.is_ipv4())?;
     Some(path_probe::Target {
         forward: service.forward,
         backend,

@@ -93,7 +93,15 @@ impl Controller {
             let presence = Presence::start(&options.state_dir)?;
             let sync = sync::Service::start(datapath.table.clone(), presence.held());
             let notices = datapath.start_keeper(sync.feed())?;
-            anyhow::Ok((admin, overrides, presence, sync, notices, Prober::open(datapath::random())?, dns::Server::start()?))
+            anyhow::Ok((
+                admin,
+                overrides,
+                presence,
+                sync,
+                notices,
+                Prober::open(datapath::random())?,
+                dns::Server::start()?,
+            ))
         })();
         let (admin, overrides, presence, sync, notices, prober, dns) = match parts {
             Ok(parts) => parts,
@@ -105,11 +113,17 @@ impl Controller {
             }
         };
         // A role that a restart left in place must be resumed before its peers give up on it.
-        presence.update(Wish { config: config.clone(), withheld: Default::default(), unfit: None, waiting: true });
+        presence.update(Wish {
+            config: config.clone(),
+            withheld: Default::default(),
+            unfit: None,
+            waiting: true,
+        });
         let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
         let mut controller = Self {
             config,
-            config_file: std::path::absolute(&options.config).unwrap_or_else(|_| options.config.clone()),
+            config_file: std::path::absolute(&options.config)
+                .unwrap_or_else(|_| options.config.clone()),
             started: Instant::now(),
             inbox: Inbox { requests, checks, names, notices, synced: sync.ready() },
             network,
@@ -133,7 +147,8 @@ impl Controller {
         match controller.take_over().await {
             Ok(()) => Ok(controller),
             Err(error) => {
-                let leave = if controller.datapath.was_adopted() { Leave::Restart } else { Leave::Stop };
+                let leave =
+                    if controller.datapath.was_adopted() { Leave::Restart } else { Leave::Stop };
                 let _ = controller.stop(leave).await;
                 Err(error)
             }
@@ -160,7 +175,9 @@ impl Controller {
     }
 
     fn configure_sync(&self) -> Result<()> {
-        if let Some(shortest) = self.config.services.iter().map(|service| service.idle_timeout).min() {
+        if let Some(shortest) =
+            self.config.services.iter().map(|service| service.idle_timeout).min()
+        {
             self.sync.set_idle_timeout(shortest);
         }
         self.sync.configure(self.config.sync.clone())
@@ -168,7 +185,10 @@ impl Controller {
 
     /// Waits for something to do. It loses nothing when it is cancelled.
     pub async fn wait(&mut self) -> Wake {
-        let deadline = self.prober.deadline(Instant::now()).map_or(self.next_pass, |probe| probe.min(self.next_pass));
+        let deadline = self
+            .prober
+            .deadline(Instant::now())
+            .map_or(self.next_pass, |probe| probe.min(self.next_pass));
         let inbox = &mut self.inbox;
         tokio::select! {
             Some(request) = inbox.requests.recv() => Wake::Request(request),

@@ -13,7 +13,8 @@ const RETRY: Duration = Duration::from_secs(1);
 
 impl Controller {
     pub(super) async fn reconcile(&mut self) {
-        let problems: Vec<_> = self.program_kernel().await.iter().map(|error| format!("{error:#}")).collect();
+        let problems: Vec<_> =
+            self.program_kernel().await.iter().map(|error| format!("{error:#}")).collect();
         for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
             tracing::error!("{problem}");
         }
@@ -25,17 +26,34 @@ impl Controller {
         let now = Instant::now();
         let undecided = |index| {
             let states = || self.roster.pool(index).iter().map(|member| member.state);
-            states().any(|state| state == BackendState::Unknown) && !states().any(|state| state == BackendState::Up)
+            states().any(|state| state == BackendState::Unknown)
+                && !states().any(|state| state == BackendState::Up)
         };
-        let checking = now < self.started + FIRST_CHECKS && (0..self.config.services.len()).any(undecided);
+        let checking =
+            now < self.started + FIRST_CHECKS && (0..self.config.services.len()).any(undecided);
         self.waiting &= checking || !*self.inbox.synced.borrow();
         let withheld = gate::withheld(&self.config, &self.roster);
-        self.presence.update(Wish { config: self.config.clone(), withheld, unfit: self.unfit(), waiting: self.waiting });
-
-        let ramps = self.config.services.iter().enumerate().filter(|(_, service)| service.slowstart.is_some()).flat_map(|(index, service)| {
-            self.roster.pool(index).iter().filter_map(move |member| member.next_step(service.slowstart, now))
+        self.presence.update(Wish {
+            config: self.config.clone(),
+            withheld,
+            unfit: self.unfit(),
+            waiting: self.waiting,
         });
-        let soon = (self.waiting || self.datapath.has_leftovers || !self.problems.is_empty()).then_some(now + RETRY);
+
+        let ramps = self
+            .config
+            .services
+            .iter()
+            .enumerate()
+            .filter(|(_, service)| service.slowstart.is_some())
+            .flat_map(|(index, service)| {
+                self.roster
+                    .pool(index)
+                    .iter()
+                    .filter_map(move |member| member.next_step(service.slowstart, now))
+            });
+        let soon = (self.waiting || self.datapath.has_leftovers || !self.problems.is_empty())
+            .then_some(now + RETRY);
         self.next_pass = ramps.chain(soon).fold(self.network.deadline(), Instant::min);
     }
 
@@ -58,9 +76,16 @@ impl Controller {
             self.relist |= relisted;
             failures.push(error);
         } else if relisted {
-            let pools = self.config.services.iter().enumerate().map(|(index, service)| (service, self.roster.pool(index)));
+            let pools = self
+                .config
+                .services
+                .iter()
+                .enumerate()
+                .map(|(index, service)| (service, self.roster.pool(index)));
             self.datapath.name_backends(pools.flat_map(|(service, members)| {
-                members.iter().filter_map(|member| Some((member.key?, (service.name.clone(), member.name.clone()))))
+                members.iter().filter_map(|member| {
+                    Some((member.key?, (service.name.clone(), member.name.clone())))
+                })
             }));
         }
         failures.extend(self.datapath.attach(&self.config, &mut self.network).await);
@@ -88,11 +113,16 @@ impl Controller {
         let fault = |name: &String| match self.network.host.link(name) {
             None => Some(format!("interface {name} does not exist")),
             Some(link) if !link.up => Some(format!("interface {name} is down")),
-            Some(link) => self.datapath.xdp_mode(link.index).is_none().then(|| format!("XDP is not attached to {name}")),
+            Some(link) => self
+                .datapath
+                .xdp_mode(link.index)
+                .is_none()
+                .then(|| format!("XDP is not attached to {name}")),
         };
         let faults: Vec<_> = self.config.interfaces.iter().filter_map(fault).collect();
         // With no other balancer to take over, half a service is better than none.
         let has_peers = !self.config.vrrp.is_empty() || self.config.bgp.is_some();
-        (!faults.is_empty() && (has_peers || faults.len() == self.config.interfaces.len())).then(|| faults.join("; "))
+        (!faults.is_empty() && (has_peers || faults.len() == self.config.interfaces.len()))
+            .then(|| faults.join("; "))
     }
 }

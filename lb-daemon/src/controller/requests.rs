@@ -18,24 +18,39 @@ impl Controller {
     pub(super) async fn answer(&mut self, request: Request) {
         match request {
             Request::Status(reply) => drop(reply.send(self.snapshot().map_err(failed))),
-            Request::Trace(query, reply) => drop(reply.send(self.datapath.table.trace(query, &self.network.host).map_err(failed))),
+            Request::Trace(query, reply) => drop(
+                reply.send(self.datapath.table.trace(query, &self.network.host).map_err(failed)),
+            ),
             Request::Flows(filter, reply) => {
                 let table = self.datapath.table.clone();
-                tokio::task::spawn_blocking(move || reply.send(table.list(&filter).map_err(failed)));
+                tokio::task::spawn_blocking(move || {
+                    reply.send(table.list(&filter).map_err(failed))
+                });
             }
             Request::Reload(reply) => drop(reply.send(self.reload().await)),
-            Request::Backend { service, backend, change, reply } => drop(reply.send(self.change_backend(&service, &backend, change).await)),
+            Request::Backend { service, backend, change, reply } => {
+                drop(reply.send(self.change_backend(&service, &backend, change).await))
+            }
         }
     }
 
-    async fn change_backend(&mut self, name: &str, backend: &str, change: BackendChange) -> Result<(), Refusal> {
+    async fn change_backend(
+        &mut self,
+        name: &str,
+        backend: &str,
+        change: BackendChange,
+    ) -> Result<(), Refusal> {
         let index = self.config.services.iter().position(|service| service.name == name);
-        let index = index.ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
+        let index =
+            index.ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
         let limit = config::limits::MAX_BACKENDS;
         if matches!(change, BackendChange::Add { .. }) && self.roster.members().count() >= limit {
-            return Err(Refusal::Invalid(format!("there are already {limit} backends, which is the limit")));
+            return Err(Refusal::Invalid(format!(
+                "there are already {limit} backends, which is the limit"
+            )));
         }
-        let members: Vec<_> = self.roster.pool(index).iter().map(|member| member.name.clone()).collect();
+        let members: Vec<_> =
+            self.roster.pool(index).iter().map(|member| member.name.clone()).collect();
         self.overrides.change(&self.config.services[index], backend, &members, change)?;
         self.relist = true;
         self.reconcile().await;
@@ -47,10 +62,17 @@ impl Controller {
         let outcome = self.try_reload().await;
         match &outcome {
             Ok(warnings) => {
-                warnings.iter().for_each(|warning| tracing::warn!("{}", warning.trim_start_matches("warning: ")));
+                warnings.iter().for_each(|warning| {
+                    tracing::warn!("{}", warning.trim_start_matches("warning: "))
+                });
                 tracing::info!("reloaded {}", self.config_file.display());
             }
-            Err(Refusal::Invalid(why) | Refusal::Failed(why) | Refusal::Conflict(why) | Refusal::NotFound(why)) => {
+            Err(
+                Refusal::Invalid(why)
+                | Refusal::Failed(why)
+                | Refusal::Conflict(why)
+                | Refusal::NotFound(why),
+            ) => {
                 tracing::error!("reload refused, so nothing has changed: {why}");
             }
         }
@@ -58,7 +80,8 @@ impl Controller {
     }
 
     async fn try_reload(&mut self) -> Result<Vec<String>, Refusal> {
-        let loaded = config::load(&self.config_file).map_err(|errors| Refusal::Invalid(errors.to_string()))?;
+        let loaded = config::load(&self.config_file)
+            .map_err(|errors| Refusal::Invalid(errors.to_string()))?;
         let refused = |error: anyhow::Error| Refusal::Invalid(format!("{error:#}"));
         self.network.invalidate();
         self.network.read_host().await.map_err(refused)?;

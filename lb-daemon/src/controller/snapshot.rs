@@ -16,7 +16,9 @@ impl Controller {
         let presence = self.presence.report();
         let service = |(index, service): (usize, &Service)| {
             let members = self.roster.pool(index);
-            let usage = |member: &Member| member.key.and_then(|key| readings.backends.get(&key).copied()).unwrap_or_default();
+            let usage = |member: &Member| {
+                member.key.and_then(|key| readings.backends.get(&key).copied()).unwrap_or_default()
+            };
             let counts = counts.get(&service.name).copied().unwrap_or_default();
             ServiceStatus {
                 name: service.name.clone(),
@@ -27,11 +29,19 @@ impl Controller {
                 balance: service.balance,
                 check: service.check.kind,
                 up: members.iter().filter(|member| member.state == BackendState::Up).count() as u32,
-                min_backends: service.vips.iter().map(|&vip| service.min_backends_on(self.config.placement(vip))).max().unwrap_or(0),
+                min_backends: service
+                    .vips
+                    .iter()
+                    .map(|&vip| service.min_backends_on(self.config.placement(vip)))
+                    .max()
+                    .unwrap_or(0),
                 monitor_port: service.monitor_port,
                 refused: counts.refused,
                 denied: counts.denied,
-                backends: members.iter().map(|member| self.backend_status(service, member, usage(member))).collect(),
+                backends: members
+                    .iter()
+                    .map(|member| self.backend_status(service, member, usage(member)))
+                    .collect(),
             }
         };
         let services = self.config.services.iter().enumerate().map(service).collect();
@@ -41,7 +51,12 @@ impl Controller {
             uptime_seconds: self.started.elapsed().as_secs(),
             config_file: self.config_file.display().to_string(),
             problems: [self.problems.clone(), presence.problems].concat(),
-            interfaces: self.config.interfaces.iter().map(|name| self.interface_status(name)).collect(),
+            interfaces: self
+                .config
+                .interfaces
+                .iter()
+                .map(|name| self.interface_status(name))
+                .collect(),
             vips: presence.vips,
             services,
             flow_table: readings.flow_table,
@@ -58,15 +73,28 @@ impl Controller {
         let link = self.network.host.link(name);
         InterfaceStatus {
             name: name.into(),
-            xdp: link.and_then(|link| self.datapath.xdp_mode(link.index)).unwrap_or("detached").into(),
+            xdp: link
+                .and_then(|link| self.datapath.xdp_mode(link.index))
+                .unwrap_or("detached")
+                .into(),
             up: link.is_some_and(|link| link.up),
             mtu: link.map_or(0, |link| link.mtu),
         }
     }
 
-    fn backend_status(&self, service: &Service, member: &Member, Usage { load, traffic, weight }: Usage) -> BackendStatus {
-        let (said, checks) = self.monitor.report(member.id).map(|report| (report.reason, report.checks)).unwrap_or_default();
-        let single_port = (service.ports.first == service.ports.last).then_some(service.ports.first);
+    fn backend_status(
+        &self,
+        service: &Service,
+        member: &Member,
+        Usage { load, traffic, weight }: Usage,
+    ) -> BackendStatus {
+        let (said, checks) = self
+            .monitor
+            .report(member.id)
+            .map(|report| (report.reason, report.checks))
+            .unwrap_or_default();
+        let single_port =
+            (service.ports.first == service.ports.last).then_some(service.ports.first);
         BackendStatus {
             name: member.name.clone(),
             address: member.key.map(|key| key.address),

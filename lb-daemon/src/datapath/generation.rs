@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::Ebpf;
@@ -12,7 +13,6 @@ use lb_common::Meta;
 use lb_common::address::{Addr, MAC_MASK};
 use lb_common::flow::cell;
 use lb_common::service::{AllowKey, Page, Pool, PoolCounts, Role, Settings};
-use tokio::io::unix::AsyncFd;
 
 use super::object::{self, Prefix};
 use super::pins::Pins;
@@ -51,7 +51,10 @@ pub fn create_maps(pins: &Pins) -> Result<()> {
     if pins.sizes().iter().all(|(name, _)| pins.path(name).exists()) {
         return Ok(());
     }
-    loader(pins).load(object::BALANCER).context("cannot create the flow table; is there enough memory for max_flows?").map(drop)
+    loader(pins)
+        .load(object::BALANCER)
+        .context("cannot create the flow table; is there enough memory for max_flows?")
+        .map(drop)
 }
 
 fn loader<'a>(pins: &Pins) -> aya::EbpfLoader<'a> {
@@ -64,7 +67,12 @@ fn loader<'a>(pins: &Pins) -> aya::EbpfLoader<'a> {
 
 impl Generation {
     /// `slots` holds the slot of every address in `layout.roles`.
-    pub fn load(pins: &Pins, layout: Layout, slots: &HashMap<IpAddr, u16>, writes: &Writes) -> Result<Self> {
+    pub fn load(
+        pins: &Pins,
+        layout: Layout,
+        slots: &HashMap<IpAddr, u16>,
+        writes: &Writes,
+    ) -> Result<Self> {
         let (roles, pages) = port_pages(&layout);
         let allowed = allowed(&layout);
         let settings = settings(&pins.meta, &layout, slots);
@@ -112,7 +120,13 @@ impl Generation {
     }
 
     /// Writes the pool at `position` of the layout, unless it is as planned.
-    pub fn write_pool(&mut self, position: usize, plan: &PoolPlan, ids: Vec<u16>, writes: &Writes) -> Result<()> {
+    pub fn write_pool(
+        &mut self,
+        position: usize,
+        plan: &PoolPlan,
+        ids: Vec<u16>,
+        writes: &Writes,
+    ) -> Result<()> {
         let id = position as u32 + 1;
         if self.written_pools.get(&id).is_none_or(|(old, old_ids)| old != plan || *old_ids != ids) {
             writes.set(&self.pools, &id, &plan.build(&ids))?;
@@ -136,7 +150,9 @@ impl Generation {
     /// Adds each pool's counts to those of its service.
     pub fn add_counts(&self, services: &mut HashMap<String, PoolCounts>) {
         let all = self.pool_counts.range(1, self.layout.pools.len() as u32).unwrap_or_default();
-        for (listener, copies) in self.layout.pools.iter().zip(all.chunks(self.pool_counts.copies())) {
+        for (listener, copies) in
+            self.layout.pools.iter().zip(all.chunks(self.pool_counts.copies()))
+        {
             let total = services.entry(listener.service.clone()).or_default();
             total.refused += copies.iter().map(|counts| counts.refused).sum::<u64>();
             total.denied += copies.iter().map(|counts| counts.denied).sum::<u64>();
@@ -148,7 +164,8 @@ fn settings(meta: &Meta, layout: &Layout, slots: &HashMap<IpAddr, u16>) -> Box<S
     let mut settings: Box<Settings> = bytemuck::zeroed_box();
     (settings.secret, settings.handover_mac) = (meta.secret, handover_mac(meta));
     (settings.bucket_mask, settings.cell_mask) = (meta.buckets - 1, cell::count(meta.buckets) - 1);
-    (settings.loopback, settings.interface_count) = (layout.loopback, layout.interfaces.len() as u32);
+    (settings.loopback, settings.interface_count) =
+        (layout.loopback, layout.interfaces.len() as u32);
     (settings.ephemeral_first, settings.ephemeral_last) = layout.ephemeral;
     (settings.gue_port, settings.sync) = (layout.gue_port.to_be(), layout.sync.into());
     settings.interfaces[..layout.interfaces.len()].copy_from_slice(&layout.interfaces);
@@ -157,7 +174,9 @@ fn settings(meta: &Meta, layout: &Layout, slots: &HashMap<IpAddr, u16>) -> Box<S
         sources.slots[sources.count as usize] = slots[source];
         sources.count += 1;
     }
-    for port in layout.pools.iter().flat_map(|pool| pool.ports.first..=pool.ports.last).map(u16::to_be) {
+    for port in
+        layout.pools.iter().flat_map(|pool| pool.ports.first..=pool.ports.last).map(u16::to_be)
+    {
         settings.service_ports[usize::from(port >> 6)] |= 1 << (port & 63);
     }
     settings
@@ -172,16 +191,22 @@ fn port_pages(layout: &Layout) -> (HashMap<IpAddr, Role>, Vec<Page>) {
         pages.push([0; 256]);
         pages.len() as u32 - 1
     }
-    let mut roles: HashMap<_, _> = layout.roles.iter().map(|(&address, &flags)| (address, Role { flags, ..Role::default() })).collect();
+    let mut roles: HashMap<_, _> = layout
+        .roles
+        .iter()
+        .map(|(&address, &flags)| (address, Role { flags, ..Role::default() }))
+        .collect();
     let mut pages = vec![[0; 256]];
     for (id, listener) in (1..).zip(&layout.pools) {
         // The pages that a range fills are all alike, so it has one of them.
         let mut full = 0;
         for vip in &listener.vips {
             let role = roles.entry(*vip).or_default();
-            let root = if listener.protocol == Protocol::Tcp { &mut role.tcp } else { &mut role.udp };
+            let root =
+                if listener.protocol == Protocol::Tcp { &mut role.tcp } else { &mut role.udp };
             *root = page_for(&mut pages, *root);
-            let (first, last) = (usize::from(listener.ports.first), usize::from(listener.ports.last));
+            let (first, last) =
+                (usize::from(listener.ports.first), usize::from(listener.ports.last));
             for high in first >> 8..=last >> 8 {
                 let lows = first.max(high << 8) & 255..=last.min(high << 8 | 255) & 255;
                 let page = if lows == (0..=255) {
@@ -202,9 +227,15 @@ fn port_pages(layout: &Layout) -> (HashMap<IpAddr, Role>, Vec<Page>) {
 fn allowed(layout: &Layout) -> Vec<Prefix<AllowKey>> {
     let key = |id, net: &IpNet| {
         let host_bits = u32::from(net.max_prefix_len() - net.prefix_len());
-        Prefix { bits: size_of::<AllowKey>() as u32 * 8 - host_bits, data: AllowKey::new(id, &net.network().into()) }
+        Prefix {
+            bits: size_of::<AllowKey>() as u32 * 8 - host_bits,
+            data: AllowKey::new(id, &net.network().into()),
+        }
     };
-    (1..).zip(&layout.pools).flat_map(|(id, pool)| pool.allow.iter().flatten().map(move |net| key(id, net))).collect()
+    (1..)
+        .zip(&layout.pools)
+        .flat_map(|(id, pool)| pool.allow.iter().flatten().map(move |net| key(id, net)))
+        .collect()
 }
 
 /// Passes on the programs' debug messages until it is dropped.
@@ -212,11 +243,11 @@ struct LogTask(tokio::task::AbortHandle);
 
 impl LogTask {
     fn start(object: &mut Ebpf) -> Result<Self> {
-        let mut logger = AsyncFd::with_interest(aya_log::EbpfLogger::init(object)?, tokio::io::Interest::READABLE)?;
+        let mut logger = aya_log::EbpfLogger::init(object)?;
         let task = tokio::spawn(async move {
-            while let Ok(mut ready) = logger.readable_mut().await {
-                ready.get_inner_mut().flush();
-                ready.clear_ready();
+            loop {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                logger.flush();
             }
         });
         Ok(Self(task.abort_handle()))

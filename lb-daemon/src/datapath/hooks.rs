@@ -39,7 +39,11 @@ impl Hooks {
     pub fn adopt(pins: &Pins, host: &Host) -> Self {
         let adopt = |name: String| {
             let ifindex = name.strip_prefix(LINK_PREFIX)?.parse().ok()?;
-            let mode = host.links.get(&ifindex).and_then(|link| link.xdp).map_or(XdpMode::Native, |(mode, _)| mode);
+            let mode = host
+                .links
+                .get(&ifindex)
+                .and_then(|link| link.xdp)
+                .map_or(XdpMode::Native, |(mode, _)| mode);
             Some((ifindex, Attachment { link: sys::open_pin(&pins.path(&name)).ok()?, mode }))
         };
         Self(pins.names().into_iter().filter_map(adopt).collect())
@@ -52,12 +56,19 @@ impl Hooks {
     /// The listed interface, if Fairlead could be attached to it.
     pub fn usable<'a>(&self, host: &'a Host, name: &str) -> Result<&'a Link> {
         let Some(link) = host.link(name) else {
-            let names: Vec<_> = host.links.values().filter(|link| link.mac.is_some()).map(|link| link.name.as_str()).collect();
+            let names: Vec<_> = host
+                .links
+                .values()
+                .filter(|link| link.mac.is_some())
+                .map(|link| link.name.as_str())
+                .collect();
             bail!("interface {name} does not exist; this host has: {}", names.join(", "));
         };
         match link.xdp {
             _ if link.mac.is_none() => bail!("interface {name} is not Ethernet"),
-            Some((_, id)) if !self.0.contains_key(&link.index) => Err(taken(name, &format!(" (id {id})"))),
+            Some((_, id)) if !self.0.contains_key(&link.index) => {
+                Err(taken(name, &format!(" (id {id})")))
+            }
             _ => Ok(link),
         }
     }
@@ -70,18 +81,36 @@ impl Hooks {
     }
 
     /// Attaches or replaces what is missing or old, and returns what could not be done.
-    pub async fn ensure(&mut self, pins: &mut Pins, programs: &Programs, config: &Config, host: &Host, handle: &Handle) -> Vec<anyhow::Error> {
+    pub async fn ensure(
+        &mut self,
+        pins: &mut Pins,
+        programs: &Programs,
+        config: &Config,
+        host: &Host,
+        handle: &Handle,
+    ) -> Vec<anyhow::Error> {
         let mut failures = Vec::new();
-        let listed: Vec<_> = config.interfaces.iter().filter_map(|name| host.link(name)).map(|link| link.index).collect();
-        for ifindex in self.0.keys().copied().filter(|ifindex| !listed.contains(ifindex)).collect::<Vec<_>>() {
+        let listed: Vec<_> = config
+            .interfaces
+            .iter()
+            .filter_map(|name| host.link(name))
+            .map(|link| link.index)
+            .collect();
+        for ifindex in
+            self.0.keys().copied().filter(|ifindex| !listed.contains(ifindex)).collect::<Vec<_>>()
+        {
             failures.extend(self.release(pins, ifindex, host, handle).await.err());
         }
         for name in &config.interfaces {
             let attach = async {
                 let link = self.usable(host, name)?;
                 self.ensure_xdp(pins, link, config.xdp, programs.xdp.as_fd())?;
-                for (filter, program) in [(INGRESS, &programs.ingress), (EGRESS, &programs.egress)] {
-                    filter.ensure(handle, link.index, program.as_fd()).await.with_context(|| format!("interface {name}"))?;
+                for (filter, program) in [(INGRESS, &programs.ingress), (EGRESS, &programs.egress)]
+                {
+                    filter
+                        .ensure(handle, link.index, program.as_fd())
+                        .await
+                        .with_context(|| format!("interface {name}"))?;
                 }
                 Ok(())
             };
@@ -94,7 +123,13 @@ impl Hooks {
         failures
     }
 
-    fn ensure_xdp(&mut self, pins: &Pins, link: &Link, choice: XdpChoice, program: BorrowedFd<'_>) -> Result<()> {
+    fn ensure_xdp(
+        &mut self,
+        pins: &Pins,
+        link: &Link,
+        choice: XdpChoice,
+        program: BorrowedFd<'_>,
+    ) -> Result<()> {
         let modes: &[_] = match choice {
             XdpChoice::Auto => &[XdpMode::Native, XdpMode::Generic],
             XdpChoice::Native => &[XdpMode::Native],
@@ -105,10 +140,12 @@ impl Hooks {
             let info = sys::xdp_link_info(attachment.link.as_fd())?;
             if info.ifindex == link.index && modes.contains(&attachment.mode) {
                 if info.program != sys::id(program)? {
-                    sys::replace_program(attachment.link.as_fd(), program).with_context(|| format!("cannot replace the XDP program on {name}"))?;
+                    sys::replace_program(attachment.link.as_fd(), program)
+                        .with_context(|| format!("cannot replace the XDP program on {name}"))?;
                 }
                 if !pins.path(&pin).exists() {
-                    pins.replace(&pin, attachment.link.as_fd()).context("cannot pin the XDP link")?;
+                    pins.replace(&pin, attachment.link.as_fd())
+                        .context("cannot pin the XDP link")?;
                 }
                 return Ok(());
             }
@@ -122,17 +159,28 @@ impl Hooks {
                     pins.replace(&pin, attached.as_fd()).context("cannot pin the XDP link")?;
                     self.0.insert(link.index, Attachment { link: attached, mode });
                     match refusal {
-                        Some(error) => tracing::warn!("{name}: its driver refused native XDP ({error}), so using generic XDP, which is slower"),
+                        Some(error) => tracing::warn!(
+                            "{name}: its driver refused native XDP ({error}), so using generic XDP, which is slower"
+                        ),
                         None => tracing::info!("{name}: XDP attached in {} mode", mode_name(mode)),
                     }
                     return Ok(());
                 }
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST)) => return Err(taken(name, "")),
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST)) => {
+                    return Err(taken(name, ""));
+                }
                 Err(error) => refusal = Some(error),
             }
         }
-        let advice = if choice == XdpChoice::Native { "\n  help: `xdp: auto` falls back to generic XDP" } else { "" };
-        bail!("cannot attach XDP to {name}: {}{advice}", refusal.map(|error| error.to_string()).unwrap_or_default())
+        let advice = if choice == XdpChoice::Native {
+            "\n  help: `xdp: auto` falls back to generic XDP"
+        } else {
+            ""
+        };
+        bail!(
+            "cannot attach XDP to {name}: {}{advice}",
+            refusal.map(|error| error.to_string()).unwrap_or_default()
+        )
     }
 
     fn detach(&mut self, pins: &Pins, ifindex: u32) {
@@ -143,7 +191,13 @@ impl Hooks {
         }
     }
 
-    async fn release(&mut self, pins: &Pins, ifindex: u32, host: &Host, handle: &Handle) -> Result<()> {
+    async fn release(
+        &mut self,
+        pins: &Pins,
+        ifindex: u32,
+        host: &Host,
+        handle: &Handle,
+    ) -> Result<()> {
         if host.links.contains_key(&ifindex) {
             INGRESS.remove(handle, ifindex).await?;
             EGRESS.remove(handle, ifindex).await?;
@@ -162,7 +216,10 @@ impl Hooks {
             result = result.and(LOCAL.remove(handle, loopback.index).await.map(drop));
         }
         if pins.meta.set_accept_local != 0 {
-            result = result.and(fs::write(ACCEPT_LOCAL, "0").with_context(|| format!("cannot write {ACCEPT_LOCAL}")));
+            result = result.and(
+                fs::write(ACCEPT_LOCAL, "0")
+                    .with_context(|| format!("cannot write {ACCEPT_LOCAL}")),
+            );
         }
         result
     }
@@ -180,7 +237,8 @@ fn taken(name: &str, id: &str) -> anyhow::Error {
 }
 
 fn accept_local(pins: &mut Pins) -> Result<()> {
-    let failed = || format!("cannot set {ACCEPT_LOCAL}, which clients and backends on this host need");
+    let failed =
+        || format!("cannot set {ACCEPT_LOCAL}, which clients and backends on this host need");
     if fs::read_to_string(ACCEPT_LOCAL).with_context(failed)?.trim() == "0" {
         pins.meta.set_accept_local = 1;
         pins.store_meta()?;

@@ -44,9 +44,16 @@ fn state_name(state: State) -> &'static str {
 
 impl Table {
     pub fn readings(&self) -> io::Result<Readings> {
-        let known: Vec<_> = self.lock().ledger.backends.iter().map(|(&id, entry)| (usize::from(id), entry.key, entry.record.weight)).collect();
+        let known: Vec<_> = self
+            .lock()
+            .ledger
+            .backends
+            .iter()
+            .map(|(&id, entry)| (usize::from(id), entry.key, entry.record.weight))
+            .collect();
         let count = known.last().map_or(0, |&(id, ..)| id as u32 + 1);
-        let (loads, traffic) = (self.maps.loads.range(0, count)?, self.maps.traffic.range(0, count)?);
+        let (loads, traffic) =
+            (self.maps.loads.range(0, count)?, self.maps.traffic.range(0, count)?);
         let cpus = self.maps.traffic.copies();
         let mut readings = Readings::default();
         for (id, key, weight) in known {
@@ -62,25 +69,37 @@ impl Table {
         }
         readings.flow_table.capacity = self.maps.records.entries().into();
         let counts = self.maps.counters.range(0, COUNTER_SLOTS)?;
-        let total = |name: &str, index: u32| (name.to_owned(), counts[index as usize * cpus..][..cpus].iter().sum());
-        readings.drops = Reason::ALL.iter().map(|reason| total(reason.name(), reason.index())).collect();
-        readings.counters = Counter::ALL.iter().map(|counter| total(counter.name(), counter.index())).collect();
+        let total = |name: &str, index: u32| {
+            (name.to_owned(), counts[index as usize * cpus..][..cpus].iter().sum())
+        };
+        readings.drops =
+            Reason::ALL.iter().map(|reason| total(reason.name(), reason.index())).collect();
+        readings.counters =
+            Counter::ALL.iter().map(|counter| total(counter.name(), counter.index())).collect();
         readings.counters.insert("map_writes".into(), self.writes.total());
         Ok(readings)
     }
 
     pub fn list(&self, filter: &FlowFilter) -> io::Result<FlowList> {
         let mut list = FlowList { flows: Vec::new(), total: 0 };
-        let in_state = |word: Word| filter.state.as_deref().is_none_or(|state| state == state_name(word.state()));
+        let in_state = |word: Word| {
+            filter.state.as_deref().is_none_or(|state| state == state_name(word.state()))
+        };
         self.each(in_state, |entry| {
-            if filter.client.is_some_and(|net| !net.contains(&entry.client.ip())) || filter.vip.is_some_and(|vip| vip != entry.vip.ip()) {
+            if filter.client.is_some_and(|net| !net.contains(&entry.client.ip()))
+                || filter.vip.is_some_and(|vip| vip != entry.vip.ip())
+            {
                 return;
             }
             let (service, backend) = self.lock().names(&entry);
             let is_backend = |wanted: &String| {
-                *wanted == backend || backend.rsplit_once('@').is_some_and(|(name, _)| name == wanted) || wanted.parse() == Ok(entry.backend.ip())
+                *wanted == backend
+                    || backend.rsplit_once('@').is_some_and(|(name, _)| name == wanted)
+                    || wanted.parse() == Ok(entry.backend.ip())
             };
-            if filter.service.as_ref().is_some_and(|wanted| *wanted != service) || !filter.backend.as_ref().is_none_or(is_backend) {
+            if filter.service.as_ref().is_some_and(|wanted| *wanted != service)
+                || !filter.backend.as_ref().is_none_or(is_backend)
+            {
                 return;
             }
             list.total += 1;
@@ -105,9 +124,13 @@ impl Table {
 
     pub fn trace(&self, query: TraceQuery, host: &Host) -> io::Result<Trace> {
         let inner = self.lock();
-        let service = inner.loaded.as_ref().and_then(|(_, config)| config.service_at(query.protocol, query.vip));
+        let service = inner
+            .loaded
+            .as_ref()
+            .and_then(|(_, config)| config.service_at(query.protocol, query.vip));
         let client = query.client.ip();
-        let local = host.own_addresses().contains(&client) || inner.ledger.slots.contains_key(&client);
+        let local =
+            host.own_addresses().contains(&client) || inner.ledger.slots.contains_key(&client);
         let mut command = table::command(operation::TRACE, query.protocol, query.client, query.vip);
         command.options = if local { option::LOCAL_CLIENT } else { 0 };
         let outcome = inner.run(&mut command)?;
@@ -130,14 +153,27 @@ impl Table {
             let exit = record::way_of(&backend.record).and_then(|way| way.exit);
             let translated = local || backend.record.flags & flag::LOCAL != 0;
             (trace.verdict, trace.reason) = match service {
-                _ if backend.record.hop.ifindex == 0 => ("drop".into(), Reason::NoNextHop.meaning().into()),
-                Some(service) if !trace.existing => ("forward".into(), format!("chosen by `balance: {}`", service.balance)),
+                _ if backend.record.hop.ifindex == 0 => {
+                    ("drop".into(), Reason::NoNextHop.meaning().into())
+                }
+                Some(service) if !trace.existing => {
+                    ("forward".into(), format!("chosen by `balance: {}`", service.balance))
+                }
                 _ => ("forward".into(), "the flow table holds this connection".into()),
             };
-            trace.backend = Some(backend.names.as_ref().map_or_else(|| backend.key.address.to_string(), |(_, name)| name.clone()));
-            trace.backend_address = Some(SocketAddr::new(backend.key.address, backend.key.port.unwrap_or(query.vip.port())));
+            trace.backend = Some(
+                backend
+                    .names
+                    .as_ref()
+                    .map_or_else(|| backend.key.address.to_string(), |(_, name)| name.clone()),
+            );
+            trace.backend_address = Some(SocketAddr::new(
+                backend.key.address,
+                backend.key.port.unwrap_or(query.vip.port()),
+            ));
             trace.forward = Some(if translated { Forward::Nat } else { backend.key.forward });
-            trace.interface = host.links.get(&backend.record.hop.ifindex).map(|link| link.name.clone());
+            trace.interface =
+                host.links.get(&backend.record.hop.ifindex).map(|link| link.name.clone());
             trace.next_hop_mac = exit.and_then(|exit| exit.next_mac).map(mac_text);
         }
         Ok(trace)

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -62,12 +62,25 @@ struct Thread {
 }
 
 impl Keeper {
-    pub fn start(table: Arc<Table>, ring: &Path, feed: Feed) -> Result<(Self, mpsc::Receiver<Notice>)> {
-        let events = RingBuf::try_from(Map::RingBuf(MapData::from_pin(ring)?)).context("cannot read the datapath's events")?;
+    pub fn start(
+        table: Arc<Table>,
+        ring: &Path,
+        feed: Feed,
+    ) -> Result<(Self, mpsc::Receiver<Notice>)> {
+        let events = RingBuf::try_from(Map::RingBuf(MapData::from_pin(ring)?))
+            .context("cannot read the datapath's events")?;
         let (notices, receiver) = mpsc::channel(4096);
         let requests = Arc::<Requests>::default();
         let lost = lost_events(&table);
-        let thread = Thread { table, events, requests: requests.clone(), feed, notices, nudger: Nudger::open()?, lost };
+        let thread = Thread {
+            table,
+            events,
+            requests: requests.clone(),
+            feed,
+            notices,
+            nudger: Nudger::open()?,
+            lost,
+        };
         let thread = std::thread::Builder::new().name("flows".into()).spawn(|| thread.run())?;
         Ok((Self { requests, thread: Some(thread) }, receiver))
     }
@@ -82,7 +95,8 @@ impl Keeper {
     }
 
     pub fn orphans_are_gone(&self) -> bool {
-        self.requests.orphans_done.load(Ordering::Relaxed) == self.requests.orphans_asked.load(Ordering::Relaxed)
+        self.requests.orphans_done.load(Ordering::Relaxed)
+            == self.requests.orphans_asked.load(Ordering::Relaxed)
     }
 }
 
@@ -101,22 +115,32 @@ impl Thread {
     fn run(mut self) {
         let (mut next, mut seconds) = (Instant::now() + SECOND, 0_u32);
         while !self.requests.stop.load(Ordering::Relaxed) {
-            let _ = poll(&mut [PollFd::new(self.events.as_fd(), PollFlags::POLLIN)], PollTimeout::from(NAP_MILLISECONDS));
+            let _ = poll(
+                &mut [PollFd::new(self.events.as_fd(), PollFlags::POLLIN)],
+                PollTimeout::from(NAP_MILLISECONDS),
+            );
             self.drain();
             let orphans = self.requests.orphans_asked.load(Ordering::Relaxed);
-            let mut options = if orphans == self.requests.orphans_done.load(Ordering::Relaxed) { 0 } else { option::ORPHANS };
+            let mut options = if orphans == self.requests.orphans_done.load(Ordering::Relaxed) {
+                0
+            } else {
+                option::ORPHANS
+            };
             let now = Instant::now();
             if now >= next {
                 // After a stall, flows are not aged in a burst that gives them no time to speak.
                 next = (next + SECOND).max(now + SECOND / 2);
                 seconds = seconds.wrapping_add(1);
-                options |= option::AGE | if seconds.is_multiple_of(SLOW_STEP) { option::AGE_SLOWLY } else { 0 };
+                options |= option::AGE
+                    | if seconds.is_multiple_of(SLOW_STEP) { option::AGE_SLOWLY } else { 0 };
                 let lost = lost_events(&self.table);
                 if std::mem::replace(&mut self.lost, lost) != lost {
                     self.feed.lost();
                 }
             }
-            if (self.requests.sweep.swap(false, Ordering::Relaxed) || options != 0) && self.sweep(options).is_ok() {
+            if (self.requests.sweep.swap(false, Ordering::Relaxed) || options != 0)
+                && self.sweep(options).is_ok()
+            {
                 self.requests.orphans_done.store(orphans, Ordering::Relaxed);
             }
         }
@@ -125,7 +149,13 @@ impl Thread {
 
     fn sweep(&mut self, options: u32) -> std::io::Result<()> {
         for first in (0..self.table.maps.index.entries()).step_by(BUCKETS_A_RUN as usize) {
-            let mut command = Command { operation: operation::SWEEP, options, first, count: BUCKETS_A_RUN, ..Command::zeroed() };
+            let mut command = Command {
+                operation: operation::SWEEP,
+                options,
+                first,
+                count: BUCKETS_A_RUN,
+                ..Command::zeroed()
+            };
             self.table.lock().run(&mut command)?;
             self.drain();
         }
@@ -139,7 +169,9 @@ impl Thread {
             let Ok(event) = bytemuck::try_pod_read_unaligned::<Event>(&item) else { continue };
             drop(item);
             let notice = match event.kind {
-                event::PATH_MTU => Notice::PathMtu { backend: event.record.client.into(), mtu: event.value },
+                event::PATH_MTU => {
+                    Notice::PathMtu { backend: event.record.client.into(), mtu: event.value }
+                }
                 event::PROBE_ANSWERED => Notice::ProbeAnswered { sequence: event.value },
                 _ => {
                     self.flow_changed(&event);
@@ -160,7 +192,11 @@ impl Thread {
         if let Some(source) = &mut entry.nat_source {
             source.set_ip(event.nat_source.into());
         }
-        let logs = inner.ledger.backends.get(&(word.backend() as u16)).is_some_and(|backend| backend.record.flags & flag::LOG_CONNECTIONS != 0);
+        let logs = inner
+            .ledger
+            .backends
+            .get(&(word.backend() as u16))
+            .is_some_and(|backend| backend.record.flags & flag::LOG_CONNECTIONS != 0);
         let ended = before.is_open() && !after.is_open();
         let names = (logs && ended && event.cause != cause::PEER).then(|| inner.names(&entry));
         drop(inner);
@@ -183,7 +219,9 @@ fn ending(before: State, cause: u8, protocol: Protocol) -> &'static str {
         cause::CLIENT_RESET => "client_reset",
         cause::BACKEND_RESET if before == State::HalfOpen => "refused",
         cause::BACKEND_RESET => "backend_reset",
-        cause::EXPIRED if before == State::HalfOpen && protocol == Protocol::Tcp => "handshake_timeout",
+        cause::EXPIRED if before == State::HalfOpen && protocol == Protocol::Tcp => {
+            "handshake_timeout"
+        }
         cause::EXPIRED => "idle_timeout",
         cause::RECYCLED => "recycled",
         cause::CUT => "cut",

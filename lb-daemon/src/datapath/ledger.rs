@@ -38,9 +38,17 @@ pub struct Ledger {
 impl Ledger {
     pub fn read(maps: &StateMaps) -> Result<Self> {
         const BATCH: u32 = 1024;
-        let mut ledger = Self { addresses: maps.addresses.range(0, ADDRESS_SLOTS)?, first_free: 1, ..Self::default() };
+        let mut ledger = Self {
+            addresses: maps.addresses.range(0, ADDRESS_SLOTS)?,
+            first_free: 1,
+            ..Self::default()
+        };
         let in_use = |&(_, address): &(u16, &Addr)| *address != Addr::NONE && *address != VACATED;
-        ledger.slots = (0..).zip(&ledger.addresses).filter(in_use).map(|(slot, &address)| (address.into(), slot)).collect();
+        ledger.slots = (0..)
+            .zip(&ledger.addresses)
+            .filter(in_use)
+            .map(|(slot, &address)| (address.into(), slot))
+            .collect();
         for first in (0..BACKEND_IDS).step_by(BATCH as usize) {
             for (id, record) in (first..).zip(maps.backends.range(first, BATCH)?) {
                 if let Some(key) = record::key_of(&record) {
@@ -53,7 +61,10 @@ impl Ledger {
 
     fn note(&mut self, id: u16, key: BackendKey, record: Backend) {
         self.ids.insert(key, id);
-        self.backends.entry(id).or_insert(Entry { key, record, names: None, unused_since: None }).record = record;
+        self.backends
+            .entry(id)
+            .or_insert(Entry { key, record, names: None, unused_since: None })
+            .record = record;
     }
 
     pub fn entry(&self, key: &BackendKey) -> Option<&Entry> {
@@ -65,16 +76,28 @@ impl Ledger {
     }
 
     /// Writes a backend's record unless it is there, and returns its id.
-    pub fn write(&mut self, key: BackendKey, record: Backend, maps: &StateMaps, writes: &Writes) -> Result<u16> {
+    pub fn write(
+        &mut self,
+        key: BackendKey,
+        record: Backend,
+        maps: &StateMaps,
+        writes: &Writes,
+    ) -> Result<u16> {
         let id = match self.ids.get(&key) {
             Some(id) if self.backends[id].record == record => return Ok(*id),
             Some(id) => *id,
             None => {
-                let free = (self.first_free..BACKEND_IDS as u16).find(|id| !self.backends.contains_key(id));
-                self.first_free = free.with_context(|| format!("all {} backend ids are in use", BACKEND_IDS - 1))?;
+                let free = (self.first_free..BACKEND_IDS as u16)
+                    .find(|id| !self.backends.contains_key(id));
+                self.first_free = free
+                    .with_context(|| format!("all {} backend ids are in use", BACKEND_IDS - 1))?;
                 let id = u32::from(self.first_free);
                 // A backend may remember the ports of an earlier balancer, so start anywhere.
-                writes.set(&maps.loads, &id, &Load { port_cursor: random::<u32>().into(), ..Load::default() })?;
+                writes.set(
+                    &maps.loads,
+                    &id,
+                    &Load { port_cursor: random::<u32>().into(), ..Load::default() },
+                )?;
                 writes.set(&maps.traffic, &id, &Traffic::default())?;
                 self.first_free
             }
@@ -86,7 +109,12 @@ impl Ledger {
 
     /// Frees the ids of backends that are not `listed` and that no flow has held for a while.
     /// Returns whether any is left to free later.
-    pub fn collect(&mut self, listed: impl Fn(&BackendKey) -> bool, maps: &StateMaps, writes: &Writes) -> Result<bool> {
+    pub fn collect(
+        &mut self,
+        listed: impl Fn(&BackendKey) -> bool,
+        maps: &StateMaps,
+        writes: &Writes,
+    ) -> Result<bool> {
         let (now, mut free, mut waiting) = (Instant::now(), Vec::new(), false);
         for (&id, entry) in &mut self.backends {
             let retired = !listed(&entry.key);
@@ -112,7 +140,8 @@ impl Ledger {
         }
         let value = Addr::from(address);
         let mut near = (0..ADDRESS_REACH).map(|step| (value.home() + step) % ADDRESS_SLOTS);
-        let slot = near.find(|&slot| [Addr::NONE, VACATED].contains(&self.addresses[slot as usize]));
+        let slot =
+            near.find(|&slot| [Addr::NONE, VACATED].contains(&self.addresses[slot as usize]));
         let slot = slot.with_context(|| format!("the address table has no room for {address}"))?;
         writes.set(&maps.addresses, &slot, &value)?;
         self.addresses[slot as usize] = value;
@@ -121,10 +150,21 @@ impl Ledger {
     }
 
     /// Frees the slots of addresses that are not `kept`, whose flows must be gone.
-    pub fn vacate_slots(&mut self, kept: impl Fn(&IpAddr) -> bool, maps: &StateMaps, writes: &Writes) -> Result<()> {
-        let gone: Vec<_> = self.slots.iter().filter(|(address, _)| !kept(address)).map(|(&address, &slot)| (address, slot)).collect();
+    pub fn vacate_slots(
+        &mut self,
+        kept: impl Fn(&IpAddr) -> bool,
+        maps: &StateMaps,
+        writes: &Writes,
+    ) -> Result<()> {
+        let gone: Vec<_> = self
+            .slots
+            .iter()
+            .filter(|(address, _)| !kept(address))
+            .map(|(&address, &slot)| (address, slot))
+            .collect();
         for (address, slot) in gone {
-            let ends_run = self.addresses[(usize::from(slot) + 1) % ADDRESS_SLOTS as usize] == Addr::NONE;
+            let ends_run =
+                self.addresses[(usize::from(slot) + 1) % ADDRESS_SLOTS as usize] == Addr::NONE;
             let value = if ends_run { Addr::NONE } else { VACATED };
             writes.set(&maps.addresses, &slot.into(), &value)?;
             self.addresses[usize::from(slot)] = value;

@@ -33,8 +33,8 @@ use crate::sync::Feed;
 use crate::topology::{Host, Way};
 use generation::Generation;
 use hooks::Hooks;
-pub use keeper::Notice;
 use keeper::Keeper;
+pub use keeper::Notice;
 use ledger::Ledger;
 use pins::Pins;
 pub use pins::random;
@@ -57,7 +57,9 @@ impl Datapath {
     /// Opens or makes the pinned maps. Whatever is attached goes on as it is until [`Self::apply`].
     pub fn open(pin_dir: &Path, max_flows: u32, host: &Host) -> Result<Self> {
         let pins = Pins::open(pin_dir, max_flows)?;
-        let opened = generation::create_maps(&pins).and_then(|()| pins.maps()).and_then(|maps| Ok((Ledger::read(&maps)?, maps)));
+        let opened = generation::create_maps(&pins)
+            .and_then(|()| pins.maps())
+            .and_then(|maps| Ok((Ledger::read(&maps)?, maps)));
         let (ledger, maps) = opened.inspect_err(|_| {
             if !pins.adopted {
                 let _ = pins.remove();
@@ -76,7 +78,8 @@ impl Datapath {
     }
 
     pub fn start_keeper(&mut self, feed: Feed) -> Result<mpsc::Receiver<Notice>> {
-        let (keeper, notices) = Keeper::start(self.table.clone(), &self.pins.path(pins::EVENTS), feed)?;
+        let (keeper, notices) =
+            Keeper::start(self.table.clone(), &self.pins.path(pins::EVENTS), feed)?;
         self.keeper = Some(keeper);
         Ok(notices)
     }
@@ -93,13 +96,17 @@ impl Datapath {
     /// A warning if the table, whose size is fixed while it holds connections, has another one.
     pub fn size_warning(&self, max_flows: u32) -> Option<String> {
         let differs = pins::buckets_for(max_flows) != self.pins.meta.buckets;
-        differs.then(|| "max_flows has changed, and takes effect after the next full stop and start".into())
+        differs.then(|| {
+            "max_flows has changed, and takes effect after the next full stop and start".into()
+        })
     }
 
     /// Every backend that has an id, with its stored health and way.
     pub fn known_backends(&self) -> HashMap<BackendKey, (Health, Option<Way>)> {
         let inner = self.table.lock();
-        let stored = |entry: &ledger::Entry| (entry.key, (record::terms_of(&entry.record).health, record::way_of(&entry.record)));
+        let stored = |entry: &ledger::Entry| {
+            (entry.key, (record::terms_of(&entry.record).health, record::way_of(&entry.record)))
+        };
         inner.ledger.backends.values().map(stored).collect()
     }
 
@@ -134,28 +141,58 @@ impl Datapath {
     pub fn apply(&mut self, plan: &Plan, config: &Arc<Config>, network: &Network) -> Result<()> {
         let table = self.table.clone();
         let (maps, writes, reaches) = (&table.maps, &table.writes, network.ways.reaches());
-        let sources: BTreeSet<_> = reaches.values().filter_map(|reach| Some(reach.way?.source)).collect();
+        let sources: BTreeSet<_> =
+            reaches.values().filter_map(|reach| Some(reach.way?.source)).collect();
         let layout = Layout::new(config, &network.host, &sources);
-        let loopback = Loopback { ifindex: layout.loopback, handover_mac: generation::handover_mac(&self.pins.meta) };
+        let loopback = Loopback {
+            ifindex: layout.loopback,
+            handover_mac: generation::handover_mac(&self.pins.meta),
+        };
 
         let mut inner = table.lock();
         let ledger = &mut inner.ledger;
         layout.roles.keys().try_for_each(|&address| ledger.claim_slot(address, maps, writes))?;
-        let unlisted = ledger.backends.values().filter(|entry| !plan.backends.contains_key(&entry.key));
-        let retired: Vec<_> = unlisted.map(|entry| (entry.key, record::terms_of(&entry.record).retired())).collect();
-        let mut records: Vec<_> = plan.backends.iter().map(|(&key, &terms)| (key, terms)).chain(retired).map(|(key, terms)| {
-            let way = reaches.get(&key.address).and_then(|reach| reach.way);
-            (key, record::encode(&key, &terms, way, way.map_or(0, |way| ledger.slots[&way.source]), loopback))
-        }).collect();
+        let unlisted =
+            ledger.backends.values().filter(|entry| !plan.backends.contains_key(&entry.key));
+        let retired: Vec<_> =
+            unlisted.map(|entry| (entry.key, record::terms_of(&entry.record).retired())).collect();
+        let mut records: Vec<_> = plan
+            .backends
+            .iter()
+            .map(|(&key, &terms)| (key, terms))
+            .chain(retired)
+            .map(|(key, terms)| {
+                let way = reaches.get(&key.address).and_then(|reach| reach.way);
+                (
+                    key,
+                    record::encode(
+                        &key,
+                        &terms,
+                        way,
+                        way.map_or(0, |way| ledger.slots[&way.source]),
+                        loopback,
+                    ),
+                )
+            })
+            .collect();
         let hosts: HashSet<IpAddr> = records.iter().map(|(key, _)| key.address).collect();
-        records.retain(|(key, record)| ledger.entry(key).is_none_or(|entry| entry.record != *record));
+        records
+            .retain(|(key, record)| ledger.entry(key).is_none_or(|entry| entry.record != *record));
         // A backend that is leaving goes on until its pools have others, so there is never none.
-        let (leaving, staying): (Vec<_>, Vec<_>) = records.into_iter().partition(|(key, record)| {
-            record.weight == 0 && ledger.entry(key).is_some_and(|entry| entry.record.weight != 0)
-        });
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            records.into_iter().partition(|(key, record)| {
+                record.weight == 0
+                    && ledger.entry(key).is_some_and(|entry| entry.record.weight != 0)
+            });
         let cuts = leaving.iter().chain(&staying).any(|(_, record)| record.flags & flag::CUT != 0);
-        staying.into_iter().try_for_each(|(key, record)| ledger.write(key, record, maps, writes).map(drop))?;
-        let ids: Vec<Vec<_>> = plan.pools.iter().map(|pool| pool.members.iter().map(|(key, _)| ledger.ids[key]).collect()).collect();
+        staying
+            .into_iter()
+            .try_for_each(|(key, record)| ledger.write(key, record, maps, writes).map(drop))?;
+        let ids: Vec<Vec<_>> = plan
+            .pools
+            .iter()
+            .map(|pool| pool.members.iter().map(|(key, _)| ledger.ids[key]).collect())
+            .collect();
         let current = self.generation.as_mut().filter(|generation| generation.layout == layout);
         let slots = if current.is_some() { HashMap::new() } else { ledger.slots.clone() };
         drop(inner);
@@ -175,9 +212,15 @@ impl Datapath {
         }
 
         let mut inner = table.lock();
-        let replaced = inner.loaded.replace((control.clone(), config.clone())).is_none_or(|(old, _)| !Arc::ptr_eq(&old, &control));
-        leaving.into_iter().try_for_each(|(key, record)| inner.ledger.write(key, record, maps, writes).map(drop))?;
-        self.has_leftovers = inner.ledger.collect(|key| plan.backends.contains_key(key), maps, writes)?;
+        let replaced = inner
+            .loaded
+            .replace((control.clone(), config.clone()))
+            .is_none_or(|(old, _)| !Arc::ptr_eq(&old, &control));
+        leaving.into_iter().try_for_each(|(key, record)| {
+            inner.ledger.write(key, record, maps, writes).map(drop)
+        })?;
+        self.has_leftovers =
+            inner.ledger.collect(|key| plan.backends.contains_key(key), maps, writes)?;
         if let (Some(keeper), Some(generation)) = (&self.keeper, &self.generation) {
             if cuts {
                 keeper.sweep_soon();
@@ -195,7 +238,9 @@ impl Datapath {
     }
 
     fn switch_to(&mut self, fresh: Generation, config: &Config) -> Result<()> {
-        self.pins.replace(pins::PROGRAM, fresh.programs.xdp.as_fd()).context("cannot pin the XDP program")?;
+        self.pins
+            .replace(pins::PROGRAM, fresh.programs.xdp.as_fd())
+            .context("cannot pin the XDP program")?;
         self.hooks.switch(&fresh.programs);
         if let Some(old) = self.generation.replace(fresh) {
             old.add_counts(&mut self.earlier_counts);
@@ -208,8 +253,13 @@ impl Datapath {
     /// Puts the current programs on every hook, and returns what could not be done.
     pub async fn attach(&mut self, config: &Config, network: &mut Network) -> Vec<anyhow::Error> {
         let suspect = network.take_hooks_stale() || !self.hooks_are_right;
-        let Some(generation) = self.generation.as_ref().filter(|_| suspect) else { return Vec::new() };
-        let failures = self.hooks.ensure(&mut self.pins, &generation.programs, config, &network.host, &network.handle).await;
+        let Some(generation) = self.generation.as_ref().filter(|_| suspect) else {
+            return Vec::new();
+        };
+        let failures = self
+            .hooks
+            .ensure(&mut self.pins, &generation.programs, config, &network.host, &network.handle)
+            .await;
         self.hooks_are_right = failures.is_empty();
         failures
     }

@@ -30,14 +30,23 @@ pub fn loader<'a>() -> EbpfLoader<'a> {
 
 pub fn map<K: Pod, V: Pod>(object: &Ebpf, name: &str) -> Result<Map<K, V>> {
     let data = match object.map(name) {
-        Some(AnyMap::Array(data) | AnyMap::PerCpuArray(data) | AnyMap::HashMap(data) | AnyMap::LruHashMap(data) | AnyMap::LpmTrie(data)) => data,
+        Some(
+            AnyMap::Array(data)
+            | AnyMap::PerCpuArray(data)
+            | AnyMap::HashMap(data)
+            | AnyMap::LruHashMap(data)
+            | AnyMap::LpmTrie(data),
+        ) => data,
         _ => bail!("the BPF object has no map {name}"),
     };
-    Map::new(data.fd().as_fd().try_clone_to_owned()?).with_context(|| format!("the BPF map {name} is not as expected"))
+    Map::new(data.fd().as_fd().try_clone_to_owned()?)
+        .with_context(|| format!("the BPF map {name} is not as expected"))
 }
 
 pub fn program(object: &mut Ebpf, name: &str) -> Result<OwnedFd> {
-    let program = object.program_mut(name).with_context(|| format!("the BPF object has no program {name}"))?;
+    let program = object
+        .program_mut(name)
+        .with_context(|| format!("the BPF object has no program {name}"))?;
     let loaded = match program {
         Program::Xdp(xdp) => xdp.load(),
         Program::SchedClassifier(filter) => filter.load(),
@@ -47,7 +56,7 @@ pub fn program(object: &mut Ebpf, name: &str) -> Result<OwnedFd> {
         Ok(()) => Ok(program.fd()?.as_fd().try_clone_to_owned()?),
         Err(ProgramError::LoadError { io_error, verifier_log }) => {
             let log = verifier_log.to_string();
-            for line in log.lines().rev().take(200).collect::<Vec<_>>().into_iter().rev() {
+            for line in log.lines().rev().take(400).collect::<Vec<_>>().into_iter().rev() {
                 tracing::debug!("verifier: {line}");
             }
             Err(anyhow!("the kernel refused the BPF program {name}: {}", refusal(&io_error, &log)))
@@ -65,15 +74,22 @@ fn refusal(error: &std::io::Error, log: &str) -> String {
         ("#189", "bpf_xdp_load_bytes (Linux 5.18)"),
     ];
     let last = log.lines().rev().find(|line| {
-        !line.is_empty() && !["processed ", "verification time", "stack depth"].iter().any(|summary| line.starts_with(summary))
+        !line.is_empty()
+            && !["processed ", "verification time", "stack depth", "subprog "]
+                .iter()
+                .any(|summary| line.starts_with(summary))
     });
     let missing = |line: &str| {
         let unknown = line.contains("unknown func") || line.contains("invalid func");
         HELPERS.into_iter().find(|(number, _)| unknown && line.ends_with(number))
     };
     match last {
-        _ if error.raw_os_error() == Some(libc::EPERM) => "it needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into(),
-        None if error.raw_os_error() == Some(libc::EINVAL) => "this kernel lacks multi-buffer XDP (Linux 5.18)".into(),
+        _ if error.raw_os_error() == Some(libc::EPERM) => {
+            "it needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
+        }
+        None if error.raw_os_error() == Some(libc::EINVAL) => {
+            "this kernel lacks multi-buffer XDP (Linux 5.18)".into()
+        }
         None => error.to_string(),
         Some(line) => match missing(line) {
             Some((_, helper)) => format!("this kernel lacks the helper {helper}"),

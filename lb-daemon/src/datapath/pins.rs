@@ -50,7 +50,9 @@ pub fn buckets_for(max_flows: u32) -> u32 {
 pub fn random<T: Pod>() -> T {
     use ring::rand::SecureRandom;
     let mut value = T::zeroed();
-    ring::rand::SystemRandom::new().fill(bytemuck::bytes_of_mut(&mut value)).expect("Linux has getrandom");
+    ring::rand::SystemRandom::new()
+        .fill(bytemuck::bytes_of_mut(&mut value))
+        .expect("Linux has getrandom");
     value
 }
 
@@ -63,20 +65,39 @@ impl Pins {
             dir.display()
         );
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
-        let lock = created.and_then(|()| File::open(dir)).with_context(|| format!("cannot open {} (Fairlead needs root)", dir.display()))?;
+        let lock = created
+            .and_then(|()| File::open(dir))
+            .with_context(|| format!("cannot open {} (Fairlead needs root)", dir.display()))?;
         if lock.try_lock().is_err() {
             bail!("another daemon is already running with the pins in {}", dir.display());
         }
-        let namespace = fs::metadata("/proc/self/ns/net").context("cannot read /proc/self/ns/net")?.ino();
-        let mut pins = Self { dir: dir.to_owned(), meta: Meta::zeroed(), adopted: false, _lock: lock };
-        let advice = format!("\n  help: stop the daemon that made them with SIGTERM, or delete {}, which drops open connections", dir.display());
+        let namespace =
+            fs::metadata("/proc/self/ns/net").context("cannot read /proc/self/ns/net")?.ino();
+        let mut pins =
+            Self { dir: dir.to_owned(), meta: Meta::zeroed(), adopted: false, _lock: lock };
+        let advice = format!(
+            "\n  help: stop the daemon that made them with SIGTERM, or delete {}, which drops open connections",
+            dir.display()
+        );
         pins.adopted = pins.path(META).exists();
         if pins.adopted {
-            pins.meta = pins.read_meta(namespace).map_err(|error| anyhow!("cannot adopt the pins in {}: {error:#}{advice}", dir.display()))?;
+            pins.meta = pins.read_meta(namespace).map_err(|error| {
+                anyhow!("cannot adopt the pins in {}: {error:#}{advice}", dir.display())
+            })?;
         } else {
             // `meta` is pinned first, so maps without it are not ours to read.
-            ensure!(!pins.sizes().iter().any(|(name, _)| pins.path(name).exists()), "the pins in {} have no layout version{advice}", dir.display());
-            pins.meta = Meta { version: LAYOUT_VERSION, buckets: buckets_for(max_flows), secret: random(), namespace, ..Meta::zeroed() };
+            ensure!(
+                !pins.sizes().iter().any(|(name, _)| pins.path(name).exists()),
+                "the pins in {} have no layout version{advice}",
+                dir.display()
+            );
+            pins.meta = Meta {
+                version: LAYOUT_VERSION,
+                buckets: buckets_for(max_flows),
+                secret: random(),
+                namespace,
+                ..Meta::zeroed()
+            };
             pins.create_meta().context("cannot create a BPF map (Fairlead needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON)")?;
         }
         Ok(pins)
@@ -89,10 +110,18 @@ impl Pins {
     }
 
     fn read_meta(&self, namespace: u64) -> Result<Meta> {
-        let meta: Meta = self.map::<u32, Meta>(META).context("their layout is another release's")?.get(&0)?;
-        ensure!(meta.version == LAYOUT_VERSION, "they have layout version {}, and this release reads {LAYOUT_VERSION}", meta.version);
+        let meta: Meta =
+            self.map::<u32, Meta>(META).context("their layout is another release's")?.get(&0)?;
+        ensure!(
+            meta.version == LAYOUT_VERSION,
+            "they have layout version {}, and this release reads {LAYOUT_VERSION}",
+            meta.version
+        );
         ensure!(meta.namespace == namespace, "they belong to another network namespace");
-        ensure!(meta.buckets.is_power_of_two() && meta.buckets <= 1 << 24, "their layout has a flow table of no valid size");
+        ensure!(
+            meta.buckets.is_power_of_two() && meta.buckets <= 1 << 24,
+            "their layout has a flow table of no valid size"
+        );
         Ok(meta)
     }
 
@@ -122,9 +151,17 @@ impl Pins {
 
     fn map<K: Pod, V: Pod>(&self, name: &str) -> Result<Map<K, V>> {
         let map = sys::open_pin(&self.path(name)).and_then(Map::new);
-        let map = map.with_context(|| format!("the pinned map {} has another layout", self.path(name).display()))?;
-        let expected = self.sizes().into_iter().find(|&(known, _)| known == name).map_or(1, |(_, size)| size);
-        ensure!(map.entries() == expected, "the pinned map {} has another layout: {} entries, not {expected}", self.path(name).display(), map.entries());
+        let map = map.with_context(|| {
+            format!("the pinned map {} has another layout", self.path(name).display())
+        })?;
+        let expected =
+            self.sizes().into_iter().find(|&(known, _)| known == name).map_or(1, |(_, size)| size);
+        ensure!(
+            map.entries() == expected,
+            "the pinned map {} has another layout: {} entries, not {expected}",
+            self.path(name).display(),
+            map.entries()
+        );
         Ok(map)
     }
 

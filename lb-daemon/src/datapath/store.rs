@@ -33,7 +33,8 @@ impl Entry {
             idle: Duration::from_secs(seconds_of(self.word.age())),
             closing: state != State::Established,
         };
-        (state.is_shared() && self.record.interface != LOCAL).then_some((flow, self.word.has(Word::COPY)))
+        (state.is_shared() && self.record.interface != LOCAL)
+            .then_some((flow, self.word.has(Word::COPY)))
     }
 }
 
@@ -44,14 +45,32 @@ fn not_found(what: &str) -> io::Error {
 impl Table {
     /// The id of a flow's backend. One that is not listed here gets an id that takes nothing new.
     fn backend_for(&self, inner: &mut Inner, service: &Service, flow: &Flow) -> io::Result<u16> {
-        let key = |port| BackendKey { service: service_key(service), forward: service.forward, address: flow.backend.ip(), port };
+        let key = |port| BackendKey {
+            service: service_key(service),
+            forward: service.forward,
+            address: flow.backend.ip(),
+            port,
+        };
         let own_port = key(Some(flow.backend.port()));
-        let keys = if flow.backend.port() == flow.key.vip.port() { [key(None), own_port] } else { [own_port; 2] };
+        let keys = if flow.backend.port() == flow.key.vip.port() {
+            [key(None), own_port]
+        } else {
+            [own_port; 2]
+        };
         if let Some(&id) = keys.iter().find_map(|key| inner.ledger.ids.get(key)) {
             return Ok(id);
         }
-        let record = record::encode(&keys[0], &Terms::idle(service), None, 0, Loopback { ifindex: 0, handover_mac: 0 });
-        let id = inner.ledger.write(keys[0], record, &self.maps, &self.writes).map_err(io::Error::other)?;
+        let record = record::encode(
+            &keys[0],
+            &Terms::idle(service),
+            None,
+            0,
+            Loopback { ifindex: 0, handover_mac: 0 },
+        );
+        let id = inner
+            .ledger
+            .write(keys[0], record, &self.maps, &self.writes)
+            .map_err(io::Error::other)?;
         self.needs_ways.notify_one();
         Ok(id)
     }
@@ -59,11 +78,14 @@ impl Table {
 
 impl FlowStore for Table {
     fn scan(&self, visit: &mut dyn FnMut(Flow, bool)) -> io::Result<()> {
-        self.each(|word| word.state().is_shared(), |entry| {
-            if let Some((flow, copy)) = entry.shared() {
-                visit(flow, copy);
-            }
-        })
+        self.each(
+            |word| word.state().is_shared(),
+            |entry| {
+                if let Some((flow, copy)) = entry.shared() {
+                    visit(flow, copy);
+                }
+            },
+        )
     }
 
     fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
@@ -75,28 +97,43 @@ impl FlowStore for Table {
 
     fn upsert(&self, flow: &Flow) -> io::Result<()> {
         let mut inner = self.lock();
-        let config = inner.loaded.as_ref().map(|(_, config)| config.clone()).ok_or_else(|| not_found("no service is loaded"))?;
-        let service = config.service_at(flow.key.protocol, flow.key.vip).ok_or_else(|| not_found("no such service"))?;
-        let mut command = table::command(operation::UPSERT, flow.key.protocol, flow.key.client, flow.key.vip);
+        let config = inner
+            .loaded
+            .as_ref()
+            .map(|(_, config)| config.clone())
+            .ok_or_else(|| not_found("no service is loaded"))?;
+        let service = config
+            .service_at(flow.key.protocol, flow.key.vip)
+            .ok_or_else(|| not_found("no such service"))?;
+        let mut command =
+            table::command(operation::UPSERT, flow.key.protocol, flow.key.client, flow.key.vip);
         let record = &mut command.record;
-        let same_family = |address: std::net::SocketAddr| address.is_ipv4() == flow.key.vip.is_ipv4();
+        let same_family =
+            |address: std::net::SocketAddr| address.is_ipv4() == flow.key.vip.is_ipv4();
         match flow.nat_source {
             Some(source) if same_family(source) && same_family(flow.backend) => {
-                let slot = inner.ledger.slots.get(&source.ip()).ok_or_else(|| not_found("its NAT source is not one of ours"))?;
+                let slot = inner
+                    .ledger
+                    .slots
+                    .get(&source.ip())
+                    .ok_or_else(|| not_found("its NAT source is not one of ours"))?;
                 (record.nat_source, record.nat_port) = (*slot, source.port().to_be());
             }
             None if service.forward != Forward::Nat => {}
             _ => return Err(not_found("the service forwards in another way here")),
         }
         // Position 0 stands in for an interface that only the peer has, until a packet comes.
-        record.interface = if usize::from(flow.interface) < config.interfaces.len() { flow.interface } else { 0 };
+        record.interface =
+            if usize::from(flow.interface) < config.interfaces.len() { flow.interface } else { 0 };
         record.last_hop = mac(flow.last_hop) | u64::from(flow.vlan) << 48;
-        record.started = table::ticks().wrapping_sub((flow.age.as_nanos() / u128::from(TICK_NANOS)) as u32);
+        record.started =
+            table::ticks().wrapping_sub((flow.age.as_nanos() / u128::from(TICK_NANOS)) as u32);
         record.answered = 1;
         let state = if flow.closing { State::Leaving } else { State::Established };
         let flags = if flow.nat_source.is_some() { Word::NAT } else { 0 };
         let backend = self.backend_for(&mut inner, service, flow)?;
-        command.word = Word::new(0, backend.into(), state, flags).with_age(age_of(flow.idle.as_secs()));
+        command.word =
+            Word::new(0, backend.into(), state, flags).with_age(age_of(flow.idle.as_secs()));
         match inner.run(&mut command)? {
             outcome::DONE => Ok(()),
             outcome::NOT_OURS => Err(not_found("no such service")),

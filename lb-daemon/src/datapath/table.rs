@@ -62,7 +62,11 @@ impl Entry {
     pub fn age(&self) -> Duration {
         // A flow that began after the clock was read would otherwise seem ancient.
         let elapsed = ticks().wrapping_sub(self.record.started);
-        Duration::from_nanos(if elapsed > u32::MAX - 100 { 0 } else { u64::from(elapsed) * TICK_NANOS })
+        Duration::from_nanos(if elapsed > u32::MAX - 100 {
+            0
+        } else {
+            u64::from(elapsed) * TICK_NANOS
+        })
     }
 }
 
@@ -70,7 +74,8 @@ impl Inner {
     /// Runs a command, again if a packet got in its way.
     pub fn run(&self, command: &mut Command) -> io::Result<u32> {
         const START: usize = COMMAND_OFFSET as usize;
-        let (program, _) = self.loaded.as_ref().ok_or_else(|| io::Error::other("the datapath is not loaded"))?;
+        let (program, _) =
+            self.loaded.as_ref().ok_or_else(|| io::Error::other("the datapath is not loaded"))?;
         for _ in 0..8 {
             let mut frame = [0; START + size_of::<Command>()];
             frame[START..].copy_from_slice(bytemuck::bytes_of(command));
@@ -103,17 +108,32 @@ impl Inner {
 
     /// The names of a flow's service and backend.
     pub fn names(&self, entry: &Entry) -> (String, String) {
-        let known = self.ledger.backends.get(&(entry.word.backend() as u16)).and_then(|backend| backend.names.clone());
+        let known = self
+            .ledger
+            .backends
+            .get(&(entry.word.backend() as u16))
+            .and_then(|backend| backend.names.clone());
         known.unwrap_or_else(|| {
-            let service = self.loaded.as_ref().and_then(|(_, config)| config.service_at(entry.protocol, entry.vip));
-            (service.map(|service| service.name.clone()).unwrap_or_default(), entry.backend.ip().to_string())
+            let service = self
+                .loaded
+                .as_ref()
+                .and_then(|(_, config)| config.service_at(entry.protocol, entry.vip));
+            (
+                service.map(|service| service.name.clone()).unwrap_or_default(),
+                entry.backend.ip().to_string(),
+            )
         })
     }
 }
 
 impl Table {
     pub fn new(maps: StateMaps, ledger: Ledger) -> Self {
-        Self { maps, writes: Writes::default(), needs_ways: Notify::new(), inner: Mutex::new(Inner { ledger, loaded: None }) }
+        Self {
+            maps,
+            writes: Writes::default(),
+            needs_ways: Notify::new(),
+            inner: Mutex::new(Inner { ledger, loaded: None }),
+        }
     }
 
     /// Also keeps two threads from running the control program at once on one CPU's scratch space.
@@ -122,26 +142,42 @@ impl Table {
     }
 
     /// Visits every flow whose word is `wanted`. No lock is held during a visit.
-    pub fn each(&self, wanted: impl Fn(Word) -> bool, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+    pub fn each(
+        &self,
+        wanted: impl Fn(Word) -> bool,
+        mut visit: impl FnMut(Entry),
+    ) -> io::Result<()> {
         const BATCH: u32 = 256;
         for first in (0..self.maps.index.entries()).step_by(BATCH as usize) {
             let words = || -> io::Result<Vec<(Slot, Word)>> {
-                let buckets = (first..).zip(self.maps.index.range(first, BATCH)?).filter(|(_, bucket)| bucket.words != [0; 7]);
-                let all = buckets.flat_map(|(index, bucket)| (0..).zip(bucket.words).map(move |(way, word)| (Slot::new(index, way), Word(word))));
+                let buckets = (first..)
+                    .zip(self.maps.index.range(first, BATCH)?)
+                    .filter(|(_, bucket)| bucket.words != [0; 7]);
+                let all = buckets.flat_map(|(index, bucket)| {
+                    (0..)
+                        .zip(bucket.words)
+                        .map(move |(way, word)| (Slot::new(index, way), Word(word)))
+                });
                 Ok(all.filter(|&(_, word)| word.holds_flow() && wanted(word)).collect())
             };
             let before = words()?;
             if before.is_empty() {
                 continue;
             }
-            let records = before.iter().map(|(slot, _)| self.maps.records.get(&slot.record())).collect::<io::Result<Vec<_>>>()?;
+            let records = before
+                .iter()
+                .map(|(slot, _)| self.maps.records.get(&slot.record()))
+                .collect::<io::Result<Vec<_>>>()?;
             // A slot may have passed to another flow while its record was read.
             let after = words()?;
             let entries: Vec<_> = {
                 let inner = self.lock();
                 let unchanged = |((slot, old), record): ((Slot, Word), Record)| {
-                    let (_, word) = after[after.binary_search_by_key(&slot.0, |(slot, _)| slot.0).ok()?];
-                    inner.entry(word, record).filter(|_| word.has_tag_of(old.0) && word.backend() == old.backend())
+                    let (_, word) =
+                        after[after.binary_search_by_key(&slot.0, |(slot, _)| slot.0).ok()?];
+                    inner
+                        .entry(word, record)
+                        .filter(|_| word.has_tag_of(old.0) && word.backend() == old.backend())
                 };
                 before.into_iter().zip(records).filter_map(unchanged).collect()
             };

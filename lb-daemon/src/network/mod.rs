@@ -37,15 +37,18 @@ pub struct Network {
 }
 
 pub fn connect() -> Result<Handle> {
-    let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    let (connection, handle, _) =
+        rtnetlink::new_connection().context("cannot open a netlink socket")?;
     tokio::spawn(connection);
     Ok(handle)
 }
 
 fn subscribe() -> Result<Messages> {
     use MulticastGroup::*;
-    let groups = [Link, Neigh, Tc, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule];
-    let (connection, _, messages) = rtnetlink::new_multicast_connection(&groups).context("cannot listen to netlink")?;
+    let groups =
+        [Link, Neigh, Tc, Ipv4Ifaddr, Ipv6Ifaddr, Ipv4Route, Ipv6Route, Ipv4Rule, Ipv6Rule];
+    let (connection, _, messages) =
+        rtnetlink::new_multicast_connection(&groups).context("cannot listen to netlink")?;
     tokio::spawn(connection);
     Ok(Box::new(messages.map(|(message, _)| message)))
 }
@@ -72,7 +75,8 @@ impl Network {
     pub async fn changed(&mut self) {
         loop {
             let Some(message) = self.messages.next().await else {
-                self.messages = subscribe().unwrap_or_else(|_| Box::new(futures_util::stream::pending()));
+                self.messages =
+                    subscribe().unwrap_or_else(|_| Box::new(futures_util::stream::pending()));
                 return self.distrust();
             };
             let mut matters = self.note(message);
@@ -92,9 +96,15 @@ impl Network {
     fn note(&mut self, message: NetlinkMessage<RouteNetlinkMessage>) -> bool {
         use RouteNetlinkMessage::*;
         match message.payload {
-            NetlinkPayload::InnerMessage(NewNeighbour(entry)) => return self.ways.neighbour_changed(&entry, true),
-            NetlinkPayload::InnerMessage(DelNeighbour(entry)) => return self.ways.neighbour_changed(&entry, false),
-            NetlinkPayload::InnerMessage(NewAddress(address) | DelAddress(address)) if presence::is_ours(&address) => {
+            NetlinkPayload::InnerMessage(NewNeighbour(entry)) => {
+                return self.ways.neighbour_changed(&entry, true);
+            }
+            NetlinkPayload::InnerMessage(DelNeighbour(entry)) => {
+                return self.ways.neighbour_changed(&entry, false);
+            }
+            NetlinkPayload::InnerMessage(NewAddress(address) | DelAddress(address))
+                if presence::is_ours(&address) =>
+            {
                 return false;
             }
             NetlinkPayload::InnerMessage(NewRoute(route) | DelRoute(route)) => {
@@ -103,7 +113,12 @@ impl Network {
                 }
                 self.routes_stale = true;
             }
-            NetlinkPayload::InnerMessage(NewTrafficFilter(_) | DelTrafficFilter(_) | NewQueueDiscipline(_) | DelQueueDiscipline(_)) => {
+            NetlinkPayload::InnerMessage(
+                NewTrafficFilter(_)
+                | DelTrafficFilter(_)
+                | NewQueueDiscipline(_)
+                | DelQueueDiscipline(_),
+            ) => {
                 self.hooks_stale = true;
             }
             // Links, addresses, rules, and the news that messages were lost.

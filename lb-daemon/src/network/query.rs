@@ -12,7 +12,9 @@ use rtnetlink::packet_route::link::{
     InfoData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
 };
 use rtnetlink::packet_route::neighbour::{NeighbourFlags, NeighbourMessage, NeighbourState};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
+};
 
 use crate::presence;
 use crate::topology::{Host, Link, XdpMode};
@@ -20,16 +22,31 @@ use crate::topology::{Host, Link, XdpMode};
 const EPHEMERAL_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
 
 pub async fn host(handle: &Handle) -> Result<Host> {
-    let links: Vec<_> = handle.link().get().execute().try_collect().await.context("cannot list the interfaces")?;
-    let mut addresses: Vec<_> = handle.address().get().execute().try_collect().await.context("cannot list the addresses")?;
+    let links: Vec<_> =
+        handle.link().get().execute().try_collect().await.context("cannot list the interfaces")?;
+    let mut addresses: Vec<_> = handle
+        .address()
+        .get()
+        .execute()
+        .try_collect()
+        .await
+        .context("cannot list the addresses")?;
     // For IPv6 this flag marks a temporary address. Lasting ones come first.
     addresses.sort_by_key(|message| message.header.flags.contains(AddressHeaderFlags::Secondary));
-    let range = std::fs::read_to_string(EPHEMERAL_PORTS).with_context(|| format!("cannot read {EPHEMERAL_PORTS}"))?;
+    let range = std::fs::read_to_string(EPHEMERAL_PORTS)
+        .with_context(|| format!("cannot read {EPHEMERAL_PORTS}"))?;
     let mut ports = range.split_whitespace().filter_map(|port| port.parse().ok());
     Ok(Host {
         links: links.into_iter().map(link).map(|link| (link.index, link)).collect(),
-        addresses: addresses.iter().filter(|message| !presence::is_ours(message)).filter_map(address).collect(),
-        ephemeral: ports.next().zip(ports.next()).with_context(|| format!("{EPHEMERAL_PORTS} is not a range"))?,
+        addresses: addresses
+            .iter()
+            .filter(|message| !presence::is_ours(message))
+            .filter_map(address)
+            .collect(),
+        ephemeral: ports
+            .next()
+            .zip(ports.next())
+            .with_context(|| format!("{EPHEMERAL_PORTS} is not a range"))?,
     })
 }
 
@@ -49,7 +66,9 @@ fn link(message: LinkMessage) -> Link {
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
-            LinkAttribute::Address(mac) if header.link_layer_type == LinkLayerType::Ether => link.mac = mac.try_into().ok(),
+            LinkAttribute::Address(mac) if header.link_layer_type == LinkLayerType::Ether => {
+                link.mac = mac.try_into().ok()
+            }
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
             LinkAttribute::Link(index) => parent = Some(index),
             LinkAttribute::LinkInfo(details) => vlan = details.iter().find_map(vlan_id),
@@ -68,7 +87,9 @@ fn link(message: LinkMessage) -> Link {
 
 fn vlan_id(detail: &LinkInfo) -> Option<u16> {
     let LinkInfo::Data(InfoData::Vlan(settings)) = detail else { return None };
-    settings.iter().find_map(|setting| if let InfoVlan::Id(id) = setting { Some(*id) } else { None })
+    settings
+        .iter()
+        .find_map(|setting| if let InfoVlan::Id(id) = setting { Some(*id) } else { None })
 }
 
 fn address(message: &AddressMessage) -> Option<(u32, IpNet)> {
@@ -122,7 +143,9 @@ pub async fn route(handle: &Handle, to: IpAddr) -> Option<Route> {
             RouteAttribute::Via(RouteVia::Inet6(v6)) => route.gateway = Some(v6.into()),
             RouteAttribute::PrefSource(address) => route.source = ip(address),
             RouteAttribute::Metrics(metrics) => {
-                route.mtu = metrics.iter().find_map(|metric| if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None });
+                route.mtu = metrics.iter().find_map(|metric| {
+                    if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None }
+                });
             }
             _ => {}
         }

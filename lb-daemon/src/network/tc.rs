@@ -6,9 +6,14 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, TryStreamExt};
 use rtnetlink::Handle;
-use rtnetlink::packet_core::{NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
+use rtnetlink::packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage,
+    NetlinkPayload,
+};
 use rtnetlink::packet_route::RouteNetlinkMessage;
-use rtnetlink::packet_route::tc::{TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption};
+use rtnetlink::packet_route::tc::{
+    TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcMessage, TcOption,
+};
 
 use crate::sys;
 
@@ -58,16 +63,28 @@ fn qdisc(ifindex: u32) -> TcMessage {
 }
 
 async fn ensure_qdisc(handle: &Handle, ifindex: u32) -> Result<()> {
-    match ask(handle, RouteNetlinkMessage::NewQueueDiscipline(qdisc(ifindex)), NLM_F_CREATE | NLM_F_EXCL).await {
+    match ask(
+        handle,
+        RouteNetlinkMessage::NewQueueDiscipline(qdisc(ifindex)),
+        NLM_F_CREATE | NLM_F_EXCL,
+    )
+    .await
+    {
         Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
             let all: Vec<_> = handle.qdisc().get().execute().try_collect().await?;
             let old_kind = TcAttribute::Kind("ingress".into());
-            if all.iter().any(|qdisc| qdisc.header.index == ifindex as i32 && qdisc.attributes.contains(&old_kind)) {
-                bail!("it has an `ingress` qdisc, which has no egress hook: move its filters to a `clsact` qdisc");
+            if all.iter().any(|qdisc| {
+                qdisc.header.index == ifindex as i32 && qdisc.attributes.contains(&old_kind)
+            }) {
+                bail!(
+                    "it has an `ingress` qdisc, which has no egress hook: move its filters to a `clsact` qdisc"
+                );
             }
             Ok(())
         }
-        result => result.context("cannot add a clsact qdisc (the kernel needs CONFIG_NET_SCH_INGRESS)"),
+        result => {
+            result.context("cannot add a clsact qdisc (the kernel needs CONFIG_NET_SCH_INGRESS)")
+        }
     }
 }
 
@@ -76,21 +93,37 @@ impl Filter {
         let mut message = TcMessage::with_index(ifindex as i32);
         let minor = if self.side == Side::Ingress { 0xfff2 } else { 0xfff3 };
         (message.header.parent, message.header.handle) = (TcHandle { minor, ..CLSACT }, HANDLE);
-        message.header.info = u32::from(self.priority) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
+        message.header.info =
+            u32::from(self.priority) << 16 | u32::from((libc::ETH_P_ALL as u16).to_be());
         message.attributes.push(TcAttribute::Kind("bpf".into()));
         message
     }
 
     /// The id of the program in this place.
     pub async fn program(self, handle: &Handle, ifindex: u32) -> Result<Option<u32>> {
-        let ours = |filter: &TcMessage| filter.header.handle == HANDLE && filter.header.info >> 16 == u32::from(self.priority);
-        let attributes = filters(handle, ifindex, self.side).await?.into_iter().filter(ours).flat_map(|filter| filter.attributes);
-        let mut options = attributes.flat_map(|attribute| if let TcAttribute::Options(options) = attribute { options } else { Vec::new() });
-        Ok(options.find_map(|option| if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option { Some(id) } else { None }))
+        let ours = |filter: &TcMessage| {
+            filter.header.handle == HANDLE && filter.header.info >> 16 == u32::from(self.priority)
+        };
+        let attributes = filters(handle, ifindex, self.side)
+            .await?
+            .into_iter()
+            .filter(ours)
+            .flat_map(|filter| filter.attributes);
+        let mut options = attributes.flat_map(|attribute| {
+            if let TcAttribute::Options(options) = attribute { options } else { Vec::new() }
+        });
+        Ok(options.find_map(|option| {
+            if let TcOption::Bpf(TcFilterBpfOption::ProgId(id)) = option { Some(id) } else { None }
+        }))
     }
 
     /// Puts `program` in this place, unless it is there.
-    pub async fn ensure(self, handle: &Handle, ifindex: u32, program: BorrowedFd<'_>) -> Result<()> {
+    pub async fn ensure(
+        self,
+        handle: &Handle,
+        ifindex: u32,
+        program: BorrowedFd<'_>,
+    ) -> Result<()> {
         if self.program(handle, ifindex).await? == Some(sys::id(program)?) {
             return Ok(());
         }
@@ -102,8 +135,18 @@ impl Filter {
         ];
         let mut message = self.message(ifindex);
         message.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
-        let added = ask(handle, RouteNetlinkMessage::NewTrafficFilter(message), NLM_F_CREATE | NLM_F_REPLACE).await;
-        added.with_context(|| format!("cannot add a tc filter at priority {} (the kernel needs CONFIG_NET_CLS_BPF)", self.priority))
+        let added = ask(
+            handle,
+            RouteNetlinkMessage::NewTrafficFilter(message),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        )
+        .await;
+        added.with_context(|| {
+            format!(
+                "cannot add a tc filter at priority {} (the kernel needs CONFIG_NET_CLS_BPF)",
+                self.priority
+            )
+        })
     }
 
     /// Removes the filter, and the qdisc if that leaves it empty. Returns whether there was one.
@@ -111,9 +154,15 @@ impl Filter {
         if self.program(handle, ifindex).await?.is_none() {
             return Ok(false);
         }
-        ask(handle, RouteNetlinkMessage::DelTrafficFilter(self.message(ifindex)), 0).await.context("cannot remove a tc filter")?;
-        if filters(handle, ifindex, Side::Ingress).await?.is_empty() && filters(handle, ifindex, Side::Egress).await?.is_empty() {
-            ask(handle, RouteNetlinkMessage::DelQueueDiscipline(qdisc(ifindex)), 0).await.context("cannot remove the clsact qdisc")?;
+        ask(handle, RouteNetlinkMessage::DelTrafficFilter(self.message(ifindex)), 0)
+            .await
+            .context("cannot remove a tc filter")?;
+        if filters(handle, ifindex, Side::Ingress).await?.is_empty()
+            && filters(handle, ifindex, Side::Egress).await?.is_empty()
+        {
+            ask(handle, RouteNetlinkMessage::DelQueueDiscipline(qdisc(ifindex)), 0)
+                .await
+                .context("cannot remove the clsact qdisc")?;
         }
         Ok(true)
     }

@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rtnetlink::Handle;
-use rtnetlink::packet_route::neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState};
+use rtnetlink::packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
+};
 
 use super::query::{self, Route};
 use crate::topology::{Exit, Host, Mac, Reach, Way};
@@ -44,8 +46,12 @@ fn read(entry: &NeighbourMessage) -> Option<(Hop, Neighbour)> {
     let (mut address, mut mac) = (None, None);
     for attribute in &entry.attributes {
         match attribute {
-            NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => address = Some(IpAddr::from(*v4)),
-            NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => address = Some(IpAddr::from(*v6)),
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => {
+                address = Some(IpAddr::from(*v4))
+            }
+            NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
+                address = Some(IpAddr::from(*v6))
+            }
             NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.as_slice().try_into().ok(),
             _ => {}
         }
@@ -74,7 +80,11 @@ impl Ways {
     /// Returns whether a way changes, or its neighbour now needs prodding.
     pub fn neighbour_changed(&mut self, entry: &NeighbourMessage, exists: bool) -> bool {
         let Some((hop, neighbour)) = read(entry) else { return false };
-        let before = if exists { self.neighbours.insert(hop, neighbour) } else { self.neighbours.remove(&hop) };
+        let before = if exists {
+            self.neighbours.insert(hop, neighbour)
+        } else {
+            self.neighbours.remove(&hop)
+        };
         let mac = neighbour.mac.filter(|_| exists);
         self.hops.contains_key(&hop) && before.and_then(|before| before.mac) != mac
     }
@@ -82,7 +92,8 @@ impl Ways {
     /// Believes a router that says a tunnel packet was too big, within reason.
     pub fn lower_mtu(&mut self, address: IpAddr, mtu: u32) -> bool {
         let least = if address.is_ipv4() { 576 } else { 1280 };
-        let current = self.reaches.get(&address).and_then(|reach| reach.way?.exit).map_or(0, |exit| exit.mtu);
+        let current =
+            self.reaches.get(&address).and_then(|reach| reach.way?.exit).map_or(0, |exit| exit.mtu);
         let believed = (least..current).contains(&mtu);
         if believed {
             self.path_mtus.insert(address, (mtu, Instant::now() + PATH_MTU_LIFETIME));
@@ -90,7 +101,14 @@ impl Ways {
         believed
     }
 
-    pub async fn update(&mut self, handle: &Handle, host: &Host, listed: &[String], wanted: &Interest, reroute: bool) {
+    pub async fn update(
+        &mut self,
+        handle: &Handle,
+        host: &Host,
+        listed: &[String],
+        wanted: &Interest,
+        reroute: bool,
+    ) {
         let now = Instant::now();
         self.routes.retain(|address, _| !reroute && wanted.contains_key(address));
         self.reaches.retain(|address, _| wanted.contains_key(address));
@@ -99,7 +117,11 @@ impl Ways {
         for (&address, &active) in wanted {
             let route = match self.routes.get(&address) {
                 Some(route) => *route,
-                None => *self.routes.entry(address).insert_entry(query::route(handle, address).await).get(),
+                None => *self
+                    .routes
+                    .entry(address)
+                    .insert_entry(query::route(handle, address).await)
+                    .get(),
             };
             let last = self.reaches.get(&address).and_then(|reach| reach.way);
             let reach = match self.way(host, listed, address, route, last) {
@@ -121,7 +143,10 @@ impl Ways {
             let due = self.hops.entry(hop).or_insert(now);
             let pause = match self.neighbours.get(&hop).map(|neighbour| neighbour.state) {
                 _ if !active => continue,
-                None | Some(NeighbourState::None | NeighbourState::Failed | NeighbourState::Incomplete) => Some(RETRY),
+                None
+                | Some(
+                    NeighbourState::None | NeighbourState::Failed | NeighbourState::Incomplete,
+                ) => Some(RETRY),
                 Some(NeighbourState::Stale) => Some(REFRESH),
                 // Prodding would also strip a permanent entry of its state.
                 Some(_) => None,
@@ -135,24 +160,44 @@ impl Ways {
         }
     }
 
-    fn way(&self, host: &Host, listed: &[String], address: IpAddr, route: Option<Route>, last: Option<Way>) -> Result<Way, String> {
+    fn way(
+        &self,
+        host: &Host,
+        listed: &[String],
+        address: IpAddr,
+        route: Option<Route>,
+        last: Option<Way>,
+    ) -> Result<Way, String> {
         let route = route.ok_or("this host has no route to it")?;
         if route.local {
             return Ok(Way { source: address, exit: None });
         }
         let link = host.links.get(&route.link).ok_or("its route's interface is gone")?;
-        let is_listed = |index| host.links.get(&index).is_some_and(|link| listed.contains(&link.name));
+        let is_listed =
+            |index| host.links.get(&index).is_some_and(|link| listed.contains(&link.name));
         let (ifindex, vlan) = match link.vlan {
             _ if is_listed(link.index) => (link.index, 0),
             Some((parent, id)) if is_listed(parent) => (parent, id),
-            _ => return Err(format!("its route leaves by {}, which is not listed under `interface`", link.name)),
+            _ => {
+                return Err(format!(
+                    "its route leaves by {}, which is not listed under `interface`",
+                    link.name
+                ));
+            }
         };
         if !link.up {
             return Err(format!("{} is down", link.name));
         }
-        let source = route.source.ok_or_else(|| format!("{} has no address from which to reach it", link.name))?;
-        let known = self.neighbours.get(&(link.index, route.gateway.unwrap_or(address))).and_then(|neighbour| neighbour.mac);
-        let remembered = last.and_then(|way| way.exit).filter(|exit| (exit.ifindex, exit.vlan) == (ifindex, vlan));
+        let source = route
+            .source
+            .ok_or_else(|| format!("{} has no address from which to reach it", link.name))?;
+        let known = self
+            .neighbours
+            .get(&(link.index, route.gateway.unwrap_or(address)))
+            .and_then(|neighbour| neighbour.mac);
+        let remembered = last
+            .and_then(|way| way.exit)
+            .filter(|exit| (exit.ifindex, exit.vlan) == (ifindex, vlan));
         let learned = self.path_mtus.get(&address).map(|&(mtu, _)| mtu);
         let exit = Exit {
             ifindex,

@@ -15,11 +15,15 @@ pub fn withheld(config: &Config, roster: &Roster) -> BTreeMap<IpAddr, String> {
             if needed == 0 {
                 continue;
             }
-            let up = roster.pool(index).iter().filter(|member| member.serves(Family::of(vip))).count();
+            let up =
+                roster.pool(index).iter().filter(|member| member.serves(Family::of(vip))).count();
             let (services, short) = gates.entry(vip).or_default();
             *services += 1;
             if up < needed {
-                short.push(format!("service \"{}\" has {up} up, and min_backends is {needed}", service.name));
+                short.push(format!(
+                    "service \"{}\" has {up} up, and min_backends is {needed}",
+                    service.name
+                ));
             }
         }
     }
@@ -27,5 +31,9 @@ pub fn withheld(config: &Config, roster: &Roster) -> BTreeMap<IpAddr, String> {
         VipGate::Any => short.len() == services,
         VipGate::All => !short.is_empty(),
     };
-    gates.into_iter().filter(|(_, (services, short))| fails(*services, short)).map(|(vip, (_, short))| (vip, short.join("; "))).collect()
+    gates
+        .into_iter()
+        .filter(|(_, (services, short))| fails(*services, short))
+        .map(|(vip, (_, short))| (vip, short.join("; ")))
+        .collect()
 }

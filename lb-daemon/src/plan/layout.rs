@@ -49,14 +49,17 @@ impl Layout {
     /// `sources` are the host's addresses on the ways to the backends.
     pub fn new(config: &Config, host: &Host, sources: &BTreeSet<IpAddr>) -> Self {
         let own = host.own_addresses();
-        let mut roles: BTreeMap<_, _> = sources.iter().map(|&source| (source, Role::NAT_SOURCE)).collect();
+        let mut roles: BTreeMap<_, _> =
+            sources.iter().map(|&source| (source, Role::NAT_SOURCE)).collect();
         for &vip in config.services.iter().flat_map(|service| &service.vips) {
             let moves = matches!(config.placement(vip), Placement::Vrrp(_));
-            *roles.entry(vip).or_default() |= Role::VIP | Role::NAT_SOURCE | if moves { Role::OWN_SOURCE } else { 0 };
+            *roles.entry(vip).or_default() |=
+                Role::VIP | Role::NAT_SOURCE | if moves { Role::OWN_SOURCE } else { 0 };
         }
         for &source in &config.nat_sources {
             let shared = own.contains(&source) || roles.contains_key(&source);
-            *roles.entry(source).or_default() |= Role::NAT_SOURCE | if shared { 0 } else { Role::DEDICATED };
+            *roles.entry(source).or_default() |=
+                Role::NAT_SOURCE | if shared { 0 } else { Role::DEDICATED };
         }
         let interface = |name: &String| {
             let link = host.link(name)?;
@@ -66,14 +69,25 @@ impl Layout {
             let service = &config.services[index];
             Listener {
                 service: service.name.clone(),
-                vips: service.vips.iter().copied().filter(|&vip| Family::of(vip) == family).collect(),
+                vips: service
+                    .vips
+                    .iter()
+                    .copied()
+                    .filter(|&vip| Family::of(vip) == family)
+                    .collect(),
                 protocol: service.protocol,
                 ports: service.ports,
-                allow: service.allow.as_ref().map(|nets| nets.iter().copied().filter(|net| Family::of(net.addr()) == family).collect()),
+                allow: service.allow.as_ref().map(|nets| {
+                    nets.iter().copied().filter(|net| Family::of(net.addr()) == family).collect()
+                }),
             }
         };
         Self {
-            interfaces: config.interfaces.iter().map(|name| interface(name).unwrap_or_default()).collect(),
+            interfaces: config
+                .interfaces
+                .iter()
+                .map(|name| interface(name).unwrap_or_default())
+                .collect(),
             loopback: host.loopback().map_or(1, |link| link.index),
             ephemeral: host.ephemeral,
             gue_port: config.gue_port,

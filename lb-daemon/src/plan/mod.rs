@@ -26,13 +26,26 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(config: &Config, roster: &Roster, reaches: &HashMap<std::net::IpAddr, Reach>, now: Instant) -> Self {
+    pub fn new(
+        config: &Config,
+        roster: &Roster,
+        reaches: &HashMap<std::net::IpAddr, Reach>,
+        now: Instant,
+    ) -> Self {
         let mut backends = HashMap::new();
         for (index, service) in config.services.iter().enumerate() {
-            let listed = roster.pool(index).iter().filter_map(|member| Some((member.key?, terms(service, member))));
+            let listed = roster
+                .pool(index)
+                .iter()
+                .filter_map(|member| Some((member.key?, terms(service, member))));
             backends.extend(listed);
         }
-        let is_local = |key: &BackendKey| reaches.get(&key.address).and_then(|reach| reach.way).is_some_and(|way| way.exit.is_none());
+        let is_local = |key: &BackendKey| {
+            reaches
+                .get(&key.address)
+                .and_then(|reach| reach.way)
+                .is_some_and(|way| way.exit.is_none())
+        };
         let mut pools = Vec::new();
         for (index, family) in layout::pools(config) {
             let service = &config.services[index];
@@ -45,7 +58,8 @@ impl Plan {
             }
             // Every node must take them in the same order.
             members.sort_unstable();
-            let limited = members.iter().any(|(key, _)| is_local(key) || backends[key].maxconn.is_some());
+            let limited =
+                members.iter().any(|(key, _)| is_local(key) || backends[key].maxconn.is_some());
             pools.push(PoolPlan::new(service, members, limited));
         }
         Self { backends, pools }
@@ -54,7 +68,9 @@ impl Plan {
 
 /// The members that take new connections: backups only when no other can.
 fn in_service<'a>(service: &Service, members: &'a [Member], family: Family) -> Vec<&'a Member> {
-    let able = |backup| members.iter().filter(move |member| member.serves(family) && member.backup == backup);
+    let able = |backup| {
+        members.iter().filter(move |member| member.serves(family) && member.backup == backup)
+    };
     let primaries: Vec<_> = able(false).collect();
     if !primaries.is_empty() {
         return primaries;
@@ -70,5 +86,9 @@ fn terms(service: &Service, member: &Member) -> Terms {
     if cut || udp && member.state == BackendState::Disabled {
         terms.flags |= flag::CUT;
     }
-    Terms { maxconn: member.maxconn, health: Health { check: member.check, paths: member.paths }, ..terms }
+    Terms {
+        maxconn: member.maxconn,
+        health: Health { check: member.check, paths: member.paths },
+        ..terms
+    }
 }

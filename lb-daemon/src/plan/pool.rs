@@ -19,8 +19,13 @@ impl PoolPlan {
     /// `limited` says that some member needs an entry for each connection, flood or not.
     pub fn new(service: &Service, members: Vec<(BackendKey, u16)>, limited: bool) -> Self {
         let nat = service.forward == Forward::Nat;
-        let stateless = !nat && !limited && matches!(service.balance, Balance::Hash | Balance::Source);
-        let flags = [(nat, Pool::NAT), (service.allow.is_some(), Pool::HAS_ALLOW), (stateless, Pool::STATELESS)];
+        let stateless =
+            !nat && !limited && matches!(service.balance, Balance::Hash | Balance::Source);
+        let flags = [
+            (nat, Pool::NAT),
+            (service.allow.is_some(), Pool::HAS_ALLOW),
+            (stateless, Pool::STATELESS),
+        ];
         let flags = flags.into_iter().filter(|&(set, _)| set).fold(0, |all, (_, flag)| all | flag);
         Self { balance: service.balance, flags, members }
     }
@@ -54,7 +59,9 @@ impl PoolPlan {
         // The direct modes need the ring whatever the balance, for flows that they do not know.
         if self.flags & Pool::NAT == 0 || matches!(self.balance, Balance::Hash | Balance::Source) {
             let ring = &mut pool.ring[..RING_SIZE as usize];
-            let preference = |&(key, weight): &(BackendKey, u16)| Preference::new(key.address, key.port, weight.into(), RING_SIZE as usize);
+            let preference = |&(key, weight): &(BackendKey, u16)| {
+                Preference::new(key.address, key.port, weight.into(), RING_SIZE as usize)
+            };
             maglev::fill(ring, &self.members.iter().map(preference).collect::<Vec<_>>());
             for slot in ring {
                 *slot = ids[usize::from(*slot)];

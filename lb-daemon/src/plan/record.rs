@@ -24,7 +24,8 @@ impl Health {
     }
 
     fn decode(byte: u8) -> Self {
-        let [check, v4, v6] = [0, 2, 4].map(|shift| byte >> shift & 3).map(|bits| (bits != 0).then_some(bits == 2));
+        let [check, v4, v6] =
+            [0, 2, 4].map(|shift| byte >> shift & 3).map(|bits| (bits != 0).then_some(bits == 2));
         Self { check, paths: [v4, v6] }
     }
 }
@@ -76,7 +77,13 @@ pub fn path_of(key: &BackendKey) -> u8 {
     }
 }
 
-pub fn encode(key: &BackendKey, terms: &Terms, way: Option<Way>, source_slot: u16, loopback: Loopback) -> Backend {
+pub fn encode(
+    key: &BackendKey,
+    terms: &Terms,
+    way: Option<Way>,
+    source_slot: u16,
+    loopback: Loopback,
+) -> Backend {
     let mut record = Backend {
         path: path_of(key),
         port: key.port.unwrap_or(0).to_be(),
@@ -92,11 +99,13 @@ pub fn encode(key: &BackendKey, terms: &Terms, way: Option<Way>, source_slot: u1
     let Some(way) = way else { return record };
     let v4 = key.address.is_ipv4();
     (record.source, record.source_slot) = (way.source.into(), source_slot);
-    record.address_sum = Sum::ZERO.plus_address(&record.source, v4).plus_address(&record.address, v4).fold().into();
+    record.address_sum =
+        Sum::ZERO.plus_address(&record.source, v4).plus_address(&record.address, v4).fold().into();
     match way.exit {
         None => {
             record.flags |= flag::LOCAL;
-            (record.hop, record.mtu) = (Hop::new(0, loopback.handover_mac, loopback.ifindex), u16::MAX);
+            (record.hop, record.mtu) =
+                (Hop::new(0, loopback.handover_mac, loopback.ifindex), u16::MAX);
         }
         Some(Exit { next_mac: Some(next), own_mac, ifindex, vlan, mtu, .. }) => {
             (record.hop, record.vlan) = (Hop::new(mac(next), mac(own_mac), ifindex), vlan);
@@ -146,5 +155,6 @@ pub fn way_of(record: &Backend) -> Option<Way> {
         mtu: record.mtu.into(),
     };
     let remote = record.flags & flag::LOCAL == 0;
-    (record.source != Addr::NONE).then(|| Way { source: record.source.into(), exit: remote.then_some(exit) })
+    (record.source != Addr::NONE)
+        .then(|| Way { source: record.source.into(), exit: remote.then_some(exit) })
 }

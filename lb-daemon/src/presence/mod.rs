@@ -28,7 +28,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::model::Config;
 use crate::status::{NeighborStatus, VipStatus, VrrpStatus};
-pub use netlink::{ADDRESS_PROTOCOL, is_ours};
+pub use netlink::is_ours;
 
 /// What the controller knows and presence does not.
 #[derive(Clone, Debug, PartialEq)]

@@ -53,16 +53,24 @@ pub fn up(config: &Config, interface: Option<&str>) -> Result<String> {
             .map_max_entries("rx_own", own.len() as u32)
             .load(object::RECEIVER)
             .context("cannot create the receiver's BPF maps (it needs root)")?;
-        let (entries, addresses) = (object::map(&object, "rx_services")?, object::map::<Addr, u8>(&object, "rx_own")?);
+        let (entries, addresses) =
+            (object::map(&object, "rx_services")?, object::map::<Addr, u8>(&object, "rx_own")?);
         plan.entries.iter().try_for_each(|(key, service)| entries.set(key, service))?;
         own.into_iter().try_for_each(|address| addresses.set(&address.into(), &1))?;
-        let (ingress, egress) = (object::program(&mut object, INGRESS.name)?, object::program(&mut object, EGRESS.name)?);
+        let (ingress, egress) = (
+            object::program(&mut object, INGRESS.name)?,
+            object::program(&mut object, EGRESS.name)?,
+        );
 
         // Open connections must keep their way back, those that begin meanwhile included.
-        let (origins, earlier) = (object::map(&object, ORIGINS)?, earlier_origins(handle, link).await);
+        let (origins, earlier) =
+            (object::map(&object, ORIGINS)?, earlier_origins(handle, link).await);
         carry_over(earlier.as_ref(), &origins);
         for (filter, program) in [(INGRESS, &ingress), (EGRESS, &egress)] {
-            filter.ensure(handle, link.index, program.as_fd()).await.with_context(|| format!("interface {}", link.name))?;
+            filter
+                .ensure(handle, link.index, program.as_fd())
+                .await
+                .with_context(|| format!("interface {}", link.name))?;
         }
         carry_over(earlier.as_ref(), &origins);
         Ok(format!("The receiver is up on {}:\n{}", link.name, plan.summary.join("\n")))
@@ -73,7 +81,13 @@ async fn earlier_origins(handle: &Handle, link: &Link) -> Option<Map<Tuple, Orig
     let id = INGRESS.program(handle, link.index).await.ok()??;
     let program = loaded_programs().flatten().find(|program| program.id() == id)?;
     let mut maps = program.map_ids().ok()??.into_iter().filter_map(|id| MapInfo::from_id(id).ok());
-    let fd: OwnedFd = maps.find(|map| map.name_as_str() == Some(ORIGINS))?.fd().ok()?.as_fd().try_clone_to_owned().ok()?;
+    let fd: OwnedFd = maps
+        .find(|map| map.name_as_str() == Some(ORIGINS))?
+        .fd()
+        .ok()?
+        .as_fd()
+        .try_clone_to_owned()
+        .ok()?;
     Map::new(fd).ok()
 }
 
@@ -93,10 +107,15 @@ pub fn down(_config: Option<&Config>, interface: Option<&str>) -> Result<String>
         };
         let mut cleared = Vec::new();
         for link in links {
-            if INGRESS.remove(handle, link.index).await? | EGRESS.remove(handle, link.index).await? {
+            if INGRESS.remove(handle, link.index).await? | EGRESS.remove(handle, link.index).await?
+            {
                 cleared.push(link.name.as_str());
             }
         }
-        Ok(if cleared.is_empty() { "The receiver was not up.".into() } else { format!("The receiver is down on {}.", cleared.join(", ")) })
+        Ok(if cleared.is_empty() {
+            "The receiver was not up.".into()
+        } else {
+            format!("The receiver is down on {}.", cleared.join(", "))
+        })
     })
 }

@@ -12,8 +12,12 @@ use crate::model::{Config, Forward, Location, PortRange, Protocol, Service};
 use crate::topology::{Host, Link};
 
 pub fn direct_services(config: &Config) -> Result<Vec<&Service>> {
-    let services: Vec<_> = config.services.iter().filter(|service| service.forward != Forward::Nat).collect();
-    ensure!(!services.is_empty(), "no service has `forward: dsr`, `ipip` or `gue`, and a backend of `nat` needs no receiver");
+    let services: Vec<_> =
+        config.services.iter().filter(|service| service.forward != Forward::Nat).collect();
+    ensure!(
+        !services.is_empty(),
+        "no service has `forward: dsr`, `ipip` or `gue`, and a backend of `nat` needs no receiver"
+    );
     Ok(services)
 }
 
@@ -27,17 +31,26 @@ fn lists(service: &Service, address: IpAddr) -> bool {
 
 /// The interface that holds a listed backend's address, or else the one that the file names.
 pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> Result<&'a Link> {
-    let is_backend = |link: &&Link| host.addresses_on(link.index).any(|address| services.iter().any(|service| lists(service, address)));
-    let mut found: Vec<_> = host.links.values().filter(|link| link.mac.is_some()).filter(is_backend).collect();
+    let is_backend = |link: &&Link| {
+        host.addresses_on(link.index)
+            .any(|address| services.iter().any(|service| lists(service, address)))
+    };
+    let mut found: Vec<_> =
+        host.links.values().filter(|link| link.mac.is_some()).filter(is_backend).collect();
     if found.is_empty() {
         found = config.interfaces.iter().filter_map(|name| host.link(name)).collect();
     }
     match found[..] {
         [link] => Ok(link),
-        [] => bail!("no interface here has the address of a backend, or a name that the file lists\n  help: give --interface NAME"),
+        [] => bail!(
+            "no interface here has the address of a backend, or a name that the file lists\n  help: give --interface NAME"
+        ),
         _ => {
             let names: Vec<_> = found.iter().map(|link| link.name.as_str()).collect();
-            bail!("the balancer's packets could come by {}\n  help: give --interface NAME", names.join(" or "))
+            bail!(
+                "the balancer's packets could come by {}\n  help: give --interface NAME",
+                names.join(" or ")
+            )
         }
     }
 }
@@ -61,10 +74,22 @@ impl Plan {
                 _ => 0,
             };
             for &vip in &service.vips {
-                let candidates = || host.addresses_on(link.index).filter(|&address| address.is_ipv4() == vip.is_ipv4() && address != vip);
-                let place = format!("  {}: {vip} port {}/{} by {}", service.name, service.ports, service.protocol, service.forward);
-                let Some(node) = candidates().find(|&address| lists(service, address)).or_else(|| candidates().next()) else {
-                    summary.push(format!("{place} is left out, as {} has no address of its family", link.name));
+                let candidates = || {
+                    host.addresses_on(link.index)
+                        .filter(|&address| address.is_ipv4() == vip.is_ipv4() && address != vip)
+                };
+                let place = format!(
+                    "  {}: {vip} port {}/{} by {}",
+                    service.name, service.ports, service.protocol, service.forward
+                );
+                let Some(node) = candidates()
+                    .find(|&address| lists(service, address))
+                    .or_else(|| candidates().next())
+                else {
+                    summary.push(format!(
+                        "{place} is left out, as {} has no address of its family",
+                        link.name
+                    ));
                     continue;
                 };
                 summary.push(format!("{place} arrives at {node}"));
@@ -76,8 +101,14 @@ impl Plan {
             }
         }
         ensure!(!entries.is_empty(), "interface {} has no address of any VIP's family", link.name);
-        let entry = |((address, protocol, port, free), (node, tunnels)): ((IpAddr, u8, u16, u32), (IpAddr, u32))| {
-            let key = Prefix { bits: size_of::<ServiceKey>() as u32 * 8 - free, data: ServiceKey::new(&address.into(), protocol, port.to_be()) };
+        let entry = |((address, protocol, port, free), (node, tunnels)): (
+            (IpAddr, u8, u16, u32),
+            (IpAddr, u32),
+        )| {
+            let key = Prefix {
+                bits: size_of::<ServiceKey>() as u32 * 8 - free,
+                data: ServiceKey::new(&address.into(), protocol, port.to_be()),
+            };
             (key, receiver::Service { node: node.into(), tunnels, reserved: 0 })
         };
         Ok(Self { entries: entries.into_iter().map(entry).collect(), summary })
@@ -104,7 +135,10 @@ mod tests {
     fn blocks_cover_a_range_exactly() {
         for (first, last) in [(1, 65535), (443, 443), (30000, 32767), (65535, 65535)] {
             let blocks = blocks(PortRange { first, last });
-            let ports: Vec<u32> = blocks.iter().flat_map(|&(port, bits)| u32::from(port)..u32::from(port) + (1 << bits)).collect();
+            let ports: Vec<u32> = blocks
+                .iter()
+                .flat_map(|&(port, bits)| u32::from(port)..u32::from(port) + (1 << bits))
+                .collect();
             assert_eq!(ports, (first.into()..=last.into()).collect::<Vec<u32>>());
             assert!(blocks.iter().all(|&(port, bits)| port.trailing_zeros() >= bits));
         }

@@ -34,11 +34,14 @@ pub fn members(
             Location::Address(address) => (Origin::Address, vec![*address]),
             Location::Host(name) => {
                 let known = names.get(name).cloned().unwrap_or_default();
-                let found = known.addresses.into_iter().filter(|address| !excluded(address)).collect();
+                let found =
+                    known.addresses.into_iter().filter(|address| !excluded(address)).collect();
                 (Origin::Host { name: name.clone(), failure: known.failure }, found)
             }
             Location::Subnet(net) => {
-                let free = |address: &IpAddr| !excluded(address) && !own.contains(address) && !addresses.contains(address);
+                let free = |address: &IpAddr| {
+                    !excluded(address) && !own.contains(address) && !addresses.contains(address)
+                };
                 (Origin::Subnet, hosts(*net).filter(free).collect())
             }
         };
@@ -49,7 +52,10 @@ pub fn members(
             };
             let adjustment = adjust(service, backend, &name);
             if !adjustment.removed {
-                members.push((position, Member::new(service, backend, name, address, origin.clone(), adjustment, now)));
+                members.push((
+                    position,
+                    Member::new(service, backend, name, address, origin.clone(), adjustment, now),
+                ));
             }
         };
         if found.is_empty() && origin != Origin::Subnet {

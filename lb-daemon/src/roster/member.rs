@@ -22,7 +22,9 @@ pub struct BackendKey {
 /// FNV-1a of the name and protocol, and never 0. It is stored, so it never changes.
 pub fn service_key(service: &Service) -> u64 {
     let bytes = service.name.bytes().chain([u8::from(service.protocol == Protocol::Udp)]);
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)) | 1
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    }) | 1
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -90,7 +92,12 @@ impl Member {
             id: 0,
             name,
             service: hash,
-            key: address.map(|address| BackendKey { service: hash, forward: service.forward, address, port: backend.port }),
+            key: address.map(|address| BackendKey {
+                service: hash,
+                forward: service.forward,
+                address,
+                port: backend.port,
+            }),
             origin,
             weight: adjustment.weight.unwrap_or(backend.weight),
             maxconn: backend.maxconn,
@@ -115,7 +122,8 @@ impl Member {
     pub fn succeed(&mut self, old: Self) {
         let paths = if old.key == self.key { old.paths } else { [None; 2] };
         (self.id, self.check, self.paths) = (old.id, old.check, paths);
-        (self.state, self.since, self.has_been_up, self.ramp_start) = (old.state, old.since, old.has_been_up, old.ramp_start);
+        (self.state, self.since, self.has_been_up, self.ramp_start) =
+            (old.state, old.since, old.has_been_up, old.ramp_start);
     }
 
     pub fn serves(&self, family: Family) -> bool {
@@ -124,12 +132,16 @@ impl Member {
 
     /// Whether a probe says that it is dead, as opposed to its being out of use.
     pub fn has_failed(&self) -> bool {
-        !self.adjustment.force_up && self.state == BackendState::Down && (self.check == Some(false) || self.paths.contains(&Some(false)))
+        !self.adjustment.force_up
+            && self.state == BackendState::Down
+            && (self.check == Some(false) || self.paths.contains(&Some(false)))
     }
 
     /// Whether packets may be sent to it soon, so that its next hop should be known.
     pub fn looks_alive(&self, service: &Service) -> bool {
-        self.check == Some(true) || self.adjustment.force_up || service.check.kind == CheckKind::None
+        self.check == Some(true)
+            || self.adjustment.force_up
+            || service.check.kind == CheckKind::None
     }
 
     /// The weight that the datapath gives it.
@@ -137,31 +149,49 @@ impl Member {
         let full = self.weight * WEIGHT_SCALE;
         let Some((start, length)) = self.ramp_start.zip(slowstart) else { return full };
         // Few steps, as each one rebuilds the table.
-        let steps = (now.duration_since(start).div_duration_f64(length) * f64::from(WEIGHT_SCALE)) as u16;
+        let steps =
+            (now.duration_since(start).div_duration_f64(length) * f64::from(WEIGHT_SCALE)) as u16;
         self.weight * steps.clamp(1, WEIGHT_SCALE)
     }
 
     /// When its weight next rises.
     pub fn next_step(&self, slowstart: Option<Duration>, now: Instant) -> Option<Instant> {
         let (start, length) = self.ramp_start.zip(slowstart)?;
-        (1..=u32::from(WEIGHT_SCALE)).map(|step| start + length * step / WEIGHT_SCALE.into()).find(|&time| time > now)
+        (1..=u32::from(WEIGHT_SCALE))
+            .map(|step| start + length * step / WEIGHT_SCALE.into())
+            .find(|&time| time > now)
     }
 
     /// Works out its state, and returns the one before if that has changed.
-    pub fn assess(&mut self, service: &Service, reach: Option<&Reach>, now: Instant) -> Option<BackendState> {
+    pub fn assess(
+        &mut self,
+        service: &Service,
+        reach: Option<&Reach>,
+        now: Instant,
+    ) -> Option<BackendState> {
         let verdicts = Family::BOTH.map(|family| self.verdict(service, reach, family));
         let in_use = |family: &Family| service.vips.iter().any(|&vip| Family::of(vip) == *family);
-        let rank = |state| [BackendState::Up, BackendState::Unknown].iter().position(|&good| good == state).unwrap_or(2);
+        let rank = |state| {
+            [BackendState::Up, BackendState::Unknown]
+                .iter()
+                .position(|&good| good == state)
+                .unwrap_or(2)
+        };
         // It is as well as it is for the family of VIP that it serves best.
         let own = self.key.map(|key| Family::of(key.address));
-        let best = Family::BOTH.into_iter().filter(in_use).min_by_key(|&family| (rank(verdicts[family as usize].0), Some(family) != own));
+        let best = Family::BOTH
+            .into_iter()
+            .filter(in_use)
+            .min_by_key(|&family| (rank(verdicts[family as usize].0), Some(family) != own));
         let (mut state, mut reason) = verdicts[best.unwrap_or(Family::V4) as usize].clone();
         if self.adjustment.disable {
             (state, reason) = (BackendState::Disabled, Some("disabled at run time".into()));
         } else if self.adjustment.drain && state == BackendState::Up {
             (state, reason) = (BackendState::Draining, Some("drained at run time".into()));
         }
-        self.serves = verdicts.map(|(verdict, _)| verdict == BackendState::Up && state == BackendState::Up && self.weight > 0);
+        self.serves = verdicts.map(|(verdict, _)| {
+            verdict == BackendState::Up && state == BackendState::Up && self.weight > 0
+        });
         self.reason = reason;
         let before = std::mem::replace(&mut self.state, state);
         if before == state {
@@ -170,11 +200,17 @@ impl Member {
         self.since = now;
         self.has_been_up |= state == BackendState::Up;
         // As in HAProxy, a backend that is up from the start takes its full share.
-        self.ramp_start = (state == BackendState::Up && before != BackendState::Unknown).then_some(now);
+        self.ramp_start =
+            (state == BackendState::Up && before != BackendState::Unknown).then_some(now);
         Some(before)
     }
 
-    fn verdict(&self, service: &Service, reach: Option<&Reach>, family: Family) -> (BackendState, Option<String>) {
+    fn verdict(
+        &self,
+        service: &Service,
+        reach: Option<&Reach>,
+        family: Family,
+    ) -> (BackendState, Option<String>) {
         use BackendState::{Down, Unknown, Up};
         let down = |reason: String| (Down, Some(reason));
         let Some(key) = self.key else {
@@ -183,7 +219,9 @@ impl Member {
                 _ => (Unknown, Some("its name has not resolved yet".into())),
             };
         };
-        let Some(reach) = reach else { return (Unknown, Some("its route is not known yet".into())) };
+        let Some(reach) = reach else {
+            return (Unknown, Some("its route is not known yet".into()));
+        };
         let Some(way) = reach.way.filter(|_| reach.trouble.is_none()) else {
             return (Down, reach.trouble.clone());
         };
@@ -199,15 +237,25 @@ impl Member {
         }
         if let Some(exit) = way.exit {
             if let (Forward::Dsr, Some(gateway)) = (key.forward, exit.gateway) {
-                return down(format!("not on this segment (it is behind {gateway}), which `forward: dsr` needs"));
+                return down(format!(
+                    "not on this segment (it is behind {gateway}), which `forward: dsr` needs"
+                ));
             }
             if exit.next_mac.is_none() {
-                let reason = format!("no answer yet to ARP or NDP for {}", exit.gateway.unwrap_or(key.address));
+                let reason = format!(
+                    "no answer yet to ARP or NDP for {}",
+                    exit.gateway.unwrap_or(key.address)
+                );
                 return (if self.state == Down { Down } else { Unknown }, Some(reason));
             }
             match self.paths[family as usize] {
                 _ if translated || !checked => {}
-                None => return (if self.state == Down { Down } else { Unknown }, Some("testing that forwarded packets reach it".into())),
+                None => {
+                    return (
+                        if self.state == Down { Down } else { Unknown },
+                        Some("testing that forwarded packets reach it".into()),
+                    );
+                }
                 Some(false) => return down(unreached(key.forward)),
                 Some(true) => {}
             }
@@ -223,5 +271,7 @@ fn unreached(forward: Forward) -> String {
         Forward::Gue => ", and let the tunnel (UDP to gue_port) through",
         _ => "",
     };
-    format!("passes its check but does not answer packets forwarded by {forward}: run `fairlead receiver up` on it{filter}")
+    format!(
+        "passes its check but does not answer packets forwarded by {forward}: run `fairlead receiver up` on it{filter}"
+    )
 }

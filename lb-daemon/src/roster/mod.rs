@@ -88,10 +88,13 @@ impl Roster {
         let mut known = std::mem::take(&mut self.names);
         for backend in listings.iter().flat_map(|listing| &listing.backends) {
             if let Location::Host(name) = &backend.location {
-                self.names.entry(name.clone()).or_insert_with(|| known.remove(name).unwrap_or_default());
+                self.names
+                    .entry(name.clone())
+                    .or_insert_with(|| known.remove(name).unwrap_or_default());
             }
         }
-        let mut before: HashMap<_, _> = self.pools.drain(..).flatten().map(|member| (member.identity(), member)).collect();
+        let mut before: HashMap<_, _> =
+            self.pools.drain(..).flatten().map(|member| (member.identity(), member)).collect();
         self.places.clear();
         for listing in listings {
             let mut pool = expand::members(listing, &self.names, own, &adjust, now);

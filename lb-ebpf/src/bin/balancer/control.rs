@@ -31,7 +31,8 @@ pub fn run(frame: Skb) -> Option<u32> {
         operation::UPSERT => upsert(work, found),
         operation::REMOVE if found == DONE => remove(work),
         operation::GET if found == DONE => {
-            (work.command.word, work.command.record) = (work.word, *RECORDS.entry(work.slot.record())?);
+            (work.command.word, work.command.record) =
+                (work.word, *RECORDS.entry(work.slot.record())?);
             outcome::EXISTING
         }
         _ => outcome::DONE,

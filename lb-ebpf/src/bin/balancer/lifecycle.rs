@@ -58,7 +58,8 @@ pub fn insert(work: &mut Work, limit: u32) -> u32 {
     let (counts, weight) = (Shared::new(&mut load.counts), table::weight_of(work.word.state()));
     // Counted first, so that two CPUs cannot both take the last place.
     let open = counts.add(weight) as u32;
-    let stored = if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
+    let stored =
+        if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
     if stored == FAILED {
         counts.subtract(weight);
     }

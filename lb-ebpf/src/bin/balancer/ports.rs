@@ -193,7 +193,8 @@ fn try_port(work: &mut Work, attempt: u32) -> u32 {
         search.score = table::expendability(word);
         (search.candidate, search.best, search.start) = (slot.0, word.0, number);
     }
-    let patience_over = attempt >= ATTEMPTS_BEFORE_RECYCLING_CLOSED && search.score >= table::CLOSED;
+    let patience_over =
+        attempt >= ATTEMPTS_BEFORE_RECYCLING_CLOSED && search.score >= table::CLOSED;
     if patience_over || search.flooded != 0 && search.score != 0 { STOP } else { GO_ON }
 }
 
