@@ -16,7 +16,18 @@ pub fn run() -> Result<()> {
         shell::run(&mut shell::cargo(&clippy))?;
     }
     ebpf::lint()?;
+    page()?;
     shell::run(Command::new("shellcheck").current_dir(shell::workspace()).args(shell_scripts()?))
+}
+
+/// The stats page's script: eslint, and TypeScript's check of its annotations.
+fn page() -> Result<()> {
+    setup::install(&[&[setup::tool("npm", "npm")]])?;
+    for task in [&["ci", "--silent", "--no-audit", "--no-fund"][..], &["run", "lint"]] {
+        let dir = shell::workspace().join("lb-daemon/src/admin/page");
+        shell::run(Command::new("npm").current_dir(dir).args(task))?;
+    }
+    Ok(())
 }
 
 fn shell_scripts() -> Result<Vec<String>> {

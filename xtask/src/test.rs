@@ -2,9 +2,9 @@
 
 use std::env;
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 
-use crate::{setup, shell};
+use crate::{package, setup, shell};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -15,12 +15,30 @@ pub struct Options {
     harness: Vec<String>,
 }
 
+impl Options {
+    /// Fetches or builds what one module of the lab's tests needs. Without it that module is left
+    /// out, which in CI is an error.
+    fn prepare<T>(
+        &self,
+        module: &'static str,
+        prepare: fn() -> Result<T>,
+        left_out: &mut Vec<(&'static str, Error)>,
+    ) -> Result<Option<T>> {
+        let named = |filter: &String| module.contains(filter) || filter.starts_with(module);
+        let outcome = match &self.filter {
+            Some(filter) if !named(filter) => Err(anyhow!("the filter does not name them")),
+            _ if env::var_os("CI").is_some() => Ok(prepare()?),
+            _ => prepare(),
+        };
+        Ok(outcome.map_err(|why| left_out.push((module, why))).ok())
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
     setup::install(&[setup::LAB, setup::PEERS, setup::TESTS])?;
-    let kubernetes = match setup::kubernetes() {
-        Err(error) if env::var_os("CI").is_some() => return Err(error),
-        outcome => outcome,
-    };
+    let mut left_out = Vec::new();
+    let kubernetes = options.prepare("kubernetes::", setup::kubernetes, &mut left_out)?;
+    options.prepare("install::", package::prepare_tests, &mut left_out)?;
 
     shell::run(&mut shell::cargo("build --workspace --bins --tests"))?;
     shell::run(shell::cargo("test --workspace --quiet").args(&options.filter))?;
@@ -35,12 +53,10 @@ pub fn run(options: &Options) -> Result<()> {
         // The tests mostly wait, so even a small machine runs several.
         lab.arg("--test-threads=4");
     }
-    if kubernetes.is_err() {
-        lab.args(["--skip", "kubernetes::"]);
-    }
+    lab.args(left_out.iter().flat_map(|(module, _)| ["--skip", module]));
     let outcome = shell::run(lab.args(&options.harness));
-    if let Err(why) = kubernetes {
-        eprintln!("Left out the test with real Kubernetes: {why:#}");
+    for (module, why) in left_out {
+        eprintln!("Left out the {module} tests: {why:#}");
     }
     outcome
 }
