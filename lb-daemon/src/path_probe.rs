@@ -19,7 +19,7 @@ use crate::topology::{Exit, Mac};
 
 /// Probes are sent in rounds, so that many backends do not mean many wake-ups.
 const ROUND: Duration = Duration::from_millis(50);
-/// The first verdict comes quickly, as a backend is not used until then.
+/// The first probes come quickly, as a backend is not used until one is answered.
 const FIRST_INTERVAL: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,6 +34,7 @@ pub struct Target {
     pub vip: IpAddr,
     pub port: u16,
     pub interval: Duration,
+    pub timeout: Duration,
     pub fall: u32,
 }
 
@@ -43,10 +44,15 @@ pub type PathId = (u64, Family);
 struct Path {
     target: Target,
     due: Instant,
-    /// That of the probe that has not been answered.
-    sequence: Option<u32>,
-    misses: u32,
+    unanswered: Option<Unanswered>,
     verdict: Option<bool>,
+}
+
+/// A probe is repeated as it is, so that a late answer still counts.
+struct Unanswered {
+    sequence: u32,
+    since: Instant,
+    sent: u32,
 }
 
 pub struct Prober {
@@ -74,12 +80,14 @@ impl Prober {
         for (id, target, verdict) in targets {
             let path = match before.remove(&id) {
                 Some(path) if path.verdict == verdict => Path { target, ..path },
-                _ => Path { target, due: now, sequence: None, misses: 0, verdict },
+                _ => Path { target, due: now, unanswered: None, verdict },
             };
             self.paths.insert(id, path);
         }
         self.awaited.retain(|sequence, id| {
-            self.paths.get(id).is_some_and(|path| path.sequence == Some(*sequence))
+            self.paths.get(id).is_some_and(|path| {
+                path.unanswered.as_ref().is_some_and(|probe| probe.sequence == *sequence)
+            })
         });
     }
 
@@ -95,23 +103,22 @@ impl Prober {
     pub fn tick(&mut self, now: Instant) -> Vec<PathId> {
         let mut dead = Vec::new();
         for (&id, path) in self.paths.iter_mut().filter(|(_, path)| path.due <= now) {
-            if let Some(sequence) = path.sequence {
-                self.awaited.remove(&sequence);
-                path.misses += 1;
-                if path.misses >= path.target.fall.max(2)
-                    && path.verdict.replace(false) != Some(false)
-                {
-                    dead.push(id);
-                }
+            let unanswered = path.unanswered.get_or_insert_with(|| {
+                self.counter = self.counter.wrapping_add(1);
+                let sequence = match path.target.protocol {
+                    Protocol::Tcp => self.counter,
+                    Protocol::Udp => u32::from(PROBE_PORT) << 16 | self.counter & 0xffff,
+                };
+                self.awaited.insert(sequence, id);
+                Unanswered { sequence, since: now, sent: 0 }
+            });
+            let given_up = unanswered.sent >= path.target.fall.max(2)
+                && now >= unanswered.since + path.target.timeout;
+            if given_up && path.verdict.replace(false) != Some(false) {
+                dead.push(id);
             }
-            self.counter = self.counter.wrapping_add(1);
-            let sequence = match path.target.protocol {
-                Protocol::Tcp => self.counter,
-                Protocol::Udp => u32::from(PROBE_PORT) << 16 | self.counter & 0xffff,
-            };
-            send(&self.socket, &path.target, sequence, false);
-            path.sequence = Some(sequence);
-            self.awaited.insert(sequence, id);
+            send(&self.socket, &path.target, unanswered.sequence, false);
+            unanswered.sent = unanswered.sent.saturating_add(1);
             let interval = path.target.interval;
             path.due =
                 now + if path.verdict.is_none() { interval.min(FIRST_INTERVAL) } else { interval };
@@ -126,7 +133,7 @@ impl Prober {
         if path.target.protocol == Protocol::Tcp {
             send(&self.socket, &path.target, sequence.wrapping_add(1), true);
         }
-        (path.sequence, path.misses) = (None, 0);
+        path.unanswered = None;
         if path.verdict.replace(true) == Some(true) {
             return None;
         }

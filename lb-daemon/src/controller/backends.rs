@@ -180,6 +180,11 @@ impl Controller {
     }
 
     pub(super) fn name_resolved(&mut self, Resolution { name, result }: Resolution) -> bool {
+        if let Err(why) = &result
+            && self.roster.answers().contains_key(&name)
+        {
+            tracing::warn!("keeping the last addresses of {name}: {why}");
+        }
         self.roster.resolved(&name, result);
         self.relist = true;
         true
@@ -243,6 +248,7 @@ fn path_target(
         vip,
         port: service.ports.first,
         interval: service.check.interval,
+        timeout: service.check.timeout,
         fall: service.check.fall,
     })
 }

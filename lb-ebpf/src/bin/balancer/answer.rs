@@ -117,7 +117,20 @@ pub fn syn<F: Frame>(frame: F, work: &mut Work) -> bool {
             option(options.selective_ack != 0, [PAD, PAD, tcp::OPTION_SELECTIVE_ACK, 2]),
         ]
     };
-    segment::<F, LENGTH>(frame, work, words).is_some()
+    make_room(frame, work, LENGTH as u32)
+        .and_then(|()| segment::<F, LENGTH>(frame, work, words))
+        .is_some()
+}
+
+/// A reset is shorter than a SYN, and XDP promises room only in front of a frame.
+#[inline(always)]
+fn make_room<F: Frame>(frame: F, work: &Work, length: u32) -> Option<()> {
+    let (ip, v4) = (work.packet.outer.ip, work.out.is_v4());
+    if frame.set_length(ip + ip_header_len(v4) + length).is_none() {
+        frame.grow_front(length - tcp::LEN as u32)?;
+        frame.window::<2>(ip.wrapping_sub(2))?.set(0, ethernet::type_of(v4));
+    }
+    Some(())
 }
 
 /// Answers with an ICMP error of `kind`, whose second word is `rest`.

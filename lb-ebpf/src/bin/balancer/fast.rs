@@ -72,9 +72,10 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         }
         let header_len = match packet.protocol() {
             protocol::TCP => {
-                let flags: u8 = head.beyond::<{ tcp::LEN }>(Self::TRANSPORT, end)?.get(tcp::FLAGS);
-                packet.control = flags & (tcp::SYN | tcp::FIN | tcp::RST);
-                tcp::LEN
+                let header = head.beyond::<{ tcp::LEN }>(Self::TRANSPORT, end)?;
+                packet.control = header.get::<u8>(tcp::FLAGS) & (tcp::SYN | tcp::FIN | tcp::RST);
+                Some(usize::from(header.get::<u8>(tcp::DATA_OFFSET) >> 4) * 4)
+                    .filter(|&len| len >= tcp::LEN)?
             }
             protocol::UDP => udp::LEN,
             _ => return None,

@@ -13,6 +13,8 @@ const LIMIT: u32 = 4096;
 pub struct Pace {
     second: u32,
     unfinished: u32,
+    /// A bit for each backend, by its id's low bits, whose last search for a NAT port failed.
+    pub out_of_ports: u64,
 }
 
 #[inline(always)]
@@ -30,7 +32,7 @@ pub fn handshake_began() {
     let now = second();
     if let Some(pace) = PACE.entry(0) {
         let unfinished = if pace.second == now { pace.unfinished } else { 0 };
-        *pace = Pace { second: now, unfinished: unfinished + 1 };
+        (pace.second, pace.unfinished) = (now, unfinished + 1);
     }
 }
 

@@ -11,12 +11,14 @@ use lb_common::service::Role;
 use lb_ebpf::machine::{Entries, GO_ON, STOP, Shared, item, nanoseconds, repeat};
 use lb_ebpf::subprogram;
 
-use crate::maps::{ADDRESSES, BACKENDS, CELLS, LOADS, RECORDS, ROLES, settings};
+use crate::maps::{ADDRESSES, BACKENDS, CELLS, LOADS, PACE, RECORDS, ROLES, settings};
 use crate::work::{DONE, FAILED, Work};
 use crate::{flood, listener, table};
 
 const FIRST_PORT: u32 = 1024;
 const ATTEMPTS: u32 = 256;
+/// Or every SYN to a backend with no port left would cost a long search.
+const ATTEMPTS_AFTER_FAILURE: u32 = 16;
 /// Ports are tried in order first, which leaves the longest time before one is used again.
 const ATTEMPTS_IN_ORDER: u32 = 2;
 const ATTEMPTS_BEFORE_RECYCLING_CLOSED: u32 = 8;
@@ -156,7 +158,10 @@ subprogram! {
     pub fn allocate as ports_allocate(work: &mut Work) -> u32 {
         (work.search.found, work.search.score) = (FAILED, 0);
         work.search.flooded = flood::is_on().into();
-        repeat(ATTEMPTS, |attempt| try_port(work, attempt));
+        let Some(pace) = PACE.entry(0) else { return work.fail(Reason::Internal) };
+        let bit = 1 << (work.backend & 63);
+        let attempts = if pace.out_of_ports & bit == 0 { ATTEMPTS } else { ATTEMPTS_AFTER_FAILURE };
+        repeat(attempts, |attempt| try_port(work, attempt));
         if work.search.found == FAILED && work.search.score != 0 {
             let victim = Word(work.search.best);
             if table::recycle(Slot(work.search.candidate), victim) == DONE
@@ -165,7 +170,12 @@ subprogram! {
                 work.search.found = take(work);
             }
         }
-        if work.search.found == FAILED { work.fail(Reason::NoPort) } else { DONE }
+        if work.search.found == FAILED {
+            pace.out_of_ports |= bit;
+            return work.fail(Reason::NoPort);
+        }
+        pace.out_of_ports &= !bit;
+        DONE
     }
 }
 

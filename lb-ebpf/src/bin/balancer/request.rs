@@ -150,8 +150,12 @@ fn not_opened(work: &mut Work) -> u32 {
         return untracked(work);
     }
     // With no queue, the client's retries do the waiting.
-    let wait = work.failed_for(Reason::BackendsFull) || work.failed_for(Reason::SwallowedRefusal);
-    if wait { verdict::DROP } else { verdict::REFUSE }
+    let silent = [Reason::BackendsFull, Reason::SwallowedRefusal, Reason::VlanDepth];
+    if silent.into_iter().any(|reason| work.failed_for(reason)) {
+        verdict::DROP
+    } else {
+        verdict::REFUSE
+    }
 }
 
 subprogram! {

@@ -30,7 +30,7 @@ pub fn run(frame: Skb) -> Option<i32> {
     if packet.has_flag(tcp::SYN) && origin.mss != 0 {
         clamp_mss(frame, packet, origin.mss);
     }
-    if packet.tuple.destination != origin.vip {
+    if packet.tuple.destination == origin.client {
         return Some(TC_ACT_UNSPEC);
     }
     // The client is this node.
