@@ -1,6 +1,6 @@
 //! Which backend a new connection gets.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::thread;
 use std::time::Duration;
 
@@ -167,12 +167,9 @@ fn on_down_reset_ends_only_the_failed_backends_connections(case: Case) {
     site.backends[0].set_ready(false);
     daemon.wait_state("web", "b1", "down");
     daemon.wait_flows("web", 6);
-    for (connection, _) in &mut held.take("b1").0 {
-        let error = failure(connection.ask());
-        assert!(
-            matches!(error, Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe)),
-            "{error:?}"
-        );
+    // They send nothing, as a watch does not.
+    for (connection, _) in &held.take("b1").0 {
+        assert_eq!(failure(connection.socket().read(&mut [0])), Some(ErrorKind::ConnectionReset));
     }
     assert_eq!(held.survivors(), 6);
 }

@@ -65,7 +65,9 @@ fn open_count_follows_fins_and_resets(case: Case) {
     held.take("b2").0.into_iter().for_each(|(connection, _)| connection.reset());
     wait_counts([0, 0, 10]);
     site.backends[2].close_connections();
-    assert_eq!(held.survivors(), 0);
+    for (connection, _) in &held.0 {
+        assert_eq!(connection.socket().read(&mut [0]).unwrap(), 0);
+    }
     drop(held);
     assert_eq!(wait_counts([0, 0, 0]).total("web", "connections"), 30);
 }
