@@ -218,6 +218,11 @@ pub struct Record {
     pub reserved: u8,
 }
 
+impl Record {
+    /// In `answered`: `sequence` is just past the client's FIN.
+    pub const CLIENT_FINISHED: u8 = 2;
+}
+
 /// Enough of a SYN to send it again to another backend.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

@@ -38,6 +38,7 @@ pub const PEERS: &[Package] = &[
 
 pub const TESTS: &[Package] = &[
     tool("iputils-ping", "ping"),
+    tool("strace", "strace"),
     tool("curl", "curl"),
     tool("chromium", "chromium"),
     tool("systemd", "systemd-analyze"),

@@ -7,6 +7,7 @@ mod cases;
 mod commands;
 mod connections;
 mod doctor;
+mod failing_writes;
 mod forwarding;
 mod ha;
 mod haproxy;

@@ -17,7 +17,8 @@ use lb_ebpf::wire::{ethernet, ip_header_len, ipv4, ipv6, protocol, tcp, udp};
 use crate::direct::{self, Inner};
 use crate::maps::{ADDRESSES, BACKENDS, INDEX, POOLS, RECORDS, ROLES, settings};
 use crate::ports::{self, Pair};
-use crate::{act, choose, flood, listener, reply, report};
+use crate::work::DONE;
+use crate::{act, choose, flood, lifecycle, listener, reply, report};
 
 const IP: usize = ethernet::LEN;
 
@@ -43,7 +44,7 @@ struct Plain<const V4: bool, const N: usize> {
     head: Window<N>,
     length: u32,
     interface: u8,
-    /// SYN, FIN and RST.
+    /// The flags in which it differs from a plain ACK.
     control: u8,
 }
 
@@ -73,7 +74,8 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         let header_len = match packet.protocol() {
             protocol::TCP => {
                 let header = head.beyond::<{ tcp::LEN }>(Self::TRANSPORT, end)?;
-                packet.control = header.get::<u8>(tcp::FLAGS) & (tcp::SYN | tcp::FIN | tcp::RST);
+                packet.control = (header.get::<u8>(tcp::FLAGS) ^ tcp::ACK)
+                    & (tcp::SYN | tcp::FIN | tcp::RST | tcp::ACK);
                 Some(usize::from(header.get::<u8>(tcp::DATA_OFFSET) >> 4) * 4)
                     .filter(|&len| len >= tcp::LEN)?
             }
@@ -107,29 +109,29 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
             return self.not_a_request();
         }
         let hash = hash::table(&self.tuple(), V4, &settings().secret);
-        let index = hash as u32 & settings().bucket_mask;
-        let bucket = INDEX.entry(index)?;
         let backend = if self.control != 0 {
-            self.under_flood(bucket, hash)?
+            self.under_flood()?
         } else {
+            let index = hash as u32 & settings().bucket_mask;
+            let bucket = INDEX.entry(index)?;
             let Some((way, word)) = tagged(bucket, hash) else { return self.not_a_request() };
-            keep_alive(Shared::new(bucket.words.get_mut(way as usize)?), word)?;
+            let slot = Slot::new(index, way);
+            if keep_alive(Shared::new(bucket.words.get_mut(way as usize)?), word).is_none() {
+                (lifecycle::establish_direct(slot.0, word.0) == DONE).then_some(())?;
+            }
             if word.has(Word::NAT) {
-                return self.nat_request(Slot::new(index, way), word.backend());
+                return self.nat_request(slot, word.backend());
             }
             word.backend()
         };
         self.direct(backend, hash)
     }
 
-    /// The backend for a SYN that is to get no entry.
+    /// The backend for a SYN that is to get no entry. The table is not even read, which saves a
+    /// cache miss; `request::is_successor` deals with an old entry for the same tuple.
     #[inline(always)]
-    fn under_flood(self, bucket: &mut Bucket, hash: u64) -> Option<u32> {
-        if self.control != tcp::SYN
-            || !flood::is_on()
-            || tagged(bucket, hash).is_some()
-            || bucket.overflow != 0
-        {
+    fn under_flood(self) -> Option<u32> {
+        if self.control != tcp::SYN | tcp::ACK || !flood::is_on() {
             return None;
         }
         let tuple = self.tuple();

@@ -3,13 +3,13 @@
 use lb_common::backend::{Load, flag, path};
 use lb_common::control::cause;
 use lb_common::counters::{Counter, Reason};
-use lb_common::flow::{Record, State, TICK_NANOS, Word};
+use lb_common::flow::{Record, Slot, State, TICK_NANOS, Word};
 use lb_ebpf::machine::{Entries, Shared, nanoseconds};
 use lb_ebpf::parse::Packet;
 use lb_ebpf::subprogram;
 use lb_ebpf::wire::tcp;
 
-use crate::maps::{BACKENDS, LOADS, RECORDS};
+use crate::maps::{BACKENDS, LOADS, RECORDS, settings};
 use crate::work::{DONE, FAILED, Work};
 use crate::{flood, ports, report, table};
 
@@ -179,6 +179,10 @@ subprogram! {
         if change(work.slot.0, word.0, next.0) == FAILED {
             return FAILED;
         }
+        if state == State::Leaving && work.packet.has_flag(tcp::FIN) {
+            record.sequence = work.packet.sequence.wrapping_add(work.packet.outer.length);
+            record.answered = Record::CLIENT_FINISHED;
+        }
         if word.state() == State::HalfOpen && state != State::HalfOpen {
             flood::handshake_finished();
         }
@@ -195,13 +199,32 @@ subprogram! {
     pub fn change as flow_change(slot: u32, before: u64, after: u64) -> u32 {
         let (before, after) = (Word(before), Word(after));
         let Some(load) = LOADS.entry(before.backend()) else { return FAILED };
-        if !table::word_at(lb_common::flow::Slot(slot)).is_some_and(|word| word.replace(before.0, after.0)) {
+        if !table::word_at(Slot(slot)).is_some_and(|word| word.replace(before.0, after.0)) {
             return FAILED;
         }
         match (before.state().is_open(), after.state().is_open()) {
             (true, false) => Shared::new(&mut load.counts).subtract(Load::OPEN),
             (false, true) => _ = Shared::new(&mut load.counts).add(Load::OPEN),
             _ => {}
+        }
+        DONE
+    }
+}
+
+subprogram! {
+    /// The short way for the packet that ends a direct flow's handshake. Fails for any other flow.
+    pub fn establish_direct as flow_establish(slot: u32, word: u64) -> u32 {
+        let word = Word(word);
+        let next = word.with_state(State::Established).with_age(0);
+        if word.state() != State::HalfOpen
+            || word.has(Word::NAT | Word::AMBIGUOUS)
+            || !table::word_at(Slot(slot)).is_some_and(|shared| shared.replace(word.0, next.0))
+        {
+            return FAILED;
+        }
+        flood::handshake_finished();
+        if settings().sync != 0 {
+            report::flow_changed(slot, word.0, State::Established as u32, cause::PACKET.into());
         }
         DONE
     }

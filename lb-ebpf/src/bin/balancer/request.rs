@@ -1,10 +1,10 @@
 //! Judges a packet on its way from a client to a service.
 
 use lb_common::address::Addr;
-use lb_common::backend::path;
+use lb_common::backend::{flag, path};
 use lb_common::control::cause;
 use lb_common::counters::{Counter, Reason};
-use lb_common::flow::{State, TICK_NANOS, Word};
+use lb_common::flow::{Record, State, TICK_NANOS, Word};
 use lb_common::service::Pool;
 use lb_ebpf::machine::Entries;
 use lb_ebpf::subprogram;
@@ -57,6 +57,8 @@ subprogram! {
                     return verdict::PASS;
                 }
             }
+        } else if is_successor(work, record) && table::remove(work.slot.0, work.word.0, cause::REPLACED.into()) == DONE {
+            return verdict::PASS;
         }
         if work.word.has(Word::NAT) && work.packet.vlan_tags <= 1 {
             (record.last_hop, record.interface) = (work.record.last_hop, work.record.interface);
@@ -64,6 +66,27 @@ subprogram! {
         lifecycle::advance(work, 1);
         onward(work)
     }
+}
+
+/// How far behind its FIN a client may still be sending data again.
+const UNACKNOWLEDGED: u32 = 1 << 25;
+
+/// Whether the packet is of a later connection than the closed one found, whose SYN passed unseen
+/// in a flood and went by hash.
+#[inline(always)]
+fn is_successor(work: &Work, record: &Record) -> bool {
+    let ended = match work.word.state() {
+        State::Closed => true,
+        State::Leaving => {
+            record.answered == Record::CLIENT_FINISHED
+                && record.sequence.wrapping_sub(work.packet.sequence) > UNACKNOWLEDGED
+        }
+        _ => false,
+    };
+    ended
+        && !work.word.has(Word::NAT)
+        && !work.packet.has_flag(tcp::RST)
+        && POOLS.entry(work.pool).is_some_and(|pool| pool.flags & Pool::STATELESS != 0)
 }
 
 #[inline(always)]
@@ -127,9 +150,7 @@ fn hashed_remote(work: &mut Work) -> u32 {
     if choose::hashed(work) == FAILED {
         return FAILED;
     }
-    let local = BACKENDS
-        .entry(work.backend)
-        .is_none_or(|backend| backend.flags & lb_common::backend::flag::LOCAL != 0);
+    let local = BACKENDS.entry(work.backend).is_none_or(|backend| backend.flags & flag::LOCAL != 0);
     if local { work.fail(Reason::UnknownFlow) } else { DONE }
 }
 
