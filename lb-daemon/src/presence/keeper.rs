@@ -147,7 +147,9 @@ impl Keeper {
             let round = wanted.group.map_or(0, |group| roles[group].contests);
             Some((*address, Claim { link: link.index, mac: link.mac?, round }))
         });
-        self.schedule.set(claims, wish.settle(), Instant::now());
+        // Only another Fairlead goes on forwarding after it has yielded.
+        let settle = wish.config.sync.as_ref().map_or(Duration::ZERO, |_| wish.recovery_time());
+        self.schedule.set(claims, settle, Instant::now());
         let present = plan.present().collect();
         self.speaker.steer(wish, host, &present);
         publish(&self.held, present);

@@ -45,8 +45,15 @@ pub struct Wish {
 
 impl Wish {
     /// How long a node that was cut off needs to learn the flows that it missed.
-    fn settle(&self) -> Duration {
+    fn sync_time(&self) -> Duration {
         Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
+    }
+
+    /// The same, or how long its checks need to bring the backends up again if that is longer.
+    fn recovery_time(&self) -> Duration {
+        let checks = self.config.services.iter().map(|service| &service.check);
+        let rising = checks.map(|check| check.interval.max(check.down_interval) * (check.rise + 1));
+        rising.fold(self.sync_time(), Duration::max).min(Duration::from_secs(30))
     }
 }
 

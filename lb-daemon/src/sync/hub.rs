@@ -129,6 +129,10 @@ impl Hub {
         self.tell_all(|outbox| outbox.closed(key, Instant::now()));
     }
 
+    pub fn dropped(&self, key: FlowKey) {
+        self.tell_all(|outbox| outbox.dropped(key));
+    }
+
     fn tell_all(&self, tell: impl Fn(&mut Outbox)) {
         for peer in self.lock().peers.values_mut().filter(|peer| peer.link != Link::Ourselves) {
             tell(&mut peer.outbox);

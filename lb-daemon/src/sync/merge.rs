@@ -6,8 +6,6 @@ use super::flow::Flow;
 
 /// The table's times are in whole seconds, and a listing takes a moment to arrive.
 const SLACK: Duration = Duration::from_secs(2);
-/// How long traffic may go on arriving at a node after its peers have lost touch with it.
-const FAILOVER: Duration = Duration::from_secs(10);
 
 /// Who answers for a flow's VIP. Under VRRP one node does, and under ECMP all.
 #[derive(Clone, Copy, Debug)]
@@ -65,10 +63,17 @@ pub fn replaces(
     entitled && flow.idle + SLACK < local.idle
 }
 
-/// Whether a close that we missed ends the table's entry. The peer may merely have timed out a flow
-/// that had moved here, so the entry must have been quiet since about when we lost touch.
-pub fn ends(local: &Flow, ago: Duration, absent: Duration) -> bool {
-    local.idle + SLACK / 2 >= ago && local.idle + FAILOVER >= absent
+/// Whether a close that we missed ends the table's entry, which may be a later connection's.
+pub fn ends(local: &Flow, copy: bool, ago: Duration) -> bool {
+    let rounding = if copy { SLACK / 2 } else { Duration::ZERO };
+    // The peer may have seen only the client's FIN, and the rest of the reply may be passing here.
+    let still_sending = local.closing && local.idle + SLACK / 2 < ago;
+    local.age + rounding >= ago && !still_sending
+}
+
+/// Whether a peer's close ends a flow that we also count as ours, as both may after a partition.
+pub fn yields(local: &Flow, we_hold: bool) -> bool {
+    !we_hold || local.idle >= SLACK
 }
 
 /// Whether an entry has closed, given that an informed listing begun `elapsed` ago left it out.

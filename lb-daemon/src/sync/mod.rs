@@ -64,9 +64,14 @@ impl Feed {
         self.0.opened(flow);
     }
 
-    /// A flow of ours closed or expired.
+    /// The client or the backend ended a flow of ours.
     pub fn closed(&self, key: FlowKey) {
         self.0.closed(key);
+    }
+
+    /// This node gave up an open flow of its own accord: it expired, or its backend was cut.
+    pub fn dropped(&self, key: FlowKey) {
+        self.0.dropped(key);
     }
 
     /// Events were lost, so everything is sent again.

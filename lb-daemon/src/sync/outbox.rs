@@ -84,13 +84,17 @@ impl Outbox {
         }
     }
 
+    /// Is not remembered for an absent peer, to which the connection may have moved.
+    pub fn dropped(&mut self, key: FlowKey) {
+        self.unheard_of.remove(&key);
+        if self.attached {
+            self.push(Record::Closed(key));
+        }
+    }
+
     pub fn attach(&mut self, now: Instant) {
-        let absent = if self.attached { Duration::ZERO } else { now - self.since };
-        let missed = |(key, closed): (&FlowKey, &Instant)| Record::Missed {
-            key: *key,
-            ago: now - *closed,
-            absent,
-        };
+        let missed =
+            |(key, closed): (&FlowKey, &Instant)| Record::Missed { key: *key, ago: now - *closed };
         self.queue = self.closures.0.iter().map(missed).collect();
         self.unheard_of = HashSet::new();
         (self.attached, self.since, self.wants_listing) = (true, now, true);

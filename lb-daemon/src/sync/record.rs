@@ -19,11 +19,10 @@ pub enum Record {
     /// A packet of this flow has just reached the sender.
     Opened(Flow),
     Closed(FlowKey),
-    /// A flow closed `ago`, while the receiver may not have been listening; it left `absent` ago.
+    /// A flow closed `ago`, while the receiver may not have been listening.
     Missed {
         key: FlowKey,
         ago: Duration,
-        absent: Duration,
     },
     Begin(Listing),
     Listed {
@@ -50,9 +49,7 @@ impl Record {
         match self {
             Self::Opened(flow) => writer.begin(OPENED).flow(flow, false),
             Self::Closed(key) => writer.begin(CLOSED).key(key),
-            Self::Missed { key, ago, absent } => {
-                writer.begin(MISSED).key(key).millis(*ago).millis(*absent)
-            }
+            Self::Missed { key, ago } => writer.begin(MISSED).key(key).millis(*ago),
             Self::Begin(Listing { complete, informed, held }) => {
                 writer.begin(BEGIN).bytes(&[u8::from(*complete) | u8::from(*informed) << 1]);
                 held.iter().fold(writer.bytes(&(held.len() as u16).to_be_bytes()), |writer, vip| {
@@ -77,9 +74,7 @@ impl Record {
             records.push(match kind {
                 OPENED => Self::Opened(body.flow()?.0),
                 CLOSED => Self::Closed(body.key()?),
-                MISSED => {
-                    Self::Missed { key: body.key()?, ago: body.millis()?, absent: body.millis()? }
-                }
+                MISSED => Self::Missed { key: body.key()?, ago: body.millis()? },
                 BEGIN => {
                     let [flags, high, low] = body.take()?;
                     let held = (0..u16::from_be_bytes([high, low]))

@@ -127,13 +127,12 @@ impl Subscriber {
             }
             Record::Closed(key) => {
                 self.hub.lock().heard_closed.insert(key, Instant::now());
-                let elsewhere = !self.hub.held.borrow().contains(&key.vip.ip());
-                self.hub.store.remove(&key, elsewhere)
+                let Some((local, copy)) = self.hub.store.get(&key)? else { return Ok(()) };
+                let we_hold = self.hub.held.borrow().contains(&key.vip.ip());
+                self.hub.store.remove(&key, !copy && merge::yields(&local, we_hold))
             }
-            Record::Missed { key, ago, absent } => match self.hub.store.get(&key)? {
-                Some((local, copy)) if merge::ends(&local, ago, absent) => {
-                    end(&self.hub, key, copy)
-                }
+            Record::Missed { key, ago } => match self.hub.store.get(&key)? {
+                Some((local, copy)) if merge::ends(&local, copy, ago) => end(&self.hub, key, copy),
                 _ => Ok(()),
             },
             Record::Begin(head) => {
@@ -221,7 +220,7 @@ fn end(hub: &Hub, key: FlowKey, copy: bool) -> io::Result<()> {
     hub.store.remove(&key, !copy)?;
     if !copy {
         // Other peers may have just learned it from us.
-        hub.closed(key);
+        hub.dropped(key);
     }
     Ok(())
 }

@@ -91,7 +91,7 @@ impl Speaker {
                     local_pref: speaker.local_pref,
                 },
                 addresses: host.own.clone(),
-                settle: wish.settle(),
+                settle: wish.sync_time(),
                 leave: None,
             };
             for neighbor in &speaker.neighbors {

@@ -17,7 +17,7 @@ pub struct Settings {
     /// With the weights of tracked commands applied.
     pub priority: u8,
     pub preempt: bool,
-    /// How long after a fault a working master is left alone, so that its flows can be learned.
+    /// Set while this node is cut off: how long afterwards a working master is left alone.
     pub settle: Duration,
     pub interval: Duration,
     /// Our address, which breaks ties.
@@ -97,6 +97,7 @@ impl Machine {
 
     pub fn configure(&mut self, settings: Settings, now: Instant) {
         let old = std::mem::replace(&mut self.settings, settings);
+        self.preempt_from = self.preempt_from.max(now + old.settle);
         match (self.state, self.settings.fault.is_some()) {
             (State::Leaving { .. } | State::Gone, _) | (State::Fault, true) => {}
             (state, true) => {
@@ -107,7 +108,6 @@ impl Machine {
                 self.enter(State::Fault);
             }
             (State::Fault, false) => {
-                self.preempt_from = now + self.settings.settle;
                 self.enter(State::Backup {
                     takeover: now + self.settings.master_down(self.settings.interval),
                 });

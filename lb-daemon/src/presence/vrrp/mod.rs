@@ -157,12 +157,14 @@ fn orders(group: &VrrpGroup, wish: &Wish, host: &Host) -> Orders {
     let withheld = group.vips.iter().filter(|_| !wish.waiting).find_map(|net| {
         wish.withheld.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
+    let attachment = attachment(group, &wish.config.vrrp, host);
+    let cut_off = !wish.waiting && (attachment.is_err() || wish.unfit.is_some());
     Orders {
         group: group.clone(),
-        attachment: attachment(group, &wish.config.vrrp, host),
+        attachment,
         fault: wish.unfit.clone().or(withheld),
         waiting: wish.waiting,
-        settle: wish.settle(),
+        settle: if cut_off { wish.recovery_time() } else { Duration::ZERO },
         leave: None,
     }
 }

@@ -183,7 +183,7 @@ fn faulty_master_resigns_and_preempts_only_once_it_has_settled() {
     let mut segment = Segment::pair();
     segment.change(0, |it| (it.fault, it.settle) = (Some("link down".into()), 3000 * MS));
     assert!(segment.until_holders(&[1]) < 100);
-    segment.change(0, |it| it.fault = None);
+    segment.change(0, |it| (it.fault, it.settle) = (None, Duration::ZERO));
     assert!((3000..3500).contains(&segment.until_holders(&[0])));
 }
 

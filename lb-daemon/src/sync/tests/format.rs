@@ -27,7 +27,7 @@ fn golden() -> Vec<(Record, Vec<u8>)> {
         vip: at("[2001:db8::100]:53"),
     };
     let direct = Flow { key, nat_source: None, closing: true, ..nat };
-    let (ago, absent) = (Duration::from_millis(5), Duration::from_millis(256));
+    let ago = Duration::from_millis(5);
     let listing = Listing { complete: true, informed: true, held: [nat.key.vip.ip()].into() };
     let nat_key = "06 04c6120114 9c40 04c6120064 192b";
     let direct_key =
@@ -39,10 +39,7 @@ fn golden() -> Vec<(Record, Vec<u8>)> {
             bytes(&format!("01 002f {nat_key} 04 04c612000b192b 04c6120064ee48 {tail}")),
         ),
         (Record::Closed(nat.key), bytes(&format!("02 000f {nat_key}"))),
-        (
-            Record::Missed { key: nat.key, ago, absent },
-            bytes(&format!("03 0017 {nat_key} 00000005 00000100")),
-        ),
+        (Record::Missed { key: nat.key, ago }, bytes(&format!("03 0013 {nat_key} 00000005"))),
         (Record::Begin(listing), bytes("04 0008 03 0001 04c6120064")),
         (
             Record::Listed { flow: direct, copy: true },
@@ -112,7 +109,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, cases: 2000, ..ProptestConfig::default() })]
 
     #[test]
-    fn damaged_records_are_refused_or_decode_to_what_encodes_alike(damage in vec((0..175usize, any::<u8>()), 0..4), length in 0..400usize) {
+    fn damaged_records_are_refused_or_decode_to_what_encodes_alike(damage in vec((0..170usize, any::<u8>()), 0..4), length in 0..400usize) {
         let mut payload: Vec<_> = golden().into_iter().flat_map(|(_, bytes)| bytes).collect();
         damage.into_iter().for_each(|(at, value)| payload[at] = value);
         payload.truncate(length);

@@ -162,7 +162,7 @@ async fn rebooted_master_takes_its_flows_back_and_drops_none() {
 
 #[tokio::test]
 async fn returning_node_neither_revives_closed_flows_nor_harms_live_ones() {
-    // Under ECMP: 1 moved and closed, 2 moved and lives, 3 is idle, and 4 timed out on the stale node.
+    // Under ECMP: 1 moved and closed, 2 moved and lives, 3 is idle, and the stale node gave up 4.
     let stale =
         Node::new(true, [1, 2, 3, 4].map(|port| (Flow { vlan: 9, ..flow(port, 900, 600) }, OURS)))
             .await;
@@ -178,8 +178,7 @@ async fn returning_node_neither_revives_closed_flows_nor_harms_live_ones() {
     .await;
     live.close(1);
     stale.table.remove(&flow(4, 0, 0).key, true).unwrap();
-    let earlier = Instant::now() - Duration::from_secs(5);
-    stale.hub.peer(LOCAL, |peer| peer.outbox.closed(flow(4, 0, 0).key, earlier));
+    stale.hub.dropped(flow(4, 0, 0).key);
     join(&stale, &live).await;
     until("the stale node has caught up", || {
         stale.get(1).is_none() && stale.get(2) == Some((flow(2, 900, 0), COPY))
@@ -187,6 +186,17 @@ async fn returning_node_neither_revives_closed_flows_nor_harms_live_ones() {
     .await;
     assert_eq!(live.ports(), [2, 3, 4]);
     assert_eq!([live.get(2), live.get(4)], [2, 4].map(|port| Some((flow(port, 900, 0), OURS))));
+}
+
+#[tokio::test]
+async fn close_ends_a_flow_that_both_count_as_theirs_unless_its_packets_come_here() {
+    let flows = |idle| [(flow(1, 900, 5), OURS), (flow(2, 900, idle), OURS)];
+    let (a, b) = (Node::new(true, flows(1)).await, Node::new(true, flows(0)).await);
+    b.follow(&a, KEY);
+    until("it has joined", || b.link() == Link::Synced).await;
+    a.close(2);
+    a.close(1);
+    until("only the busy flow remains", || b.ports() == [2]).await;
 }
 
 #[tokio::test]

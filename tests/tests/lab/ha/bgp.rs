@@ -6,7 +6,7 @@ use std::time::Instant;
 use lb_tests::{Daemon, Family, Signal, Site, address, wait_for, wait_until};
 
 use super::peers::{Bird, Frr, paths};
-use super::{dual_stack, network_state, small_site};
+use super::{network_state, service, small_site};
 
 const VIPS: &str = "198.18.9.100, '2001:db8:9::100'";
 const BFD: &str = "bfd: {interval: 300ms, multiplier: 5}";
@@ -94,7 +94,7 @@ fn frr_takes_both_families_over_one_signed_external_session() {
     let bgp = format!(
         "bgp: {{asn: 4200000000, med: 7, communities: ['64512:100'], neighbors: [{neighbor}]}}"
     );
-    let (config, before) = (dual_stack(&site, VIPS, "") + &bgp, network_state(&site.balancer));
+    let (config, before) = (service(&site, VIPS, "") + &bgp, network_state(&site.balancer));
     let mut daemon = start(&site, &config);
     let route = &frr.show("bgp ipv4 unicast 198.18.9.100/32")["paths"][0];
     assert_eq!(route["aspath"]["string"], "4200000000", "{route}");
@@ -134,7 +134,7 @@ fn with_bird(site: &Site, bfd: bool) -> (Bird, Daemon) {
         .map(|it| format!("{{address: '{it}', asn: internal, password: example, {ours}}}"));
     let bgp =
         format!("bgp: {{asn: 64512, local_pref: 200, neighbors: [{}]}}", neighbors.join(", "));
-    (bird, start(site, &(dual_stack(site, VIPS, "") + &bgp)))
+    (bird, start(site, &(service(site, VIPS, "") + &bgp)))
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn ipv4_vip_is_announced_from_a_link_with_only_ipv6() {
     let protocol = "protocol bgp { local as 65000; neighbor 2001:db8:5::2 as 64512; ipv4 { extended next hop; import all; export none; }; }";
     let _bird = Bird::start(&site.router, protocol);
     let _daemon = site.start(
-        &(dual_stack(&site, "198.18.9.100", "")
+        &(service(&site, "198.18.9.100", "")
             + "bgp: {asn: 64512, neighbors: [{address: '2001:db8:5::1'}]}"),
     );
     wait_until("the route has an IPv6 next hop", || {
@@ -183,7 +183,7 @@ fn wrong_password_and_wrong_as_number_are_explained() {
         &(session("198.18.0.2", "password \"example\";") + &session("2001:db8::2", "")),
     );
     let bgp = "bgp: {asn: 64512, neighbors: [{address: 198.18.0.1, password: other}, {address: '2001:db8::1', asn: 65001}]}";
-    let daemon = site.start(&(dual_stack(&site, VIPS, "") + bgp));
+    let daemon = site.start(&(service(&site, VIPS, "") + bgp));
     daemon.wait_log("the passwords differ");
     daemon.wait_log("the neighbour is in AS 65000, but its `asn` is 65001");
     assert_eq!(paths(&site.router, vips()[0]), 0);
@@ -205,8 +205,8 @@ fn external_mode_feeds_the_hosts_frr_and_replies_go_through_the_gateway() {
          neighbor 198.18.0.1 timers connect 1\n address-family ipv4 unicast\n  redistribute connected\n \
          address-family ipv6 unicast\n  redistribute connected\n  neighbor 198.18.0.1 activate\n",
     );
-    let _daemon = site
-        .start(&(dual_stack(&site, VIPS, "") + "bgp: {external: true, reply_via_gateway: true}"));
+    let _daemon =
+        site.start(&(service(&site, VIPS, "") + "bgp: {external: true, reply_via_gateway: true}"));
     wait_paths(&site, 1);
 
     let local = site.neighbour("local", 30);

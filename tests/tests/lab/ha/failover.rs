@@ -68,6 +68,25 @@ fn connections_opened_during_a_partition_survive_its_healing() {
     [&master, &backup].iter().for_each(|daemon| daemon.wait_flows("web", 50));
 }
 
+#[test]
+fn returning_master_resets_no_idle_connection_and_refuses_no_new_one() {
+    let (site, vip) = (Site::new(), (Site::vip(Family::V4), 80));
+    let keys = "nat, on_down: reset, check: {interval: 1s, timeout: 1s, rise: 5, fall: 2}";
+    let [master, backup] = pair(&site, Family::V4, keys, SYNC);
+    let mut idle = site.client.hold(vip, 30);
+    backup.wait_flows("web", 30);
+    site.lan.cut(&master.host);
+    master.wait_flows("web", 0);
+
+    site.lan.mend(&master.host);
+    wait_until("the VIP is back", || {
+        site.client.spread(vip, 1);
+        !backup.host.has_address(vip.0)
+    });
+    site.client.spread(vip, 3);
+    assert_eq!(idle.survivors(), 30);
+}
+
 /// The second daemon to start has an empty table, so it must sync before it preempts.
 fn survive_a_stop_and_a_fresh_start(family: Family, forward: &str) {
     let site = Site::new();
@@ -116,6 +135,8 @@ fn udp_flows_keep_their_backend_and_source_when_the_daemon_dies() {
         pair(&site, Family::V4, &format!("nat, protocol: udp, port: {}", Site::UDP_PORT), SYNC);
     let sockets: Vec<_> = (0..9).map(|_| site.client.udp((vip, Site::UDP_PORT)).unwrap()).collect();
     let ask = || sockets.iter().map(|socket| Host::ask_on(socket).unwrap()).collect::<Vec<_>>();
+    // A flow is shared from its second datagram.
+    ask();
     let before = ask();
     backup.wait_flows("web", 9);
     master.process.stop(Signal::SIGKILL);

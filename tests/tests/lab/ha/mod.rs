@@ -13,10 +13,12 @@ use lb_tests::{Daemon, Family, Host, Site, Status, wait_until};
 const STEADY: &str = "interval: 500ms";
 const SYNC: &str = "sync: {peers: [198.18.0.2, 198.18.0.3], key: at-least-sixteen-characters}\n";
 
-/// One service on port 80 of each of `vips`, whose backends are the site's IPv4 and IPv6 addresses.
-fn dual_stack(site: &Site, vips: &str, keys: &str) -> String {
+/// One service on port 80 of each of `vips`, with the site's backends in the VIPs' families.
+fn service(site: &Site, vips: &str, keys: &str) -> String {
     let addresses = site.backends.iter().flat_map(|it| [it.host.v4(), it.host.v6()]);
-    let backends: Vec<_> = addresses.map(|address| address.to_string()).collect();
+    let served =
+        addresses.filter(|address| vips.contains(if address.is_ipv4() { '.' } else { ':' }));
+    let backends: Vec<_> = served.map(|address| address.to_string()).collect();
     format!(
         "interface: eth0\nmax_flows: 65536\nservices:\n  - {{name: web, vips: [{vips}], port: 80, check: {}, backends: {backends:?}, {keys}}}\n",
         Site::CHECK

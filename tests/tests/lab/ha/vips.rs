@@ -2,7 +2,7 @@
 
 use lb_tests::{Daemon, Family, Signal, Site, address, wait_until};
 
-use super::{dual_stack, network_state, small_site, wait_role};
+use super::{network_state, service, small_site, wait_role};
 
 const BOTH: &str = "198.18.0.100, '2001:db8::100'";
 
@@ -25,7 +25,7 @@ fn announcements_correct_a_routers_stale_entry_and_stop_leaves_nothing() {
     };
     poison();
     let rest = "nat_sources: [198.18.0.50]\nroutes: [{vip: 198.18.0.100, to: 198.19.0.0/24, via: 198.18.0.1, table: 168}]";
-    let mut daemon = site.start(&(dual_stack(&site, BOTH, "") + rest));
+    let mut daemon = site.start(&(service(&site, BOTH, "") + rest));
     wait_until("the router has our MAC", corrected);
     poison();
     wait_until("a later announcement corrects it again", corrected);
@@ -52,7 +52,7 @@ fn vip_and_its_routes_follow_min_backends_and_outside_changes_are_undone() {
     let site = small_site();
     let routes = "routes:\n  - {vip: 198.18.0.100, to: 198.19.0.0/24, via: 198.18.0.1, table: 168}\n  \
                   - {vip: '2001:db8::100', to: '2001:db8:99::/48', interface: eth0, table: 168}";
-    let daemon = site.start(&(dual_stack(&site, BOTH, "min_backends: 1") + routes));
+    let daemon = site.start(&(service(&site, BOTH, "min_backends: 1") + routes));
     let found = || {
         let routes = site.balancer.run("ip route show table all");
         let [v4, v6] = Family::BOTH.map(|family| site.balancer.has_address(Site::vip(family)));
@@ -83,8 +83,8 @@ fn vip_and_its_routes_follow_min_backends_and_outside_changes_are_undone() {
 fn own_address_is_never_removed_but_a_previous_daemons_vip_is() {
     let site = small_site();
     let (before, vip) = (network_state(&site.balancer), Site::vip(Family::V4));
-    let mut daemon = site.start(&dual_stack(&site, BOTH, ""));
-    daemon.write_config(&dual_stack(&site, "198.18.0.2", "min_backends: 1"));
+    let mut daemon = site.start(&service(&site, BOTH, ""));
+    daemon.write_config(&service(&site, "198.18.0.2", "min_backends: 1"));
     daemon.restart(Signal::SIGKILL);
     wait_until("the leftover is removed", || !site.balancer.has_address(vip));
     site.backends[0].set_ready(false);
@@ -100,7 +100,7 @@ fn vip_with_a_prefix_never_takes_the_hosts_address_with_it() {
     for scope in ["all", "eth0"] {
         site.balancer.sysctl(&format!("net.ipv4.conf.{scope}.promote_secondaries"), "0");
     }
-    let config = dual_stack(&site, "198.18.7.100", "")
+    let config = service(&site, "198.18.7.100", "")
         + "vrrp: [{id: 51, vips: [198.18.7.100/24], interval: 100ms}]";
     let mut daemon = Daemon::start(&site.balancer, &config);
     wait_role(&daemon, "master");
@@ -129,7 +129,7 @@ fn most_vips_allowed_are_all_added_announced_and_removed() {
         "table arp lab { set heard { type ipv4_addr; size 4096; flags dynamic; }\n\
          chain input { type filter hook input priority 0; arp saddr ip 198.19.0.0/16 add @heard { arp saddr ip }; }; }",
     );
-    let mut daemon = site.start(&dual_stack(&site, &vips.join(", "), ""));
+    let mut daemon = site.start(&service(&site, &vips.join(", "), ""));
     wait_until("the router has heard of each", || {
         site.router.run("nft list set arp lab heard").matches("198.19.").count() == 2048
     });

@@ -6,11 +6,11 @@ use std::time::Duration;
 use lb_tests::{Daemon, Family, Host, Signal, Site, address, wait_until, wait_until_within};
 
 use super::peers::keepalived;
-use super::{STEADY, dual_stack, small_site, wait_role, wait_vip_moves};
+use super::{STEADY, service, small_site, wait_role, wait_vip_moves};
 
 fn config(site: &Site, family: Family, keys: &str) -> String {
     let vip = format!("'{}'", Site::vip(family));
-    dual_stack(site, &vip, "") + &format!("vrrp: [{{id: 51, vips: [{vip}], {keys}}}]")
+    service(site, &vip, "") + &format!("vrrp: [{{id: 51, vips: [{vip}], {keys}}}]")
 }
 
 /// Each side must yield to the other's adverts, which shows that it accepts them.
@@ -145,7 +145,7 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
         );
         Daemon::start(
             host,
-            &(dual_stack(&site, "198.18.0.100, '2001:db8::100', 198.18.0.101", "") + &groups),
+            &(service(&site, "198.18.0.100, '2001:db8::100', 198.18.0.101", "") + &groups),
         )
     };
     let mut daemons = [start(first, 150, 100), start(&second, 100, 150)];
