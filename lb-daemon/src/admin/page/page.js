@@ -225,7 +225,7 @@ function drawService(card, service, backends) {
   ].filter(Boolean);
   fill(card, {
     name: service.name,
-    health: `${service.up} of ${total} up${service.min_backends > 1 ? `, needs ${service.min_backends}` : ""}`,
+    health: `${count(service.up)} of ${count(total)} up${service.min_backends > 1 ? `, needs ${service.min_backends}` : ""}`,
     where: service.vips.map((vip) => endpoint(vip, service.port)).join("  "),
     how: `· ${service.protocol} · ${service.forward} · ${service.balance}`,
     rate: bitRate(now(`${service.name}\n`)).join(" "),

@@ -19,7 +19,7 @@ impl Browser {
     /// Every name under `.test` leads to the host's loopback address.
     pub fn start(host: &Host) -> Self {
         // The protocol uses descriptors 3 and 4. Chromium has no sandbox for root, and a lab runs as root.
-        let script = "exec chromium --headless --no-sandbox --disable-gpu --no-first-run --no-proxy-server \
+        let script = "exec chromium --headless --no-sandbox --disable-gpu --hide-scrollbars --no-first-run --no-proxy-server \
             --disable-background-networking --disable-component-update --remote-debugging-pipe \
             --host-resolver-rules='MAP *.test 127.0.0.1' --user-data-dir=profile 3<&0 4>&1 </dev/null >chromium.log 2>&1";
         let mut command = host.command("sh");
@@ -42,7 +42,7 @@ impl Browser {
             );
         browser.call("Runtime.enable", json!({}));
         browser.call("Log.enable", json!({}));
-        browser.resize(1440, 1000);
+        browser.resize(1440, 1090);
         browser
     }
 
