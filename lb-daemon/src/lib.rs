@@ -1,6 +1,8 @@
 //! The `fairlead` binary. Nothing here is a public interface; `docs/architecture.md` maps the code.
 
 mod admin;
+mod advice;
+
 mod cli;
 mod config;
 mod control;
@@ -12,7 +14,13 @@ mod dns;
 
 mod doctor;
 
+mod draft;
+
 mod health;
+
+mod import;
+
+mod init;
 mod known_names;
 mod logging;
 mod maglev;

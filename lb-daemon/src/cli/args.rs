@@ -123,6 +123,11 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a configuration made from HAProxy, keepalived, routed-lb or install-config files
+    Import(super::import::Import),
+    /// Print a commented configuration for a new cluster
+    #[command(subcommand)]
+    Init(Box<super::init::Kind>),
     /// Show backends, VIPs and peers, and why each is in its state
     Status {
         /// Print JSON; with --watch, one document a line

@@ -9,7 +9,8 @@ use crate::config::{self, Loaded};
 use crate::model::{Config, Placement};
 
 pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
-    let Loaded { config, warnings } = config::load(path)?;
+    let Loaded { config, mut warnings } = config::load(path)?;
+    warnings.extend(crate::advice::on(&config, &path.to_string_lossy()));
     warnings.iter().for_each(|warning| note(&format!("{warning}\n")));
     if json {
         return print_json(&config::to_json(&config));

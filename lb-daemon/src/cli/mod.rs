@@ -5,6 +5,8 @@ mod backend;
 mod check;
 mod client;
 mod doctor;
+mod import;
+mod init;
 mod inspect;
 mod status;
 mod table;
@@ -47,6 +49,8 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
     match command {
         Command::Run(file) => return run(file.path, global),
         Command::Check { config, json } => check::run(&config.path, json)?,
+        Command::Import(files) => return import::run(files),
+        Command::Init(kind) => init::run(*kind)?,
         Command::Status { json, watch, all } => status::run(&client()?, json, watch, all)?,
         Command::Flows(filters) => inspect::flows(&client()?, &filters)?,
         Command::Trace(query) => inspect::trace(&client()?, &query)?,

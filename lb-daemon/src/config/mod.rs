@@ -6,14 +6,14 @@ mod bgp;
 mod check;
 mod conflicts;
 pub mod dns;
-mod file;
+pub mod file;
 mod json;
 pub mod limits;
 mod reader;
 mod service;
 pub mod values;
 mod vrrp;
-mod yaml;
+pub mod yaml;
 
 #[cfg(test)]
 mod tests;

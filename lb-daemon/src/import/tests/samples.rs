@@ -1,0 +1,66 @@
+//! Other people's files, which are not part of the project. They are read, and never run.
+
+use std::io::Write;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::*;
+
+#[test]
+fn real_files_import_to_what_they_say_where_they_are_at_hand() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples");
+    if !folder.is_dir() {
+        // The test harness hides what `eprintln!` writes.
+        let _ = writeln!(std::io::stderr(), "left out: no sample files at {}", folder.display());
+        return;
+    }
+    let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap();
+    let cases = [
+        ("haproxy/k8s-djkormo.cfg", vec![(8443, 3, "tcp"), (8080, 6, "http")]),
+        ("haproxy/k8s-djokerr.cfg", vec![(9443, 2, "tcp")]),
+        (
+            "haproxy/ocp-bstrauss.cfg",
+            vec![(6443, 4, "https"), (22623, 4, "https"), (443, 3, "tcp"), (80, 3, "tcp")],
+        ),
+        (
+            "haproxy/okd-akaronte.cfg",
+            vec![(6443, 4, "tcp"), (22623, 4, "tcp"), (443, 4, "tcp"), (80, 4, "tcp")],
+        ),
+        ("keepalived/k8s-djokerr-master.conf", vec![]),
+        (
+            "routed-lb/vars-head.yml",
+            vec![(6443, 11, "https"), (80, 11, "https"), (443, 11, "https"), (22623, 11, "tls")],
+        ),
+        (
+            "routed-lb/vars-no-vips.yml",
+            vec![(6443, 11, "https"), (80, 11, "https"), (443, 11, "https"), (22623, 11, "tls")],
+        ),
+        (
+            "install-config/baremetal-dualstack.yaml",
+            vec![(6443, 1, "https"), (22623, 1, "https"), (80, 1, "http"), (443, 1, "http")],
+        ),
+        (
+            "install-config/vsphere-failure-domains.yaml",
+            vec![(6443, 1, "https"), (22623, 1, "https"), (80, 1, "http"), (443, 1, "http")],
+        ),
+    ];
+    for (name, expected) in cases {
+        let lacks_vip = name.starts_with("haproxy") || name.contains("no-vips");
+        let outcome =
+            import(&[&read(name)], &flags(if lacks_vip { &["198.18.0.100"] } else { &[] }));
+        let summary = |each: &Value| {
+            json!([each["port"], each["backends"].as_array().unwrap().len(), each["check"]["type"]])
+        };
+        let found: Value =
+            outcome.json["services"].as_array().unwrap().iter().map(summary).collect();
+        assert_eq!((outcome.whole, found), (true, json!(expected)), "{name}");
+        assert!(!format!("{outcome:?}").contains("REPLACE"), "{name}");
+    }
+    let pair = [read("haproxy/k8s-djokerr.cfg"), read("keepalived/k8s-djokerr-master.conf")];
+    let outcome = attempt(&pair, &Options::default()).unwrap();
+    assert_eq!(outcome.services("backend_port"), json!([6443]));
+    assert_eq!(outcome.json["vrrp"][0]["id"], 51);
+    let damaged = read("keepalived/k8s-djokerr-backup.conf");
+    assert_refused(&[&damaged], &Options::default(), &["(line 13)", "never closed"]);
+}

@@ -1,0 +1,139 @@
+//! `init` and `import` as they are typed, and the advice that `check` shares with them.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+/// The exit status, standard output and standard error, with `file` as `f`.
+fn fairlead(arguments: &str, file: &str) -> (i32, String, String) {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("f"), file).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_fairlead"));
+    let output =
+        command.current_dir(&directory).args(arguments.split_whitespace()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+/// The result as `check --json` reads it, and its warnings.
+fn init(arguments: &str) -> (Value, String) {
+    let (code, text, warnings) = fairlead(&format!("init {arguments} --interface eth0"), "");
+    assert_eq!(code, 0, "{warnings}");
+    (serde_json::from_str(&fairlead("check -c f --json", &text).1).unwrap(), warnings)
+}
+
+fn services(config: &Value, pointer: &str) -> Value {
+    config["services"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|each| each.pointer(pointer).unwrap().clone())
+        .collect()
+}
+
+#[test]
+fn openshift_gets_the_recommended_services_and_no_advice() {
+    let (config, warnings) = init(
+        "openshift --api-vip 198.18.0.100,2001:db8::100 --ingress-vip 198.18.0.101 \
+         --bootstrap 198.18.0.10,2001:db8::10 --master 198.18.0.11,198.18.0.12,2001:db8::11 \
+         --worker 198.18.0.96/28 --machine-network 198.18.0.0/24,2001:db8::/64 --vrrp-id 51 --domain ocp4.lab.test",
+    );
+    assert_eq!(warnings, "");
+    assert_eq!(services(&config, "/port"), json!([6443, 22623, 80, 443]));
+    assert_eq!(
+        services(&config, "/check/path"),
+        json!(["/readyz", "/healthz", "/healthz/ready", "/healthz/ready"])
+    );
+    assert_eq!(services(&config, "/check/port"), json!([6443, 22623, 1936, 1936]));
+    assert_eq!(
+        services(&config, "/balance"),
+        json!(["roundrobin", "roundrobin", "source", "source"])
+    );
+    assert_eq!(services(&config, "/backends/0/backup"), json!([true, true, false, false]));
+    assert_eq!(config["services"][1]["allow"], json!(["198.18.0.0/24", "2001:db8::/64"]));
+    assert_eq!(config["services"][2]["exclude"], json!(["198.18.0.100/32", "198.18.0.101/32"]));
+    assert_eq!(config["vrrp"][0]["vips"].as_array().unwrap().len(), 3);
+    assert_eq!(config["dns"]["records"]["master-0"], json!(["198.18.0.11", "2001:db8::11"]));
+    assert_eq!(config["dns"]["records"]["*.apps"], json!(["198.18.0.101"]));
+}
+
+#[test]
+fn single_node_serves_ingress_too_and_only_the_api_decides_a_routed_vip() {
+    let (config, _) = init(
+        "openshift --vip 198.19.0.100 --master sno=198.18.0.11 --bgp-asn 64512 --bgp-neighbor 198.18.0.1",
+    );
+    assert_eq!(services(&config, "/backends/0/name"), json!(["sno", "sno", "sno", "sno"]));
+    assert_eq!(services(&config, "/min_backends"), json!([1, 0, 0, 0]));
+    assert_eq!(config["services"][1]["allow"], json!(["198.18.0.11/32"]));
+}
+
+#[test]
+fn kubeadm_gets_the_api_and_node_ports() {
+    let (config, warnings) = init(
+        "kubeadm --vip 198.18.0.100 --port 8443 --control-plane cp.lab.test --worker 198.18.0.21",
+    );
+    assert_eq!(warnings, "");
+    assert_eq!(services(&config, "/port"), json!([8443, "30000-32767"]));
+    assert_eq!(services(&config, "/check/port"), json!([6443, 10256]));
+}
+
+#[test]
+fn init_asks_for_what_it_lacks_by_flag() {
+    let cases = [
+        ("", 2, "--control-plane"),
+        ("--master m.lab.test", 1, "--machine-network"),
+        ("--master 198.18.1.11 --machine-network 198.18.0.0/24", 1, "outside the machine network"),
+        (
+            "--master 198.18.0.11 --bgp-asn 1 --bgp-neighbor 198.18.0.1 --domain a.test",
+            1,
+            "--dns-listen",
+        ),
+        ("--master 198.18.0.0/8", 2, "could be a network"),
+    ];
+    for (flags, status, part) in cases {
+        let (code, text, errors) =
+            fairlead(&format!("init openshift --interface eth0 --vip 198.18.0.100 {flags}"), "");
+        assert!(
+            (code, text.as_str()) == (status, "") && errors.contains(part),
+            "{flags}: {errors}"
+        );
+    }
+}
+
+#[test]
+fn import_prints_the_rest_and_exits_with_1_when_a_service_is_left_out() {
+    let file = "listen a\nbind :80\nserver a 198.18.0.11 send-proxy\nlisten b\nbind :81\nserver a 198.18.0.11\n";
+    let (code, text, notes) = fairlead("import f --vip 198.18.0.100 --interface eth0", file);
+    assert!(code == 1 && notes.starts_with("f:3: left out: port 80: "), "{notes}");
+    assert!(fairlead("check -c f", &text).1.contains("b (81/tcp, nat)"));
+}
+
+#[test]
+fn check_gives_the_advice_that_import_gives() {
+    let file = "defaults\ntimeout client 1m\ntimeout check 10s\n\
+        listen a\nbind :8443\noption httpchk GET /readyz\nhttp-check expect string ok\n\
+        default-server check check-ssl inter 10s\nserver bootstrap 198.18.0.10:6443\nserver m 198.18.0.11:6443\n\
+        listen b\nbind :6443\nserver m 198.18.0.11:6443\nlisten c\nbind :22623\nserver m 198.18.0.11\n\
+        listen not-an-api\nbind 198.18.0.101:6443\nserver m 198.18.0.11:80\n";
+    let (code, text, notes) = fairlead("import f --vip 198.18.0.100 --interface eth0", file);
+    let advice = |text: &str| -> Vec<String> {
+        text.lines()
+            .filter_map(|line| Some(line.strip_prefix("warning: service ")?.into()))
+            .collect()
+    };
+    assert_eq!((code, advice(&notes)), (0, advice(&fairlead("check -c f", &text).2)));
+    let starts = [
+        "\"a\": the check accepts status 500",
+        "\"a\": the check can take 90s to drop",
+        "\"a\": an idle_timeout of 1m",
+        "\"a\": bootstrap is not a backup",
+        "\"b\": the check is not HTTPS /readyz",
+        "\"b\": an idle_timeout of 1m",
+        "\"c\": 22623 is open to all",
+    ];
+    assert_eq!(advice(&notes).len(), starts.len(), "{notes}");
+    assert!(
+        advice(&notes).iter().zip(starts).all(|(line, start)| line.starts_with(start)),
+        "{notes}"
+    );
+}
