@@ -158,7 +158,7 @@ impl Member {
     pub fn next_step(&self, slowstart: Option<Duration>, now: Instant) -> Option<Instant> {
         let (start, length) = self.ramp_start.zip(slowstart)?;
         (1..=u32::from(WEIGHT_SCALE))
-            .map(|step| start + length * step / WEIGHT_SCALE.into())
+            .map(|step| start + length * step / u32::from(WEIGHT_SCALE))
             .find(|&time| time > now)
     }
 
