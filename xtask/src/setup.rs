@@ -40,6 +40,7 @@ pub const TESTS: &[Package] = &[
     tool("iputils-ping", "ping"),
     tool("strace", "strace"),
     tool("curl", "curl"),
+    tool("bind9-dnsutils", "dig"),
     tool("chromium", "chromium"),
     tool("systemd", "systemd-analyze"),
     server("prometheus", "promtool", "prometheus"),

@@ -22,7 +22,9 @@ fn addresses(pool: &PoolPlan) -> Vec<String> {
 #[test]
 fn backups_serve_only_when_no_other_does() {
     let backends = "backends: [198.18.0.11, {address: 198.18.0.13, backup: true}, {address: 198.18.0.12, backup: true}]";
-    let serving = |keys: &str, failing| addresses(&planned(&config(&format!("{backends}{keys}")), failing).0.pools[0]);
+    let serving = |keys: &str, failing| {
+        addresses(&planned(&config(&format!("{backends}{keys}")), failing).0.pools[0])
+    };
     assert_eq!(serving("", &[]), ["198.18.0.11"]);
     assert_eq!(serving("", &[0]), ["198.18.0.13"]);
     assert_eq!(serving("", &[0, 1]), ["198.18.0.12"]);
@@ -32,7 +34,9 @@ fn backups_serve_only_when_no_other_does() {
 #[test]
 fn nat_keeps_each_family_apart_and_a_tunnel_does_not() {
     let pools = |forward| {
-        let keys = format!("forward: {forward}, vips: [198.18.0.100, '2001:db8::100'], backends: [198.18.0.11, '2001:db8::11']");
+        let keys = format!(
+            "forward: {forward}, vips: [198.18.0.100, '2001:db8::100'], backends: [198.18.0.11, '2001:db8::11']"
+        );
         planned(&config(&keys), &[]).0.pools.iter().map(addresses).collect::<Vec<_>>()
     };
     assert_eq!(pools("nat"), [["198.18.0.11"], ["2001:db8::11"]]);
@@ -42,10 +46,16 @@ fn nat_keeps_each_family_apart_and_a_tunnel_does_not() {
 #[test]
 fn flows_of_a_failed_backend_are_cut_on_request_and_always_for_udp() {
     let is_cut = |keys: &str| {
-        let (plan, _) = planned(&config(&format!("backends: [198.18.0.11], check: {{type: tcp, port: 80}}, {keys}")), &[0]);
+        let (plan, _) = planned(
+            &config(&format!("backends: [198.18.0.11], check: {{type: tcp, port: 80}}, {keys}")),
+            &[0],
+        );
         plan.backends.values().all(|terms| terms.flags & flag::CUT != 0)
     };
-    assert_eq!(["on_down: keep", "on_down: reset", "protocol: udp"].map(is_cut), [false, true, true]);
+    assert_eq!(
+        ["on_down: keep", "on_down: reset", "protocol: udp"].map(is_cut),
+        [false, true, true]
+    );
 }
 
 #[test]
@@ -65,8 +75,16 @@ fn vip_gate_counts_any_or_all_of_the_services_with_a_say() {
 
 #[test]
 fn a_later_daemon_reads_back_all_that_a_record_was_made_from() {
-    for keys in ["forward: nat, backend_port: 8080, maxconn: 7", "forward: dsr", "forward: ipip", "forward: gue"] {
-        let (plan, _) = planned(&config(&format!("{keys}, log_connections: true, backends: [198.18.0.11]")), &[]);
+    for keys in [
+        "forward: nat, backend_port: 8080, maxconn: 7",
+        "forward: dsr",
+        "forward: ipip",
+        "forward: gue",
+    ] {
+        let (plan, _) = planned(
+            &config(&format!("{keys}, log_connections: true, backends: [198.18.0.11]")),
+            &[],
+        );
         let ((key, terms), way) = (plan.backends.into_iter().next().unwrap(), neighbour().way);
         let record = encode(&key, &terms, way, 9, Loopback { ifindex: 1, handover_mac: 2 });
         assert_eq!((key_of(&record), terms_of(&record), way_of(&record)), (Some(key), terms, way));

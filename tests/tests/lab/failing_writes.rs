@@ -38,7 +38,8 @@ fn kernel_converges_on_the_plan_whichever_calls_fail(case: Case) {
                 continue;
             }
             ready[number] ^= true;
-            let line = format!("web/b{} is {}", number + 1, if ready[number] { "up" } else { "down" });
+            let line =
+                format!("web/b{} is {}", number + 1, if ready[number] { "up" } else { "down" });
             let before = daemon.log().matches(&line).count();
             site.backends[number].set_ready(ready[number]);
             wait_until(&line, || daemon.log().matches(&line).count() > before);
@@ -47,7 +48,9 @@ fn kernel_converges_on_the_plan_whichever_calls_fail(case: Case) {
         assert!(strace.log().contains("INJECTED"), "seed {seed}");
         strace.stop(Signal::SIGINT);
 
-        let status = daemon.wait_status("nothing is left to retry", |status| status["problems"] == serde_json::json!([]));
+        let status = daemon.wait_status("nothing is left to retry", |status| {
+            status["problems"] == serde_json::json!([])
+        });
         assert_eq!(status["services"].as_array().map(Vec::len), Some(1), "seed {seed}");
         assert_eq!(used(&site.client.spread(case.web(), 12)), ready, "seed {seed}");
         daemon.wait_flows("web", 30);

@@ -6,6 +6,7 @@ mod capacity;
 mod cases;
 mod commands;
 mod connections;
+mod dayone;
 mod doctor;
 mod failing_writes;
 mod forwarding;
