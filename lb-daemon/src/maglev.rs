@@ -159,6 +159,9 @@ mod tests {
             hash::nat_cell(&v4, true),
             table.iter().fold(0_u32, |digest, &owner| digest.wrapping_mul(31).wrapping_add(owner)),
         ];
-        assert_eq!(results, [0; 6]);
+        assert_eq!(
+            results,
+            [1457984680, 3167213587, 2662335639, 3176664087, 1457984680, 3816651784]
+        );
     }
 }

@@ -56,6 +56,7 @@ fn silent() -> SocketAddr {
 fn tls_server() -> (SocketAddr, String) {
     let made = rcgen::generate_simple_self_signed(["api.lab.test".to_owned()]).unwrap();
     let key = rustls::pki_types::PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, which a test can spare")]
     let builder = rustls::ServerConfig::builder().with_no_client_auth();
     let settings = Arc::new(builder.with_single_cert(vec![made.cert.der().clone()], key).unwrap());
     let address = serve(move |socket| {

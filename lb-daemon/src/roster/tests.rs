@@ -105,5 +105,5 @@ fn slow_start_applies_to_a_return_and_not_to_the_first_check() {
 
 #[test]
 fn service_key_is_that_of_every_release() {
-    assert_eq!(service_key(&config("backends: []").services[0]), 0);
+    assert_eq!(service_key(&config("backends: []").services[0]), 4430819611678249859);
 }
