@@ -200,8 +200,10 @@ impl Thread {
         let ended = before.is_open() && !after.is_open();
         let names = (logs && ended && event.cause != cause::PEER).then(|| inner.names(&entry));
         drop(inner);
+        let given_up = matches!(event.cause, cause::EXPIRED | cause::CUT);
         match entry.shared() {
             Some((flow, _)) => self.feed.opened(flow),
+            None if before.is_shared() && ended && given_up => self.feed.dropped(entry.key()),
             None if before.is_shared() => self.feed.closed(entry.key()),
             None => {}
         }
