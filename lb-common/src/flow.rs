@@ -209,6 +209,7 @@ pub struct Record {
     pub started: u32,
     /// The client's initial sequence number, and once `answered` the backend's.
     pub sequence: u32,
+    /// Once `answered` these are not needed, and hold [`Record::received`] instead.
     pub syn_options: SynOptions,
     pub answered: u8,
     /// How many backends were tried before this one.
@@ -221,10 +222,40 @@ pub struct Record {
 impl Record {
     /// In `answered`: `sequence` is just past the client's FIN.
     pub const CLIENT_FINISHED: u8 = 2;
+    /// `received` may lag by this much, so that few replies write to the record.
+    const RECEIVED_STEP: u32 = 1 << 14;
+    /// How far past `received` a client's own reset may be.
+    const RESET_WINDOW: u32 = 1 << 20;
+
+    /// About how much of the client's stream a NAT flow's backend has acknowledged; 0 if unknown.
+    #[inline(always)]
+    fn received(&self) -> u32 {
+        bytemuck::cast(self.syn_options)
+    }
+
+    #[inline(always)]
+    pub fn set_received(&mut self, acknowledged: u32) {
+        self.syn_options = bytemuck::cast(acknowledged);
+    }
+
+    #[inline(always)]
+    pub fn follow_received(&mut self, acknowledged: u32) {
+        if acknowledged.wrapping_sub(self.received()) >= Self::RECEIVED_STEP {
+            self.set_received(acknowledged);
+        }
+    }
+
+    /// Whether a reset with this sequence number can be from the client of a NAT flow.
+    #[inline(always)]
+    pub fn believes_reset(&self, sequence: u32) -> bool {
+        self.answered == 0
+            || self.received() == 0
+            || sequence.wrapping_sub(self.received()) < Self::RESET_WINDOW
+    }
 }
 
 /// Enough of a SYN to send it again to another backend.
-#[repr(C)]
+#[repr(C, align(4))]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct SynOptions {
     pub mss: u16,

@@ -73,6 +73,8 @@ subprogram! {
             let same = old.backend() == copy.backend() && old.has(Word::NAT) == copy.has(Word::NAT);
             if same && (same_port || !copy.has(Word::NAT)) {
                 (record.last_hop, record.interface) = (work.record.last_hop, work.record.interface);
+                // The connection has moved on at another balancer.
+                record.set_received(0);
                 let changed = lifecycle::change(slot.0, old.0, copy.0 | old.0 & Word::AMBIGUOUS);
                 return if changed == DONE { outcome::DONE } else { outcome::RACED };
             }

@@ -233,6 +233,11 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         if tagged || hop.ifindex == settings().loopback || self.length > mtu {
             return None;
         }
+        if self.protocol() == protocol::TCP {
+            let header =
+                self.head.beyond::<{ tcp::LEN }>(Self::TRANSPORT, self.frame.bounds().1)?;
+            owner.record.follow_received(u32::from_be(header.get(tcp::ACKNOWLEDGED)));
+        }
         self.translate(&self.tuple(), &ports::inbound(owner.record, vip))?;
         self.head.set_macs(&hop);
         report::from_backend(owner.word.backend(), self.length);

@@ -113,7 +113,9 @@ fn after_client(word: Word, packet: &Packet, record: &Record) -> State {
         return State::Established;
     }
     if packet.has_flag(tcp::RST) {
-        return State::Closed;
+        // A doubted reset still reaches the backend, which challenges it (RFC 5961, section 3).
+        let doubted = nat && !record.believes_reset(packet.sequence);
+        return if doubted { word.state() } else { State::Closed };
     }
     let mut state = word.state();
     // Under NAT only a client that saw the backend's answer can finish the handshake.
@@ -142,6 +144,8 @@ fn after_backend(word: Word, packet: &Packet, record: &Record) -> State {
         _ if packet.has_flag(tcp::RST) => State::Closed,
         State::HalfOpen | State::Established if packet.has_flag(tcp::FIN) => State::BackendClosed,
         State::ClientClosed if packet.has_flag(tcp::FIN) => State::Closed,
+        // The backend had forgotten the old connection, and takes a new one on its ports.
+        State::ClientClosed if packet.has_flag(tcp::SYN) => State::Established,
         state => state,
     }
 }

@@ -116,7 +116,7 @@ pub struct Owner {
     pub slot: Slot,
     pub shared: Shared,
     pub word: Word,
-    pub record: &'static Record,
+    pub record: &'static mut Record,
 }
 
 /// The flow that the cell `value` names, if `reply`, sent to the address in slot `source`, is its.

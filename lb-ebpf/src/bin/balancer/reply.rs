@@ -80,7 +80,10 @@ subprogram! {
             lifecycle::advance(work, 0);
             let packet = &work.packet;
             if work.word.state() == State::HalfOpen && (packet.has_flag(tcp::SYN) || !packet.tuple.is_tcp()) {
+                record.set_received(packet.acknowledged);
                 (record.sequence, record.answered) = (packet.sequence, 1);
+            } else if record.answered != 0 && packet.has_flag(tcp::ACK) {
+                record.follow_received(packet.acknowledged);
             }
         }
         if let Some(obstacle) = request::obstacle(work) {

@@ -51,7 +51,7 @@ subprogram! {
                 }
             // On an open flow the backend is asked: if the connection is stale, its answer makes
             // the client reset it. A forged SYN thus ends nothing.
-            } else if waiting || !matches!(state, State::HalfOpen | State::Established) || backend.weight == 0 {
+            } else if waiting || !matches!(state, State::HalfOpen | State::Established | State::ClientClosed) || backend.weight == 0 {
                 let removed = table::remove(work.slot.0, work.word.0, cause::REPLACED.into());
                 if removed == DONE {
                     return verdict::PASS;

@@ -1,5 +1,6 @@
 //! Tables of packet in, verdict and packet out, run through the program of a live daemon.
 
+mod forged;
 mod forwarded;
 mod icmp;
 mod odd;
