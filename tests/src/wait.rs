@@ -30,7 +30,7 @@ pub fn wait_for_within<T>(limit: Duration, what: &str, attempt: impl FnMut() -> 
 }
 
 pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + limit;
+    let deadline = Instant::now() + limit * if crate::in_guest() { 5 } else { 1 };
     let mut pause = Duration::from_millis(5);
     loop {
         let last_try = Instant::now() >= deadline;

@@ -11,7 +11,7 @@ pub fn run() -> Result<()> {
     setup::install(&[&[setup::tool("shellcheck", "shellcheck"), setup::tool("git", "git")]])?;
     shell::run(&mut shell::cargo("fmt --all --check"))?;
     // `--all-targets` leaves out the lab's tests, which plain `cargo test` must not run.
-    for targets in ["--all-targets", "--test lab"] {
+    for targets in ["--all-targets", "--test lab --test vm"] {
         let clippy = format!("clippy --workspace --locked {targets} -- -D warnings");
         shell::run(&mut shell::cargo(&clippy))?;
     }

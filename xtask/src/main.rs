@@ -8,6 +8,7 @@ mod package;
 mod setup;
 mod shell;
 mod test;
+mod vm;
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -24,6 +25,8 @@ enum Task {
     Demo(demo::Options),
     /// Run every test, those that need root and a lab included
     Test(test::Options),
+    /// Test on other kernels and under systemd, in QEMU
+    Vm(vm::Options),
     /// Measure Fairlead beside its rivals
     Bench(bench::Options),
     /// Build the daemon, and run it as root on this machine's own interfaces
@@ -68,6 +71,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Demo(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
+        Task::Vm(options) => vm::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::setup::{self, tool};
 use crate::shell;
@@ -75,19 +75,16 @@ fn build(binary: &Path, output: &Path) -> Result<[PathBuf; 2]> {
     Ok(packages)
 }
 
-fn output_of(command: &mut Command) -> Result<String> {
-    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-    ensure!(
-        output.status.success(),
-        "{command:?} failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    Ok(String::from_utf8(output.stdout)?)
+/// A .deb for this machine's own libraries, in a new directory.
+pub fn deb_only(binary: &Path, output: &Path) -> Result<PathBuf> {
+    let tree = output.join("tree");
+    lay_out(binary, &tree)?;
+    deb(&tree, output)
 }
 
 fn require_old_glibc(binary: &Path) -> Result<()> {
     let versions =
-        output_of(Command::new("readelf").args(["--version-info", "--wide"]).arg(binary))?;
+        shell::output(Command::new("readelf").args(["--version-info", "--wide"]).arg(binary))?;
     if let Some(name) = too_new(&versions) {
         anyhow::bail!(
             "{} needs {name}, which RHEL 9 lacks; build it on Debian 12 or RHEL 9",
@@ -149,7 +146,7 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     for (shell, path) in completions {
         write(
             &tree.join("usr/share").join(path),
-            output_of(Command::new(binary).args(["completions", shell]))?,
+            shell::output(Command::new(binary).args(["completions", shell]))?,
             0o644,
         )?;
     }
@@ -184,7 +181,7 @@ fn deb(tree: &Path, output: &Path) -> Result<PathBuf> {
         tree.join("usr/share/zsh/vendor-completions"),
     )?;
     let package = output.join(format!("fairlead_{VERSION}-1_{architecture}.deb"));
-    output_of(
+    shell::output(
         Command::new("dpkg-deb")
             .args(["--root-owner-group", "-Zgzip", "--build"])
             .arg(tree)
@@ -217,7 +214,7 @@ fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
         "debug_package %{nil}".into(),
     ];
     let mut command = Command::new("rpmbuild");
-    output_of(
+    shell::output(
         command
             .args(macros.iter().flat_map(|line| ["--define", line]))
             .arg("-bb")

@@ -40,6 +40,19 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// The standard output of a command that must succeed.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed: {errors}");
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// A program that may be on root's `PATH` only.
+pub fn system(name: &str) -> Command {
+    Command::new(find_program(name).unwrap_or_else(|| name.into()))
+}
+
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use lb_tests::{Daemon, Family, Host, Site, Spread, pattern};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Case {
     pub mode: &'static str,
     pub vip: Family,

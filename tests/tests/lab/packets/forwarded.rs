@@ -17,7 +17,7 @@ pub fn with_options(rig: &Rig, packet: Packet) -> Packet {
 cases!(client_packets_reach_the_backend: every);
 fn client_packets_reach_the_backend(case: Case) {
     let rig = Rig::new(case);
-    let (client, vip) = (rig.client(), case.at(TCP));
+    let (client, vip) = (rig.client(), rig.at(TCP));
     rig.open(&Packet::tcp(client, vip, SYN));
     let segment = |flags| Packet::tcp(client, vip, flags);
     let tagged = |name, vlans: &[(u16, u16)], packet: Packet| Row {
@@ -141,7 +141,7 @@ fn gue_source_port_follows_the_flow(case: Case) {
     let ports: BTreeSet<_> = (0..100)
         .map(|_| {
             let client = rig.client();
-            let [syn, ack] = [SYN, ACK].map(|flags| port(Packet::tcp(client, case.at(TCP), flags)));
+            let [syn, ack] = [SYN, ACK].map(|flags| port(Packet::tcp(client, rig.at(TCP), flags)));
             assert_eq!(syn, ack);
             syn
         })

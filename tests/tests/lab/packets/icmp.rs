@@ -73,7 +73,7 @@ fn error_about_a_reply_reaches_the_backend(case: Case) {
     rig.check([
         rig.forwards("a long quote", about(Packet::tcp_reply(vip, client, ACK), 500)),
         rig.forwards("a quote of 8 bytes", about(Packet::tcp_reply(vip, client, ACK), 8)),
-        rig.forwards("a quote of UDP", about(Packet::udp(case.at(UDP), client), 8)),
+        rig.forwards("a quote of UDP", about(Packet::udp(rig.at(UDP), client), 8)),
         rig.row(
             "a quote without ports",
             about(Packet::tcp_reply(vip, client, ACK), 2),
@@ -81,7 +81,7 @@ fn error_about_a_reply_reaches_the_backend(case: Case) {
         ),
         rig.row(
             "a quote of the host's port",
-            about(Packet::tcp_reply(case.at(22), client, ACK), 20),
+            about(Packet::tcp_reply(rig.at(22), client, ACK), 20),
             Expect::Pass,
         ),
         rig.row("a ping", Packet::ping(client.ip(), vip.ip()), Expect::Pass),

@@ -4,17 +4,20 @@ mod forged;
 mod forwarded;
 mod icmp;
 mod odd;
+mod stage;
 
-use std::cell::Cell;
 use std::fmt::Debug;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Deref;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use lb_tests::bpf::{Program, Verdict};
+use lb_tests::bpf::Verdict;
 use lb_tests::packet::{ACK, Body, Frame, Mac, Packet, RST, SYN};
-use lb_tests::{Daemon, Family, Site, Status, address};
+use lb_tests::{Family, address};
 
 use crate::cases::Case;
+use stage::Stage;
 
 /// Ports of the VIP. The first two have one backend, and under `nat` go to [`BACKEND_PORT`].
 const TCP: u16 = 80;
@@ -43,32 +46,23 @@ struct Row {
     expect: Expect,
 }
 
+/// A stage, as one case sees it.
 struct Rig {
     case: Case,
-    program: Program,
-    next_port: Cell<u16>,
-    daemon: Daemon,
-    site: Site,
+    stage: Arc<Stage>,
+}
+
+impl Deref for Rig {
+    type Target = Stage;
+
+    fn deref(&self) -> &Stage {
+        &self.stage
+    }
 }
 
 impl Rig {
     fn new(case: Case) -> Self {
-        let mut site = Site::without_backends();
-        site.add_backend(1);
-        let port =
-            if case.is_nat() { format!("backend_port: {BACKEND_PORT}") } else { String::new() };
-        let services = [
-            format!("name: tcp, port: {TCP}, {port}"),
-            format!("name: udp, port: {UDP}, protocol: udp, {port}"),
-            format!("name: empty, port: {EMPTY}, backends: []"),
-            format!("name: empty-udp, port: {EMPTY}, protocol: udp, backends: []"),
-            format!("name: private, port: {PRIVATE}, allow: [198.18.0.0/24, '2001:db8::/64']"),
-        ];
-        let config = case.services(&site, &services.each_ref().map(String::as_str));
-        let daemon = Daemon::start(&site.balancer, &config.replace(Site::CHECK, "{type: none}"));
-        daemon.wait_serving();
-        let rig =
-            Self { case, program: daemon.program(), next_port: Cell::new(40_000), daemon, site };
+        let rig = Self { case, stage: Stage::serving(case) };
         lb_tests::wait_until("the backend's MAC is known", || {
             let (verdict, out) = rig.run(&rig.arriving(rig.tcp(TCP, SYN)).bytes());
             verdict == Verdict::Tx && out[..6] == rig.backend_mac()
@@ -80,9 +74,13 @@ impl Rig {
         self.case.vip == Family::V4
     }
 
+    fn at(&self, port: u16) -> SocketAddr {
+        (self.vip(self.case), port).into()
+    }
+
     /// A port that no row has used.
     fn client(&self) -> SocketAddr {
-        (address(self.case.vip, 1, 20), self.next_port.replace(self.next_port.get() + 1)).into()
+        (address(self.case.vip, 1, 20), self.unused_port()).into()
     }
 
     fn backend(&self) -> IpAddr {
@@ -102,11 +100,11 @@ impl Rig {
     }
 
     fn tcp(&self, port: u16, flags: u8) -> Packet {
-        Packet::tcp(self.client(), self.case.at(port), flags)
+        Packet::tcp(self.client(), self.at(port), flags)
     }
 
     fn udp(&self, port: u16) -> Packet {
-        Packet::udp(self.client(), self.case.at(port))
+        Packet::udp(self.client(), self.at(port))
     }
 
     fn arriving(&self, packet: Packet) -> Frame {
@@ -157,21 +155,17 @@ impl Rig {
     #[track_caller]
     fn check(&self, rows: impl IntoIterator<Item = Row>) {
         let mut failures = Vec::new();
-        let mut before = self.daemon.status();
         for row in rows {
-            let (verdict, output) = self.run(&row.input);
-            let after = self.daemon.status();
-            let counted = new_drops(&before, &after);
+            let ((verdict, output), counted) = self.counting_drops(|| self.run(&row.input));
             if let Err(error) = self.judge(&row, verdict, &output, &counted) {
                 failures
                     .push(format!("{}: {error:#}\n  {verdict:?}, counted {counted:?}", row.name));
             }
-            before = after;
         }
         assert!(failures.is_empty(), "\n{}", failures.join("\n"));
     }
 
-    fn judge(&self, row: &Row, verdict: Verdict, output: &[u8], counted: &[String]) -> Result<()> {
+    fn judge(&self, row: &Row, verdict: Verdict, output: &[u8], counted: &[&str]) -> Result<()> {
         let (expected, reason) = match row.expect {
             Expect::Pass => (Verdict::Pass, None),
             Expect::Drop(reason) => (Verdict::Drop, Some(reason)),
@@ -239,15 +233,6 @@ impl Rig {
 fn same<T: PartialEq + Debug>(got: &T, expected: &T) -> Result<()> {
     ensure!(got == expected, "\n  got      {got:x?}\n  expected {expected:x?}");
     Ok(())
-}
-
-/// Each reason, as often as its count rose.
-fn new_drops(before: &Status, after: &Status) -> Vec<String> {
-    let reasons = after["drops"].as_object().expect("drops by reason").keys();
-    let repeat = |reason: &String| {
-        vec![reason.clone(); (after.dropped(reason) - before.dropped(reason)) as usize]
-    };
-    reasons.flat_map(repeat).collect()
 }
 
 /// Checks that `output` goes back the way `input` came, and returns both packets.

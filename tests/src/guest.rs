@@ -1,0 +1,13 @@
+//! The emulated machines of `cargo xtask vm`.
+
+use std::fs;
+use std::sync::LazyLock;
+
+/// Whether this is such a guest: slow, and thrown away afterwards.
+pub fn in_guest() -> bool {
+    static MARKED: LazyLock<bool> = LazyLock::new(|| {
+        let line = fs::read_to_string("/proc/cmdline").unwrap_or_default();
+        line.split_whitespace().any(|word| word == "fairlead.guest")
+    });
+    *MARKED
+}

@@ -1,0 +1,144 @@
+//! The package and its units, under the guest's own systemd.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use lb_tests::{Family, Site, Status, wait_until};
+
+use crate::site::{self, MODES, on_guest, try_on_guest};
+
+const CONFIG: &str = "/etc/fairlead/fairlead.yaml";
+const INSTALL: &str = "dpkg --force-depends --install /root/fairlead.deb";
+
+/// Shows the journal if the test fails.
+struct Journal;
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("{}", try_on_guest("journalctl --no-pager --lines 60").stdout);
+        }
+    }
+}
+
+fn property(name: &str) -> String {
+    on_guest(&format!("systemctl show --value --property {name} fairlead")).trim().to_owned()
+}
+
+fn status() -> Option<Status> {
+    serde_json::from_str(&try_on_guest("fairlead status --json").stdout).ok().map(Status)
+}
+
+fn wait_serving() {
+    wait_until("every backend is up and every VIP is present", || {
+        let has_vips = |it: &Status| Family::BOTH.iter().all(|&one| it.has_vip(Site::vip(one)));
+        status().is_some_and(|status| status.all_up() && has_vips(&status))
+    });
+}
+
+/// Does `action`, and waits until another process has taken the daemon's place.
+fn replace_daemon(action: &str) {
+    let old = property("MainPID");
+    on_guest(action);
+    wait_until(&format!("`{action}` leads to a new daemon"), || {
+        thread::sleep(Duration::from_secs(1));
+        ![&old, "0"].contains(&&*property("MainPID")) && property("ActiveState") == "active"
+    });
+    wait_serving();
+}
+
+/// Installs the package, and starts both units. The balancer's is as it ships.
+fn install_and_start(site: &Site) {
+    site.balancer.ip("link set eth0 name uplink netns 1");
+    let (own, router) = (site.balancer.interface(0), site.router.interface(0));
+    on_guest("ip link set uplink up");
+    for (address, gateway) in
+        [(format!("{}/24", own.v4), router.v4), (format!("{}/64 nodad", own.v6), router.v6)]
+    {
+        on_guest(&format!("ip address add {address} dev uplink"));
+        on_guest(&format!("ip route add default via {gateway}"));
+    }
+    on_guest(INSTALL);
+    fs::write(CONFIG, site::config(site, "uplink")).unwrap();
+    let drop_ins = Path::new("/etc/systemd/system/fairlead-receiver.service.d");
+    let backend = site.backends[0].host.namespace();
+    fs::create_dir(drop_ins).unwrap();
+    let drop_in = format!("[Service]\nNetworkNamespacePath=/run/netns/{backend}\n");
+    fs::write(drop_ins.join("lab.conf"), drop_in).unwrap();
+    on_guest("systemctl enable --now fairlead-receiver fairlead");
+    wait_serving();
+    wait_until("the journal has the daemon's lines at their own priority", || {
+        on_guest("journalctl --unit fairlead --priority info..info").contains(" is running")
+    });
+}
+
+fn reload_good_and_bad_files() {
+    let (pid, good) = (property("MainPID"), fs::read_to_string(CONFIG).unwrap());
+    let good = good.replace("name: nat,", "name: nat, weight: 9,");
+    fs::write(CONFIG, &good).unwrap();
+    on_guest("systemctl reload fairlead");
+    assert_eq!(status().unwrap().backends("nat")[0]["weight"], 9);
+
+    fs::write(CONFIG, format!("{good}wrong: 1\n")).unwrap();
+    assert!(!try_on_guest("systemctl reload fairlead").succeeded());
+    assert!(try_on_guest(INSTALL).stderr.contains("The old daemon keeps running"));
+    assert_eq!((property("MainPID"), property("ActiveState")), (pid, "active".into()));
+    fs::write(CONFIG, good).unwrap();
+}
+
+fn outlast_a_hang() {
+    let first = property("WatchdogTimestampMonotonic");
+    wait_until("the daemon feeds the watchdog", || {
+        thread::sleep(Duration::from_secs(1));
+        property("WatchdogTimestampMonotonic") != first
+    });
+    replace_daemon("systemctl kill --signal STOP fairlead");
+    assert!(on_guest("journalctl --unit fairlead").contains("Watchdog timeout"));
+}
+
+#[test]
+fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
+    let (site, _journal) = (site::new(), Journal);
+    install_and_start(&site);
+    site::assert_every_mode_forwards(&site.client);
+    on_guest("fairlead backend set dsr 198.18.0.11 --weight 7");
+
+    let steps: [(&str, fn()); 5] = [
+        ("a reload", reload_good_and_bad_files),
+        ("a restart", || replace_daemon("systemctl restart fairlead")),
+        ("an upgrade", || replace_daemon(INSTALL)),
+        ("a crash", || replace_daemon("systemctl kill --signal KILL fairlead")),
+        ("a hang", outlast_a_hang),
+    ];
+    let (rounds, client) = (&AtomicUsize::new(0), &site.client);
+    thread::scope(|scope| {
+        let (_working, done) = mpsc::channel::<()>();
+        let services = MODES.map(|(_, port)| (Site::vip(Family::V4), port));
+        let mut held = services.map(|service| client.hold(service, 1));
+        let traffic = scope.spawn(move || {
+            while done.recv_timeout(Duration::from_millis(500)) == Err(RecvTimeoutError::Timeout) {
+                assert_eq!(held.each_mut().map(|it| it.survivors()), [1; 4]);
+                client.ask(services[rounds.fetch_add(1, Ordering::Relaxed) % 4]).unwrap();
+            }
+        });
+        for (name, step) in steps {
+            step();
+            let before = rounds.load(Ordering::Relaxed);
+            wait_until("the client goes on", || {
+                assert!(!traffic.is_finished(), "{name} broke a connection");
+                rounds.load(Ordering::Relaxed) > before + 1
+            });
+        }
+    });
+    assert_eq!(status().unwrap().backend("dsr", "198.18.0.11")["weight"], 7);
+
+    on_guest("dpkg --remove fairlead");
+    let link = on_guest("ip address show uplink");
+    assert!(!link.contains("xdp") && !link.contains("198.18.0.100"), "{link}");
+    assert!(!Path::new("/sys/fs/bpf/fairlead").exists());
+    assert_eq!(site.backends[0].host.run("tc filter show dev eth0 ingress"), "");
+}

@@ -1,0 +1,9 @@
+//! Tests of what a build machine may lack or must not suffer: kernel modules, a virtio card and
+//! systemd. `cargo xtask vm [FILTER]` runs them in QEMU, and anywhere else they fail.
+
+mod installed;
+mod lacking;
+mod links;
+mod site;
+mod tunnels;
+mod verifier;
