@@ -76,6 +76,12 @@ impl<'a> Vips<'a> {
         self.flagged(|port| port.is_some_and(|port| (ports.first..=ports.last).contains(&port)))
     }
 
+    /// What `--vip` gives, with the port or else without one.
+    pub fn given(&mut self, ports: PortRange) -> Vec<IpAddr> {
+        let found = self.for_port(ports);
+        if found.is_empty() { self.flagged(|port| port.is_none()) } else { found }
+    }
+
     /// Flags come first, then the cluster's VIPs, then keepalived's.
     pub fn find(
         &mut self,
@@ -83,16 +89,14 @@ impl<'a> Vips<'a> {
         role: Option<Role>,
         families: Families,
     ) -> Vec<IpAddr> {
-        let mut found = self.for_port(ports);
-        if found.is_empty() {
-            found = self.flagged(|port| port.is_none());
-        }
+        let mut found = self.given(ports);
         if found.is_empty() {
             found = match role {
                 Some(Role::Api) => self.api.clone(),
                 Some(Role::Ingress) => self.ingress.clone(),
                 None => Vec::new(),
             };
+            found.retain(|vip| families.has(vip));
         }
         if found.is_empty() {
             found = self.vrrp.iter().copied().filter(|vip| families.has(vip)).collect();

@@ -44,6 +44,8 @@ pub fn import(input: &Input, name: Option<&str>, import: &mut Import<'_>) {
         }
         return;
     }
+    let text = "the role's ports were open on the host's own addresses too, and now only on `vips`";
+    report.note(&config.get("services").place, text);
     if config.get("strict_vips").optional(report, values::flag) == Some(true) {
         import.draft.config.vip_gate = VipGate::All;
     }

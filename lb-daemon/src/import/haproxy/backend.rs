@@ -243,6 +243,9 @@ fn pool_entry(server: &Server, ports: PortRange, found: &mut Findings) -> Option
         return None;
     }
     let location = match &server.host {
+        Host::Name(name) if name.starts_with('_') => {
+            Err("the servers come from SRV records, and Fairlead looks up only addresses".into())
+        }
         Host::Name(name) => Ok(Location::Host(name.clone())),
         Host::NotTcp => Err("the server is not reached by TCP".into()),
         Host::Address(address) => values::routable(&address.to_string())

@@ -119,12 +119,23 @@ impl Rules {
                 _ => self.lose(line, &line.parts()[..2].join(" "), "the check goes on without it"),
             }
         }
+        let inherits_request =
+            !sent && !proxy.own.iter().any(|line| line.parts().starts_with(&["option", option]));
+        if let Some(line) =
+            proxy.own.iter().find(belongs).filter(|_| inherits_request && option == "httpchk")
+        {
+            let text = "the check sends the request under `defaults`; with this rule, HAProxy 2.6 sent none and every check failed";
+            self.notes.push((line.place.clone(), text.into()));
+        }
         if let Some(line) = proxy.last(&["http-check", "disable-on-404"]) {
             self.lose(
                 line,
                 "disable-on-404",
                 "a 404 marks the backend down, which keeps its connections",
             );
+        }
+        if let Some(line) = proxy.last(&["http-check", "send-state"]) {
+            self.lose(line, "send-state", "the check has no X-Haproxy-Server-State header");
         }
         if let Some((place, method)) = self.method.take().filter(|(_, method)| method != "GET") {
             self.notes.push((place, format!("the check sends GET, where HAProxy sent {method}")));

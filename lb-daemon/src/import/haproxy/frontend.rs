@@ -31,6 +31,10 @@ pub struct Bind<'a> {
 }
 
 impl Bind<'_> {
+    pub fn is_wildcard(&self) -> bool {
+        matches!(self.host, Host::Address(address) if address.is_unspecified())
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
         match self.host {
             Host::Address(address) if !address.is_unspecified() => Some(address),

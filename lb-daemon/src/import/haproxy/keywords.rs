@@ -76,7 +76,7 @@ pub fn fate(line: &Line, speaks_http: bool) -> Fate {
             "no header is added; backends see the client's address only with `forward: dsr`, `ipip` or `gue`",
         )),
         ["option", "transparent", ..] | ["transparent", ..] => {
-            Fate::Breaks(format!("`{both}` has no fixed backends to forward to"))
+            Fate::Breaks("`transparent` has no fixed backends to forward to".into())
         }
         ["option", "http_proxy", ..] => Fate::Breaks("`option http_proxy` routes by URL".into()),
         ["option", "tcpka" | "clitcpka" | "srvtcpka", ..] => {
@@ -110,6 +110,10 @@ pub fn fate(line: &Line, speaks_http: bool) -> Fate {
             "backends see `nat_sources`, the VIP or this host; `forward: dsr` keeps the client's address",
         ),
         ["log-format" | "log-format-sd", ..] => lost(keyword, "the connection log has one format"),
+        ["load-server-state-from-file", "global" | "local"] => lost(
+            keyword,
+            "repeat any drain or weight that was set at run time with `fairlead backend`",
+        ),
         ["email-alert", ..] => lost(keyword, "no mail is sent; alert on /metrics"),
         ["rate-limit", ..] => lost(keyword, "the rate of connections is not limited"),
         ["monitor-net", ..] => lost(keyword, "these clients are balanced like any other"),

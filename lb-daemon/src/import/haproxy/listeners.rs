@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use super::acl::{self, Condition, Connection, Test};
 use super::frontend::Frontend;
-use super::keywords::lost;
+use super::keywords::{self, Fate, lost};
 use super::sections::Proxy;
 use super::syntax::{Host, Line};
 use crate::import::Import;
@@ -42,7 +42,7 @@ pub fn import(
         } else if shows_stats(page) {
             let text = format!("port {port} closes: one listener serves /stats and /metrics");
             import.report.note(&proxy.place, text);
-        } else if monitor.is_none() {
+        } else if monitor.is_none() && !leave_out_if_it_answers(frontend, import) {
             let text = format!(
                 "port {port} closes, since it has no servers; probes can ask /healthz on `http.listen`"
             );
@@ -56,6 +56,20 @@ pub fn import(
             import.report.note(&line.place, lost("monitor-uri", consequence));
         }
     }
+}
+
+/// A frontend with no servers still serves its clients if it redirects or answers them.
+fn leave_out_if_it_answers(frontend: &Frontend<'_>, import: &mut Import<'_>) -> bool {
+    let speaks_http = frontend.proxy.mode() == "http";
+    let breaks = |line: &Line| match keywords::fate(line, speaks_http) {
+        Fate::Breaks(cause) => Some((line.place.clone(), cause)),
+        _ => None,
+    };
+    let Some((place, cause)) = frontend.proxy.lines().find_map(breaks) else { return false };
+    for bind in &frontend.binds {
+        import.report.leave_out(&place, format!("port {}: {cause}", bind.ports));
+    }
+    true
 }
 
 fn stats(frontend: &Frontend<'_>, page: &Proxy, import: &mut Import<'_>) -> Http {

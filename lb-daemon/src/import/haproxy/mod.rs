@@ -167,6 +167,11 @@ impl<'a> File<'a> {
                 continue;
             }
             found.notes.into_iter().for_each(|(place, text)| import.report.note(&place, text));
+            let wildcard = group.binds.iter().find(|bind| bind.is_wildcard());
+            if let Some(bind) = wildcard.filter(|_| import.vips.given(group.ports).is_empty()) {
+                let text = "this wildcard took the host's own addresses too, and now takes only the VIPs; `--vip` can list more";
+                import.report.note(&bind.line.place, text);
+            }
             if service.vips.is_empty() {
                 import.vips.ask(&group.binds[0].line.place, group.ports);
             } else if let Some(name) = import.add_service(&frontend.proxy.place, service) {
@@ -205,6 +210,7 @@ impl<'a> File<'a> {
                 }
                 vips
             }
+            (Host::Name(_), _) => import.vips.given(ports),
             _ => import.vips.for_port(ports),
         }
     }

@@ -13,7 +13,7 @@ use crate::import::report::{Place, Report};
 /// Only of use with a setting that is reported, or about HAProxy's own connections.
 const HARMLESS_VALUES: &str = "agent-addr agent-inter agent-port agent-send alpn check-alpn \
     check-pool-conn-name check-proto ciphers ciphersuites client-sigalgs crl-file curves \
-    error-limit guid id init-addr init-state log-bufsize log-proto max-reuse npn on-error \
+    error-limit guid id init-state log-bufsize log-proto max-reuse npn on-error \
     pool-conn-name pool-low-conn pool-max-conn pool-purge-delay proxy-v2-options resolve-opts \
     resolvers shard sigalgs sni ssl-max-ver ssl-min-ver ws";
 const HARMLESS_FLAGS: &str = "allow-0rtt check-reuse-pool force-sslv3 force-tlsv10 force-tlsv11 \
@@ -226,6 +226,8 @@ impl Settings {
                     "source" | "usesrc" | "interface" => {
                         "backends see `nat_sources`, the VIP or this host"
                     }
+                    "init-addr" if !value()?.contains(['.', ':']) => return Ok(()),
+                    "init-addr" => "the server is down until its name resolves",
                     "tcp-ut" | "hash-key" => "Fairlead has nothing like it",
                     _ if among(word, HARMLESS_VALUES) => return value().map(drop),
                     _ => {

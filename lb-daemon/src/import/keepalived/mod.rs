@@ -4,7 +4,7 @@ mod scripts;
 mod syntax;
 
 use std::fmt::Display;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -249,6 +249,11 @@ impl Instance<'_> {
         let mut vips: Vec<IpNet> = Vec::new();
         for key in ["virtual_ipaddress", "virtual_ipaddress_excluded"] {
             for line in self.block.within(key) {
+                if is_link_local(line.keyword()) {
+                    let text = "a link-local VIP is not carried over: a keepalived peer that lists it will reject our adverts";
+                    report.note(&line.place, text);
+                    continue;
+                }
                 let Some(vip) = report.take(&line.place, values::interface_address(line.keyword()))
                 else {
                     continue;
@@ -310,6 +315,12 @@ impl Instance<'_> {
         report.note(&kind.place, note);
         None
     }
+}
+
+/// RFC 9568 puts one first in every IPv6 group, though no client uses it.
+fn is_link_local(vip: &str) -> bool {
+    let address = vip.split('/').next().unwrap_or_default();
+    address.parse().is_ok_and(|address: Ipv6Addr| address.is_unicast_link_local())
 }
 
 fn route(line: &Statement, vip: IpAddr) -> Option<Route> {

@@ -50,6 +50,7 @@ fn fixture_imports_with_keepalived_and_is_advised_on() {
     assert_eq!(outcome.json["http"]["listen"], "0.0.0.0:9000");
     assert_eq!(outcome.json["http"]["admin_from"], json!(["127.0.0.0/8", "::1/128"]));
     outcome
+        .says("a:21: note: this wildcard took the host's own addresses too")
         .says("22623 is open to all")
         .says("bootstrap is not a backup")
         .says("of 1m cuts quiet watches");
@@ -82,6 +83,7 @@ fn default_server_counts_for_the_servers_below_it() {
 fn every_address_form_is_read() {
     let cases = [
         ("listen a 198.18.0.5:80", json!([["198.18.0.5"]]), json!([80])),
+        ("listen a; bind vip.lab.test:80", json!([["198.18.0.100"]]), json!([80])),
         ("listen a *:80", json!([["198.18.0.100"]]), json!([80])),
         ("listen a; bind 0.0.0.0:80; bind :::80 v4v6", json!([["198.18.0.100"]]), json!([80])),
         (
@@ -201,6 +203,11 @@ fn checks_follow_the_manual() {
     ));
     assert_eq!(outcome.services("check.expect_status"), json!([[404], ["200-399"], [404]]));
     assert_eq!(outcome.services("check.port"), json!([80, 80, 80]));
+    let outcome = read(&format!(
+        "defaults; option httpchk GET /a; listen a; bind :80; http-check expect status 404; {SERVER}"
+    ));
+    outcome.says("a:5: note: the check sends the request under `defaults`");
+    assert_eq!(outcome.services("check.path"), json!(["/a"]));
 }
 
 #[test]
@@ -209,6 +216,7 @@ fn service_that_would_break_is_left_out_by_port_and_line() {
         ("server b 198.18.0.12:80 send-proxy-v2", "PROXY header"),
         ("server b 198.18.0.12:443 ssl verify none", "start TLS"),
         ("server b 127.0.0.1:8080", "loopback"),
+        ("server-template b 3 _http._tcp.lab.test", "SRV records"),
         ("use_backend other if { req.ssl_sni -i a.test }", "req.ssl_sni"),
         ("use_backend other if { path_beg /a }; mode http", "path_beg"),
         ("use_backend %[req.hdr(host)]", "built from the request"),
@@ -229,6 +237,10 @@ fn service_that_would_break_is_left_out_by_port_and_line() {
         outcome.says("a:3: left out: port 443: `ssl` ends TLS").services("port"),
         json!([80])
     );
+    let outcome = listen(&format!(
+        "{SERVER}; frontend old; mode http; bind :8080; http-request redirect scheme https"
+    ));
+    assert!(!outcome.says("a:7: left out: port 8080: `http-request redirect`").whole);
     assert!(listen(&format!("default-server send-proxy;{SERVER} no-send-proxy")).whole);
 }
 
@@ -241,6 +253,9 @@ fn line_that_is_not_carried_over_is_reported_with_its_consequence() {
         ("maxconn 10", "`max_flows`"),
         ("option httpchk HEAD /", "HAProxy sent HEAD"),
         ("option mysql-check", "only connects"),
+        ("http-check send-state; option httpchk GET /", "X-Haproxy-Server-State"),
+        ("load-server-state-from-file global", "set at run time"),
+        ("server b b.lab.test:80 check init-addr libc,198.18.0.12", "until its name resolves"),
         ("stick on src", "balance: source"),
         ("server b 198.18.0.12:80", "had no check"),
         ("server b 198.18.0.12:80 check disabled", "not listed"),

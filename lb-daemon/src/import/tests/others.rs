@@ -43,6 +43,7 @@ fn keepalived_quirks_are_followed() {
             json!(["198.18.0.100/32", "2001:db8::100/128"]),
         ),
         ("notify \"/bin/tell a\"".into(), "notify", json!(["/bin/tell", "a"])),
+        ("virtual_ipaddress { fe80::1/64 }".into(), "vips", json!(["198.18.0.100/32"])),
         ("notify /bin/tell nobody".into(), "notify", json!([])),
     ];
     let options = Options { name: Some("lb1".into()), ..Options::default() };
@@ -82,7 +83,7 @@ fn routed_lb_becomes_services_and_bgp() {
     });
     assert_eq!(outcome.json["bgp"]["neighbors"], json!([neighbor]));
     assert_eq!(outcome.json["bgp"]["reply_via_gateway"], true);
-    outcome.says("a healthy 22623 keeps 198.19.0.100 announced");
+    outcome.says("a healthy 22623 keeps 198.19.0.100 announced").says("now only on `vips`");
     let strict = ROUTED_LB.replace("    services:", "    strict_vips: yes\n    services:");
     assert_eq!(import(&[&strict], &flags(&[])).says("deadlock").json["vip_gate"], "all");
 }
@@ -140,6 +141,16 @@ fn install_config_gives_vips_wherever_they_stand() {
         &[&format!("{start}platform: {{none: {{}}}}")],
         &flags(&[]),
         &["`--vip ADDRESS`"],
+    );
+}
+
+#[test]
+fn wildcard_takes_the_cluster_vips_of_its_own_families() {
+    let file =
+        "listen a\nbind *:6443\nserver a a.lab.test\nlisten b\nbind :::443\nserver a a.lab.test";
+    assert_eq!(
+        import(&[INSTALL_CONFIG, file], &flags(&[])).services("vips"),
+        json!([["198.18.0.5"], ["198.18.0.6", "2001:db8::6"]])
     );
 }
 

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use lb_tests::{
-    Connection, Daemon, Family, Host, PATIENCE, Process, Site, Spread, tally, wait_until,
+    Connection, Daemon, Family, Host, PATIENCE, Process, Signal, Site, Spread, tally, wait_until,
 };
+
+use crate::ha::peers::keepalived;
 
 const CLUSTER: &str = include_str!("../../../../lb-daemon/tests/fixtures/haproxy.cfg");
 const FORMS: &str = include_str!("../../../../lb-daemon/tests/fixtures/haproxy-forms.cfg");
@@ -161,6 +163,9 @@ fn checks_and_backups_meet_a_failure_alike() {
         rivals.expect(1006, &[("b1:443", 3), ("b2:443", 3)]);
         rivals.expect(1009, &[("b1:80", 1)]);
         rivals.expect(1012, &[("b1:80", 3), ("b2:80", 3)]);
+        rivals.expect(1013, &[(FAILED, 2)]);
+        rivals.expect(1014, &[(FAILED, 2)]);
+        rivals.expect(1015, &[("b1:80", 2)]);
         rivals.expect_monitor(200);
     };
     while_healthy();
@@ -173,6 +178,9 @@ fn checks_and_backups_meet_a_failure_alike() {
     rivals.expect(1005, &[("b1:80", 4)]);
     rivals.expect(1006, &[("b2:443", 4)]);
     rivals.expect(1009, &[(FAILED, 2)]);
+    rivals.expect(1013, &[("b1:80", 4)]);
+    rivals.expect(1014, &[("b1:80", 2)]);
+    rivals.expect(1015, &[(FAILED, 2)]);
     rivals.expect_monitor(503);
     rivals.expect(1004, &[("b1:80", 3), ("b2:80", 3)]);
     rivals.expect(1012, &[("b1:80", 3), ("b2:80", 3)]);
@@ -187,4 +195,37 @@ fn checks_and_backups_meet_a_failure_alike() {
     b1.accept(80);
     b1.set_ready(true);
     while_healthy();
+}
+
+#[test]
+fn pair_moves_from_keepalived_and_haproxy_and_back() {
+    let site = Site::new();
+    let (old, vip) = (site.neighbour("old", 3), Site::vip(Family::V4));
+    let instance = "state BACKUP\nnopreempt\npriority 150\nvirtual_ipaddress {\n198.18.0.100/24\n}\n\
+        authentication {\nauth_type PASS\nauth_pass more-than-eight\n}";
+    // Backends see HAProxy's own address, and under VRRP Fairlead's VIP.
+    let wait_source = |source| {
+        wait_until(&format!("backends are reached from {source}"), || {
+            let connection = site.client.connect_within((vip, 80), Duration::from_secs(1));
+            connection.and_then(|mut it| it.ask()).is_ok_and(|answer| answer.peer.ip() == source)
+        });
+    };
+    let _haproxy = old.haproxy("listen web\n bind *:80\n server b1 198.18.0.11:80 check");
+    let mut vrrp = keepalived(&old, instance);
+    wait_source(old.v4());
+
+    let mut daemon = Daemon::start(
+        &site.balancer,
+        &old.fairlead("import haproxy.cfg keepalived.conf").success(),
+    );
+    daemon.wait_status("keepalived is known as master", |status| {
+        status["vrrp"][0]["master"] == "198.18.0.3"
+    });
+    vrrp.stop(Signal::SIGTERM);
+    wait_source(vip);
+
+    let vrrp = keepalived(&old, instance);
+    wait_until("keepalived is backup", || vrrp.log().contains("Entering BACKUP STATE"));
+    daemon.stop();
+    wait_source(old.v4());
 }

@@ -2,7 +2,7 @@
 
 mod bgp;
 mod failover;
-mod peers;
+pub mod peers;
 mod restart;
 mod vips;
 mod vrrp;
