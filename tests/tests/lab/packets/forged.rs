@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use lb_tests::packet::{ACK, Body, CLIENT_ISN, FIN, Frame, Packet, RST, SYN};
 
 use super::forwarded::with_options;
-use super::{Rig, TCP};
+use super::{COUNTED, Rig};
 use crate::cases::{Case, cases};
 
 struct Connection<'a> {
@@ -17,14 +17,14 @@ struct Connection<'a> {
 
 impl<'a> Connection<'a> {
     fn open(rig: &'a Rig) -> Self {
-        let syn = rig.tcp(TCP, SYN);
+        let syn = rig.tcp(COUNTED, SYN);
         Self { rig, client: syn.ends().0, ends: rig.open(&syn) }
     }
 
     /// Sends a segment as the client, and checks that it reaches the backend on this connection.
     #[track_caller]
     fn send(&self, flags: u8, sequence: u32) {
-        let mut packet = Packet::tcp(self.client, self.rig.case.at(TCP), flags);
+        let mut packet = Packet::tcp(self.client, self.rig.at(COUNTED), flags);
         if let Body::Tcp { seq, .. } = &mut packet.body {
             *seq = sequence;
         }
@@ -42,7 +42,7 @@ impl<'a> Connection<'a> {
 }
 
 fn open_connections(rig: &Rig) -> u64 {
-    rig.daemon.status().flows("tcp")
+    rig.open_connections(rig.case)
 }
 
 cases!(only_a_reset_in_sequence_ends_a_connection: nat_v4 nat_v6);

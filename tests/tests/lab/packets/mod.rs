@@ -24,6 +24,8 @@ const TCP: u16 = 80;
 const UDP: u16 = 53;
 const EMPTY: u16 = 81;
 const PRIVATE: u16 = 82;
+/// Like `TCP`, but no test leaves a half-open entry here to expire during another's count.
+const COUNTED: u16 = 83;
 const BACKEND_PORT: u16 = 8080;
 const GUE_PORT: u16 = 6080;
 

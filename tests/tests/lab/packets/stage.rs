@@ -8,7 +8,7 @@ use lb_common::counters::Reason;
 use lb_tests::bpf::{Map, Program};
 use lb_tests::{Daemon, Site, address, in_guest};
 
-use super::{BACKEND_PORT, EMPTY, PRIVATE, TCP, UDP};
+use super::{BACKEND_PORT, COUNTED, EMPTY, PRIVATE, TCP, UDP};
 use crate::cases::Case;
 
 pub struct Stage {
@@ -17,7 +17,7 @@ pub struct Stage {
     /// Each has a VIP of its own.
     cases: Vec<Case>,
     next_port: AtomicU16,
-    _daemon: Daemon,
+    pub daemon: Daemon,
     pub site: Site,
 }
 
@@ -46,6 +46,7 @@ impl Stage {
             let services = [
                 ("tcp", format!("port: {TCP}, {pool}, {port}")),
                 ("udp", format!("port: {UDP}, protocol: udp, {pool}, {port}")),
+                ("counted", format!("port: {COUNTED}, {pool}, {port}")),
                 ("empty", format!("port: {EMPTY}")),
                 ("empty-udp", format!("port: {EMPTY}, protocol: udp")),
                 (
@@ -64,11 +65,16 @@ impl Stage {
         daemon.wait_serving();
         let counters = Map::pinned(&site.balancer.pin_dir().join("counters")).unwrap();
         let program = daemon.program();
-        Arc::new(Self { program, counters, cases, next_port: 40_000.into(), _daemon: daemon, site })
+        Arc::new(Self { program, counters, cases, next_port: 40_000.into(), daemon, site })
     }
 
     pub fn vip(&self, case: Case) -> IpAddr {
         vip_among(&self.cases, case)
+    }
+
+    /// The open connections to the port `COUNTED`.
+    pub fn open_connections(&self, case: Case) -> u64 {
+        self.daemon.status().flows(&format!("counted{}", position(&self.cases, case)))
     }
 
     pub fn unused_port(&self) -> u16 {
@@ -87,7 +93,10 @@ impl Stage {
     }
 }
 
+fn position(cases: &[Case], case: Case) -> u8 {
+    cases.iter().position(|it| *it == case).expect("the stage has the case") as u8
+}
+
 fn vip_among(cases: &[Case], case: Case) -> IpAddr {
-    let position = cases.iter().position(|it| *it == case).expect("the stage has the case");
-    address(case.vip, 0, 100 + position as u8)
+    address(case.vip, 0, 100 + position(cases, case))
 }
