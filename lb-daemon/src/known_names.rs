@@ -21,6 +21,8 @@ struct Stored {
 pub struct KnownNames {
     path: PathBuf,
     stored: Answers,
+    /// The file is behind.
+    unsaved: bool,
 }
 
 impl KnownNames {
@@ -34,6 +36,7 @@ impl KnownNames {
                 .filter(|stored| stored.version == VERSION)
                 .map(|stored| stored.names)
                 .unwrap_or_default(),
+            unsaved: false,
         }
     }
 
@@ -42,17 +45,25 @@ impl KnownNames {
     }
 
     pub fn store(&mut self, names: Answers) {
-        if names == self.stored {
+        self.unsaved |= names != self.stored;
+        self.stored = names;
+        self.save();
+    }
+
+    /// Brings the file up to date, if an earlier write failed.
+    pub fn save(&mut self) {
+        if !self.unsaved {
             return;
         }
-        let (stored, new) = (Stored { version: VERSION, names }, self.path.with_extension("new"));
+        let stored = Stored { version: VERSION, names: self.load() };
+        let new = self.path.with_extension("new");
         let write = || {
             fs::create_dir_all(self.path.parent().unwrap_or(Path::new(".")))?;
             fs::write(&new, serde_json::to_vec(&stored)?)?;
             fs::rename(&new, &self.path)
         };
         match write() {
-            Ok(()) => self.stored = stored.names,
+            Ok(()) => self.unsaved = false,
             Err(error) => tracing::debug!("cannot write {}: {error}", self.path.display()),
         }
     }

@@ -73,7 +73,6 @@ impl Interface {
              address add {v4}/24 dev {name}\naddress add {v6}/64 dev {name} nodad",
             self.mac_text()
         ));
-        host.record(self.clone());
     }
 }
 
@@ -130,8 +129,10 @@ impl Lab {
     pub fn link(&self, network: u8, a: (&Host, u8), b: (&Host, u8)) -> (Interface, Interface) {
         let ends = [a, b].map(|(host, number)| Interface::next_on(host, network, number));
         add_veth((a.0, &ends[0].name), (b.0, &ends[1].name), "on");
-        ends[0].bring_up(a.0);
-        ends[1].bring_up(b.0);
+        for (end, (host, _)) in ends.iter().zip([a, b]) {
+            end.bring_up(host);
+            host.record(end.clone());
+        }
         ends.into()
     }
 }
@@ -167,11 +168,17 @@ impl Segment {
     /// Gives `host` its next interface, on this segment.
     pub fn join(&self, host: &Host, number: u8) -> Interface {
         let interface = Interface::next_on(host, self.network, number);
-        let port = self.port(&interface);
+        self.plug_in(host, &interface);
+        host.record(interface.clone());
+        interface
+    }
+
+    /// Makes an interface, or makes again one that was deleted.
+    pub fn plug_in(&self, host: &Host, interface: &Interface) {
+        let port = self.port(interface);
         add_veth((&self.switch, &port), (host, &interface.name), "off");
         self.switch.ip(&format!("link set {port} master br{} up", self.network));
         interface.bring_up(host);
-        interface
     }
 
     pub fn address(&self, family: Family, number: u8) -> IpAddr {

@@ -116,7 +116,9 @@ fn remove_lab(name: &str) {
         let _ = fs::remove_file(namespace);
     }
     for host in &hosts {
-        let _ = umount2(&host.path().join("bpf"), MntFlags::MNT_DETACH);
+        for mount in ["bpf", "state"] {
+            let _ = umount2(&host.path().join(mount), MntFlags::MNT_DETACH);
+        }
     }
     let _ = fs::remove_dir_all(&dir);
 }

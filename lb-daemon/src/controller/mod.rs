@@ -6,7 +6,7 @@ mod reconcile;
 mod requests;
 mod snapshot;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -25,11 +25,13 @@ use crate::overrides::Overrides;
 use crate::path_probe::Prober;
 use crate::presence::{Leave, Presence, Wish};
 use crate::resolver::{Resolution, Resolver};
-use crate::roster::Roster;
+use crate::roster::{BackendKey, Roster};
 use crate::{admin, dns, sync};
 
 /// The longest that a starting daemon waits for its first checks before it takes a role.
 const FIRST_CHECKS: Duration = Duration::from_secs(6);
+/// How often to look for the faults that raise no event.
+const AUDIT: Duration = Duration::from_secs(1);
 
 pub struct Controller {
     config: Arc<Config>,
@@ -52,10 +54,13 @@ pub struct Controller {
     roster: Roster,
     /// What the monitor was last told of each member.
     watched: HashMap<u64, backends::Watch>,
+    /// The backends whose flows the datapath is ending.
+    cut: HashSet<BackendKey>,
     /// The roster must be listed anew.
     relist: bool,
     /// When the next pass is due even if nothing happens.
     next_pass: Instant,
+    next_audit: Instant,
     waiting: bool,
     problems: Vec<String>,
 }
@@ -139,8 +144,10 @@ impl Controller {
             prober,
             roster: Roster::default(),
             watched: HashMap::new(),
+            cut: HashSet::new(),
             relist: true,
             next_pass: Instant::now(),
+            next_audit: Instant::now() + AUDIT,
             waiting: true,
             problems: Vec::new(),
         };
@@ -185,10 +192,8 @@ impl Controller {
 
     /// Waits for something to do. It loses nothing when it is cancelled.
     pub async fn wait(&mut self) -> Wake {
-        let deadline = self
-            .prober
-            .deadline(Instant::now())
-            .map_or(self.next_pass, |probe| probe.min(self.next_pass));
+        let due = self.next_pass.min(self.next_audit);
+        let deadline = self.prober.deadline(Instant::now()).map_or(due, |probe| probe.min(due));
         let inbox = &mut self.inbox;
         tokio::select! {
             Some(request) = inbox.requests.recv() => Wake::Request(request),
@@ -209,7 +214,7 @@ impl Controller {
             Wake::Name(resolution) => self.name_resolved(resolution),
             Wake::Notice(notice) => self.noticed(notice),
             Wake::Stale => true,
-            Wake::Timer => self.send_probes(),
+            Wake::Timer => self.send_probes() | self.audit(),
         };
         // One pass serves a whole burst.
         while let Ok(change) = self.inbox.checks.try_recv() {
@@ -226,13 +231,23 @@ impl Controller {
         }
     }
 
+    /// Returns whether a pass is needed.
+    fn audit(&mut self) -> bool {
+        if Instant::now() < self.next_audit {
+            return false;
+        }
+        self.next_audit = Instant::now() + AUDIT;
+        self.names.save();
+        self.datapath.audit() | self.network.is_cut_off()
+    }
+
     pub async fn stop(mut self, leave: Leave) -> Result<()> {
         self.presence.stop(leave).await;
         self.datapath.stop_keeper();
         self.sync.stop().await;
         match leave {
             Leave::Stop => self.datapath.remove(&mut self.network).await,
-            Leave::Restart => Ok(()),
+            Leave::Restart => self.datapath.bequeath(),
         }
     }
 }

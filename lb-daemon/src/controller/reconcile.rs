@@ -72,7 +72,9 @@ impl Controller {
         self.watch_paths(now);
         self.assess(now);
         let plan = Plan::new(&self.config, &self.roster, self.network.ways.reaches(), now);
-        if let Err(error) = self.datapath.apply(&plan, &self.config, &self.network) {
+        let applied = self.datapath.apply(&plan, &self.config, &self.network);
+        self.report_cuts();
+        if let Err(error) = applied {
             self.relist |= relisted;
             failures.push(error);
         } else if relisted {
@@ -90,6 +92,15 @@ impl Controller {
         }
         failures.extend(self.datapath.attach(&self.config, &mut self.network).await);
         failures
+    }
+
+    fn report_cuts(&mut self) {
+        let before = std::mem::replace(&mut self.cut, self.datapath.cut_backends());
+        if !before.is_subset(&self.cut) {
+            self.sync.cut_ended();
+        } else if before != self.cut {
+            self.sync.cut_began();
+        }
     }
 
     /// The listed backends, and those that are kept for their open connections.

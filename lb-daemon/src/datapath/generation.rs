@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya::Ebpf;
 use ipnet::IpNet;
 use lb_common::Meta;
@@ -68,7 +68,7 @@ fn loader<'a>(pins: &Pins) -> aya::EbpfLoader<'a> {
 impl Generation {
     /// `slots` holds the slot of every address in `layout.roles`.
     pub fn load(
-        pins: &Pins,
+        pins: &mut Pins,
         layout: Layout,
         slots: &HashMap<IpAddr, u16>,
         writes: &Writes,
@@ -79,6 +79,8 @@ impl Generation {
         let debug = tracing::enabled!(tracing::Level::DEBUG);
         let log_level = if debug { u8::MAX } else { 0 };
         let pools = layout.pools.len() as u32 + 1;
+        // aya finds the maps by their pins, and makes an empty one for any that is missing.
+        pins.restore()?;
         let mut object = loader(pins)
             .override_global("SETTINGS", bytemuck::bytes_of(&*settings), true)
             .override_global(aya_log::LEVEL, &log_level, true)
@@ -89,6 +91,7 @@ impl Generation {
             .map_max_entries("allow", allowed.len() as u32 + 1)
             .load(object::BALANCER)
             .context("cannot create the BPF maps")?;
+        ensure!(pins.are_intact(), "a pin was deleted while the programs were loading");
 
         let (role_map, page_map) = (object::map(&object, "roles")?, object::map(&object, "pages")?);
         let allow_map = object::map(&object, "allow")?;

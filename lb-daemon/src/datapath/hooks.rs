@@ -53,6 +53,15 @@ impl Hooks {
         self.0.get(&ifindex).map(|attachment| attachment.mode)
     }
 
+    /// Whether every link is still attached, with this program.
+    pub fn all_run(&self, program: BorrowedFd<'_>) -> bool {
+        self.0.iter().all(|(&ifindex, attachment)| {
+            sys::xdp_link_info(attachment.link.as_fd()).is_ok_and(|info| {
+                info.ifindex == ifindex && Some(info.program) == sys::id(program).ok()
+            })
+        })
+    }
+
     /// The listed interface, if Fairlead could be attached to it.
     pub fn usable<'a>(&self, host: &'a Host, name: &str) -> Result<&'a Link> {
         let Some(link) = host.link(name) else {
@@ -125,7 +134,7 @@ impl Hooks {
 
     fn ensure_xdp(
         &mut self,
-        pins: &Pins,
+        pins: &mut Pins,
         link: &Link,
         choice: XdpChoice,
         program: BorrowedFd<'_>,
@@ -137,17 +146,17 @@ impl Hooks {
         };
         let (name, pin) = (&link.name, pin_name(link.index));
         if let Some(attachment) = self.0.get(&link.index) {
-            let info = sys::xdp_link_info(attachment.link.as_fd())?;
+            let unread = || format!("cannot read the XDP link on {name}");
+            let info = sys::xdp_link_info(attachment.link.as_fd()).with_context(unread)?;
             if info.ifindex == link.index && modes.contains(&attachment.mode) {
-                if info.program != sys::id(program)? {
+                if info.program != sys::id(program).with_context(unread)? {
                     sys::replace_program(attachment.link.as_fd(), program)
                         .with_context(|| format!("cannot replace the XDP program on {name}"))?;
                 }
-                if !pins.path(&pin).exists() {
-                    pins.replace(&pin, attachment.link.as_fd())
-                        .context("cannot pin the XDP link")?;
-                }
                 return Ok(());
+            }
+            if info.ifindex != link.index {
+                tracing::warn!("{name}: something else detached the XDP program");
             }
             self.detach(pins, link.index);
         }
@@ -156,7 +165,7 @@ impl Hooks {
             let flags = if mode == XdpMode::Native { 1 << 2 } else { 1 << 1 };
             match sys::attach_xdp(program, link.index, flags) {
                 Ok(attached) => {
-                    pins.replace(&pin, attached.as_fd()).context("cannot pin the XDP link")?;
+                    pins.hold(&pin, attached.as_fd()).context("cannot pin the XDP link")?;
                     self.0.insert(link.index, Attachment { link: attached, mode });
                     match refusal {
                         Some(error) => tracing::warn!(
@@ -183,17 +192,17 @@ impl Hooks {
         )
     }
 
-    fn detach(&mut self, pins: &Pins, ifindex: u32) {
+    fn detach(&mut self, pins: &mut Pins, ifindex: u32) {
         if let Some(attachment) = self.0.remove(&ifindex) {
             // Closing alone detaches a moment later, and only if nobody else holds the link.
             let _ = sys::detach(attachment.link.as_fd());
-            let _ = fs::remove_file(pins.path(&pin_name(ifindex)));
+            pins.release(&pin_name(ifindex));
         }
     }
 
     async fn release(
         &mut self,
-        pins: &Pins,
+        pins: &mut Pins,
         ifindex: u32,
         host: &Host,
         handle: &Handle,
@@ -206,7 +215,12 @@ impl Hooks {
         Ok(())
     }
 
-    pub async fn remove_all(&mut self, pins: &Pins, host: &Host, handle: &Handle) -> Result<()> {
+    pub async fn remove_all(
+        &mut self,
+        pins: &mut Pins,
+        host: &Host,
+        handle: &Handle,
+    ) -> Result<()> {
         let mut result = Ok(());
         for ifindex in self.0.keys().copied().collect::<Vec<_>>() {
             result = result.and(self.release(pins, ifindex, host, handle).await);

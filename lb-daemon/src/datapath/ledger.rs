@@ -119,7 +119,8 @@ impl Ledger {
         for (&id, entry) in &mut self.backends {
             let retired = !listed(&entry.key);
             waiting |= retired;
-            if !retired || maps.loads.get(&id.into())?.entries() != 0 {
+            let load = || maps.loads.get(&id.into()).context("cannot read a BPF map");
+            if !retired || load()?.entries() != 0 {
                 entry.unused_since = None;
             } else if now >= *entry.unused_since.get_or_insert(now) + QUARANTINE {
                 free.push((id, entry.key));

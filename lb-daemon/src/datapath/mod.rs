@@ -56,8 +56,9 @@ pub struct Datapath {
 impl Datapath {
     /// Opens or makes the pinned maps. Whatever is attached goes on as it is until [`Self::apply`].
     pub fn open(pin_dir: &Path, max_flows: u32, host: &Host) -> Result<Self> {
-        let pins = Pins::open(pin_dir, max_flows)?;
+        let mut pins = Pins::open(pin_dir, max_flows)?;
         let opened = generation::create_maps(&pins)
+            .and_then(|()| pins.hold_all())
             .and_then(|()| pins.maps())
             .and_then(|maps| Ok((Ledger::read(&maps)?, maps)));
         let (ledger, maps) = opened.inspect_err(|_| {
@@ -108,6 +109,13 @@ impl Datapath {
             (entry.key, (record::terms_of(&entry.record).health, record::way_of(&entry.record)))
         };
         inner.ledger.backends.values().map(stored).collect()
+    }
+
+    /// The backends whose flows the sweep removes.
+    pub fn cut_backends(&self) -> HashSet<BackendKey> {
+        let inner = self.table.lock();
+        let entries = inner.ledger.backends.values();
+        entries.filter(|entry| entry.record.flags & flag::CUT != 0).map(|entry| entry.key).collect()
     }
 
     /// Fails unless every listed interface could be used.
@@ -200,7 +208,7 @@ impl Datapath {
         let mut fresh = None;
         let generation = match current {
             Some(generation) => generation,
-            None => fresh.insert(Generation::load(&self.pins, layout, &slots, writes)?),
+            None => fresh.insert(Generation::load(&mut self.pins, layout, &slots, writes)?),
         };
         for (position, (pool, ids)) in plan.pools.iter().zip(ids).enumerate() {
             generation.write_pool(position, pool, ids, writes)?;
@@ -216,6 +224,9 @@ impl Datapath {
             .loaded
             .replace((control.clone(), config.clone()))
             .is_none_or(|(old, _)| !Arc::ptr_eq(&old, &control));
+        if let Some(keeper) = self.keeper.as_ref().filter(|_| replaced) {
+            keeper.remove_orphans();
+        }
         leaving.into_iter().try_for_each(|(key, record)| {
             inner.ledger.write(key, record, maps, writes).map(drop)
         })?;
@@ -224,9 +235,6 @@ impl Datapath {
         if let (Some(keeper), Some(generation)) = (&self.keeper, &self.generation) {
             if cuts {
                 keeper.sweep_soon();
-            }
-            if replaced {
-                keeper.remove_orphans();
             }
             let kept = |address: &IpAddr| generation.layout.roles.contains_key(address);
             if keeper.orphans_are_gone() {
@@ -239,7 +247,7 @@ impl Datapath {
 
     fn switch_to(&mut self, fresh: Generation, config: &Config) -> Result<()> {
         self.pins
-            .replace(pins::PROGRAM, fresh.programs.xdp.as_fd())
+            .hold(pins::PROGRAM, fresh.programs.xdp.as_fd())
             .context("cannot pin the XDP program")?;
         self.hooks.switch(&fresh.programs);
         if let Some(old) = self.generation.replace(fresh) {
@@ -250,16 +258,34 @@ impl Datapath {
         Ok(())
     }
 
-    /// Puts the current programs on every hook, and returns what could not be done.
+    /// Looks for what the kernel announces to no one: a deleted pin, or a detached XDP link.
+    /// Returns whether [`Self::attach`] has something to mend.
+    pub fn audit(&mut self) -> bool {
+        let Some(generation) = &self.generation else { return false };
+        let intact = self.pins.are_intact() && self.hooks.all_run(generation.programs.xdp.as_fd());
+        self.hooks_are_right &= intact;
+        !intact
+    }
+
+    /// Makes sure that the next daemon finds everything.
+    pub fn bequeath(&mut self) -> Result<()> {
+        self.pins.restore()
+    }
+
+    /// Puts the current programs on every hook, pins them, and returns what could not be done.
     pub async fn attach(&mut self, config: &Config, network: &mut Network) -> Vec<anyhow::Error> {
         let suspect = network.take_hooks_stale() || !self.hooks_are_right;
         let Some(generation) = self.generation.as_ref().filter(|_| suspect) else {
             return Vec::new();
         };
-        let failures = self
+        let mut failures = self
             .hooks
             .ensure(&mut self.pins, &generation.programs, config, &network.host, &network.handle)
             .await;
+        if !failures.is_empty() {
+            network.distrust_links();
+        }
+        failures.extend(self.pins.restore().err());
         self.hooks_are_right = failures.is_empty();
         failures
     }
@@ -269,7 +295,7 @@ impl Datapath {
         self.stop_keeper();
         network.invalidate();
         let _ = network.read_host().await;
-        let detached = self.hooks.remove_all(&self.pins, &network.host, &network.handle).await;
+        let detached = self.hooks.remove_all(&mut self.pins, &network.host, &network.handle).await;
         detached.and(self.pins.remove().context("cannot remove the pins"))
     }
 }

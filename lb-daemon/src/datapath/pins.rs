@@ -1,8 +1,9 @@
 //! The pin directory: the maps that outlive a daemon, and the lock on them.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -29,7 +30,39 @@ pub struct Pins {
     pub meta: Meta,
     /// Whether an earlier daemon left them.
     pub adopted: bool,
-    _lock: File,
+    lock: File,
+    /// Everything that should be pinned, so that a deleted pin can be made again.
+    held: BTreeMap<String, Held>,
+}
+
+struct Held {
+    object: OwnedFd,
+    /// Tells its pin from another of that name. `None` until it has been pinned.
+    pin: Option<FileId>,
+}
+
+type FileId = (u64, u64);
+
+fn file_id(path: &Path) -> Option<FileId> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
+
+/// Makes the directory if it is missing.
+fn lock(dir: &Path) -> Result<File> {
+    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+    ensure!(
+        statfs(existing).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
+        "{} is not on a BPF filesystem\n  help: run `mount -t bpf bpf /sys/fs/bpf`, or give another --pin-dir",
+        dir.display()
+    );
+    let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    let lock = created
+        .and_then(|()| File::open(dir))
+        .with_context(|| format!("cannot open {} (Fairlead needs root)", dir.display()))?;
+    if lock.try_lock().is_err() {
+        bail!("another daemon is already running with the pins in {}", dir.display());
+    }
+    Ok(lock)
 }
 
 /// The pinned maps that the daemon reads or writes.
@@ -58,23 +91,16 @@ pub fn random<T: Pod>() -> T {
 
 impl Pins {
     pub fn open(dir: &Path, max_flows: u32) -> Result<Self> {
-        let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
-        ensure!(
-            statfs(existing).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
-            "{} is not on a BPF filesystem\n  help: run `mount -t bpf bpf /sys/fs/bpf`, or give another --pin-dir",
-            dir.display()
-        );
-        let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
-        let lock = created
-            .and_then(|()| File::open(dir))
-            .with_context(|| format!("cannot open {} (Fairlead needs root)", dir.display()))?;
-        if lock.try_lock().is_err() {
-            bail!("another daemon is already running with the pins in {}", dir.display());
-        }
+        let lock = lock(dir)?;
         let namespace =
             fs::metadata("/proc/self/ns/net").context("cannot read /proc/self/ns/net")?.ino();
-        let mut pins =
-            Self { dir: dir.to_owned(), meta: Meta::zeroed(), adopted: false, _lock: lock };
+        let mut pins = Self {
+            dir: dir.to_owned(),
+            meta: Meta::zeroed(),
+            adopted: false,
+            lock,
+            held: BTreeMap::new(),
+        };
         let advice = format!(
             "\n  help: stop the daemon that made them with SIGTERM, or delete {}, which drops open connections",
             dir.display()
@@ -84,6 +110,7 @@ impl Pins {
             pins.meta = pins.read_meta(namespace).map_err(|error| {
                 anyhow!("cannot adopt the pins in {}: {error:#}{advice}", dir.display())
             })?;
+            pins.discard_if_incomplete()?;
         } else {
             // `meta` is pinned first, so maps without it are not ours to read.
             ensure!(
@@ -101,6 +128,17 @@ impl Pins {
             pins.create_meta().context("cannot create a BPF map (Fairlead needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON)")?;
         }
         Ok(pins)
+    }
+
+    /// These maps refer to one another, so a new one among old ones would be misread.
+    fn discard_if_incomplete(&self) -> Result<()> {
+        const LINKED: [&str; 6] =
+            ["flow_index", "flow_records", "nat_cells", "addresses", "backends", "loads"];
+        let Some(missing) = LINKED.into_iter().find(|name| !self.path(name).exists()) else {
+            return Ok(());
+        };
+        tracing::warn!("{} is missing, so starting with no flows", self.path(missing).display());
+        LINKED.into_iter().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
     }
 
     fn create_meta(&self) -> Result<()> {
@@ -179,12 +217,73 @@ impl Pins {
         })
     }
 
-    /// Pins `object` as `name`, with no moment at which the name is missing.
-    pub fn replace(&self, name: &str, object: BorrowedFd<'_>) -> std::io::Result<()> {
-        let new = self.path("new");
-        let _ = fs::remove_file(&new);
-        sys::pin(object.as_fd(), &new)?;
-        fs::rename(new, self.path(name))
+    /// Takes hold of the maps and links that are pinned now.
+    pub fn hold_all(&mut self) -> Result<()> {
+        let maps = self.sizes().map(|(name, _)| name).into_iter().chain([META]).map(String::from);
+        let links = self.names().into_iter().filter(|name| name.starts_with(LINK_PREFIX));
+        for name in maps.chain(links) {
+            let path = self.path(&name);
+            let object =
+                sys::open_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;
+            self.held.insert(name, Held { object, pin: file_id(&path) });
+        }
+        Ok(())
+    }
+
+    /// Has [`Self::restore`] keep `object` pinned as `name`.
+    pub fn hold(&mut self, name: &str, object: BorrowedFd<'_>) -> std::io::Result<()> {
+        self.held.insert(name.into(), Held { object: object.try_clone_to_owned()?, pin: None });
+        Ok(())
+    }
+
+    pub fn release(&mut self, name: &str) {
+        self.held.remove(name);
+        // What is released is a detached link, whose pin does no harm.
+        let _ = self.unpin(name);
+    }
+
+    fn astray(&self) -> impl Iterator<Item = &String> {
+        let astray = |(name, held): &(&String, &Held)| {
+            held.pin.is_none() || held.pin != file_id(&self.path(name))
+        };
+        self.held.iter().filter(astray).map(|(name, _)| name)
+    }
+
+    pub fn are_intact(&self) -> bool {
+        self.astray().next().is_none()
+    }
+
+    /// Pins whatever is held and is not pinned, with no moment at which a name is missing.
+    pub fn restore(&mut self) -> Result<()> {
+        let mut names: Vec<_> = self.astray().cloned().collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        names.sort_by_key(|name| name != META);
+        if self.lock.metadata().ok().map(|dir| (dir.dev(), dir.ino())) != file_id(&self.dir) {
+            self.lock = lock(&self.dir)?;
+        }
+        for name in names {
+            let (new, path) = (self.path("new"), self.path(&name));
+            let Some(held) = self.held.get_mut(&name) else { continue };
+            let _ = fs::remove_file(&new);
+            let pinned = sys::pin(held.object.as_fd(), &new).and_then(|()| {
+                let pin = file_id(&new);
+                fs::rename(&new, &path).map(|()| pin)
+            });
+            let pin = pinned.with_context(|| format!("cannot pin {}", path.display()))?;
+            if std::mem::replace(&mut held.pin, pin).is_some() {
+                tracing::warn!("{} was deleted or replaced, and is pinned again", path.display());
+            }
+        }
+        Ok(())
+    }
+
+    fn unpin(&self, name: &str) -> std::io::Result<()> {
+        match fs::remove_file(self.path(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -195,10 +294,7 @@ impl Pins {
     /// Removes our pins, and the directory if nothing else is in it.
     pub fn remove(&self) -> std::io::Result<()> {
         for name in self.sizes().map(|(name, _)| name).into_iter().chain([PROGRAM, "new", META]) {
-            match fs::remove_file(self.path(name)) {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
+            self.unpin(name)?;
         }
         let _ = fs::remove_dir(&self.dir);
         Ok(())

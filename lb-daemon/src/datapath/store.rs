@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use lb_common::address::{mac, mac_bytes};
+use lb_common::backend::flag;
 use lb_common::control::{operation, option, outcome};
 use lb_common::counters::Reason;
 use lb_common::flow::{LOCAL, State, TICK_NANOS, Word, age_of, seconds_of};
@@ -132,6 +133,10 @@ impl FlowStore for Table {
         let state = if flow.closing { State::Leaving } else { State::Established };
         let flags = if flow.nat_source.is_some() { Word::NAT } else { 0 };
         let backend = self.backend_for(&mut inner, service, flow)?;
+        // The sweep would remove it unannounced, and the peer would take its absence for a close.
+        if inner.ledger.backends[&backend].record.flags & flag::CUT != 0 {
+            return Err(io::Error::other("their backend has failed its checks on this node"));
+        }
         command.word =
             Word::new(0, backend.into(), state, flags).with_age(age_of(flow.idle.as_secs()));
         match inner.run(&mut command)? {

@@ -6,11 +6,12 @@ mod ways;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::{FutureExt, Stream, StreamExt};
 use rtnetlink::packet_core::{NetlinkMessage, NetlinkPayload};
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::{Handle, MulticastGroup};
+use tokio::task::JoinHandle;
 
 use crate::presence;
 use crate::topology::Host;
@@ -28,7 +29,10 @@ pub struct Network {
     pub handle: Handle,
     pub host: Host,
     pub ways: Ways,
-    messages: Messages,
+    /// Serves `handle`, and ends at its socket's first error.
+    connection: JoinHandle<()>,
+    /// `None` once that socket has failed.
+    messages: Option<Messages>,
     host_stale: bool,
     routes_stale: bool,
     hooks_stale: bool,
@@ -37,10 +41,13 @@ pub struct Network {
 }
 
 pub fn connect() -> Result<Handle> {
+    Ok(open()?.0)
+}
+
+fn open() -> Result<(Handle, JoinHandle<()>)> {
     let (connection, handle, _) =
         rtnetlink::new_connection().context("cannot open a netlink socket")?;
-    tokio::spawn(connection);
-    Ok(handle)
+    Ok((handle, tokio::spawn(connection)))
 }
 
 fn subscribe() -> Result<Messages> {
@@ -55,12 +62,13 @@ fn subscribe() -> Result<Messages> {
 
 impl Network {
     pub async fn start() -> Result<Self> {
-        let (messages, handle, now) = (subscribe()?, connect()?, Instant::now());
+        let (messages, (handle, connection), now) = (subscribe()?, open()?, Instant::now());
         let mut network = Self {
             handle,
             host: Host::default(),
             ways: Ways::default(),
-            messages,
+            connection,
+            messages: Some(messages),
             host_stale: true,
             routes_stale: true,
             hooks_stale: true,
@@ -74,13 +82,15 @@ impl Network {
     /// Waits for a change that matters. It loses nothing when it is cancelled.
     pub async fn changed(&mut self) {
         loop {
-            let Some(message) = self.messages.next().await else {
-                self.messages =
-                    subscribe().unwrap_or_else(|_| Box::new(futures_util::stream::pending()));
-                return self.distrust();
+            let Some(messages) = &mut self.messages else { return std::future::pending().await };
+            let Some(message) = messages.next().await else {
+                self.messages = None;
+                return;
             };
             let mut matters = self.note(message);
-            while let Some(Some(message)) = self.messages.next().now_or_never() {
+            while let Some(message) =
+                self.messages.as_mut().and_then(|it| it.next().now_or_never()?)
+            {
                 matters |= self.note(message);
             }
             if matters {
@@ -132,17 +142,44 @@ impl Network {
         std::mem::take(&mut self.hooks_stale)
     }
 
+    /// Whether a netlink socket has failed, which [`Self::read_host`] mends.
+    pub fn is_cut_off(&self) -> bool {
+        self.messages.is_none() || self.connection.is_finished()
+    }
+
+    fn reconnect(&mut self) -> Result<()> {
+        self.distrust();
+        if self.connection.is_finished() {
+            (self.handle, self.connection) = open()?;
+        }
+        if self.messages.is_none() {
+            self.messages = Some(subscribe()?);
+        }
+        Ok(())
+    }
+
     pub async fn read_host(&mut self) -> Result<()> {
+        if self.is_cut_off() {
+            self.reconnect()?;
+        }
         if Instant::now() >= self.next_resync {
             self.next_resync = Instant::now() + RESYNC;
             self.distrust();
         }
         if self.host_stale {
-            self.host = query::host(&self.handle).await?;
-            self.ways.set_neighbours(&query::neighbours(&self.handle).await?);
-            self.host_stale = false;
+            let host = query::host(&self.handle).await?;
+            let neighbours = query::neighbours(&self.handle).await?;
+            // A listing that was cut short looks like a complete one.
+            ensure!(!self.connection.is_finished(), "the netlink socket failed");
+            self.ways.set_neighbours(&neighbours);
+            (self.host, self.host_stale) = (host, false);
         }
         Ok(())
+    }
+
+    /// Makes the next call read the links anew: an XDP link comes and goes with no message.
+    pub fn distrust_links(&mut self) {
+        self.host_stale = true;
     }
 
     /// Makes the next call read all anew.

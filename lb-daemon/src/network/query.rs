@@ -125,8 +125,11 @@ pub struct Route {
     pub mtu: Option<u32>,
 }
 
+/// The kernel gave no answer, which says nothing about its routes.
+pub struct Unanswered;
+
 /// The route that the host would take, or `None` if it has none.
-pub async fn route(handle: &Handle, to: IpAddr) -> Option<Route> {
+pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<Route>, Unanswered> {
     let mut question = RouteMessage::default();
     let (family, destination, bits) = match to {
         IpAddr::V4(v4) => (AddressFamily::Inet, RouteAddress::Inet(v4), 32),
@@ -134,7 +137,15 @@ pub async fn route(handle: &Handle, to: IpAddr) -> Option<Route> {
     };
     (question.header.address_family, question.header.destination_prefix_length) = (family, bits);
     question.attributes.push(RouteAttribute::Destination(destination));
-    let answer = std::pin::pin!(handle.route().get(question).execute()).try_next().await.ok()??;
+    let answer = match std::pin::pin!(handle.route().get(question).execute()).try_next().await {
+        Ok(Some(answer)) => answer,
+        Err(rtnetlink::Error::NetlinkError(error))
+            if ![libc::ENOBUFS, libc::ENOMEM].contains(&-error.raw_code()) =>
+        {
+            return Ok(None);
+        }
+        _ => return Err(Unanswered),
+    };
     let mut route = Route { local: answer.header.kind == RouteType::Local, ..Route::default() };
     for attribute in answer.attributes {
         match attribute {
@@ -150,7 +161,7 @@ pub async fn route(handle: &Handle, to: IpAddr) -> Option<Route> {
             _ => {}
         }
     }
-    (route.local || answer.header.kind == RouteType::Unicast).then_some(route)
+    Ok((route.local || answer.header.kind == RouteType::Unicast).then_some(route))
 }
 
 fn ip(address: RouteAddress) -> Option<IpAddr> {

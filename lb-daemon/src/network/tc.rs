@@ -124,7 +124,8 @@ impl Filter {
         ifindex: u32,
         program: BorrowedFd<'_>,
     ) -> Result<()> {
-        if self.program(handle, ifindex).await? == Some(sys::id(program)?) {
+        let id = sys::id(program).context("cannot read a BPF program's id")?;
+        if self.program(handle, ifindex).await? == Some(id) {
             return Ok(());
         }
         ensure_qdisc(handle, ifindex).await?;

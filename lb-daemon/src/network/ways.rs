@@ -110,19 +110,17 @@ impl Ways {
         reroute: bool,
     ) {
         let now = Instant::now();
-        self.routes.retain(|address, _| !reroute && wanted.contains_key(address));
+        self.routes.retain(|address, _| wanted.contains_key(address));
         self.reaches.retain(|address, _| wanted.contains_key(address));
         self.path_mtus.retain(|_, (_, expiry)| *expiry > now);
         let mut hops = HashMap::new();
         for (&address, &active) in wanted {
-            let route = match self.routes.get(&address) {
-                Some(route) => *route,
-                None => *self
-                    .routes
-                    .entry(address)
-                    .insert_entry(query::route(handle, address).await)
-                    .get(),
-            };
+            if (reroute || !self.routes.contains_key(&address))
+                && let Ok(route) = query::route(handle, address).await
+            {
+                self.routes.insert(address, route);
+            }
+            let route = self.routes.get(&address).copied().flatten();
             let last = self.reaches.get(&address).and_then(|reach| reach.way);
             let reach = match self.way(host, listed, address, route, last) {
                 Ok(way) => Reach { way: Some(way), trouble: None },

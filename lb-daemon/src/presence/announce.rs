@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::AsRawFd;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use nix::sys::socket::{LinkAddr, MsgFlags, sendto};
 use socket2::{Domain, Socket, Type};
 
 use super::checksum;
@@ -77,30 +76,19 @@ impl Schedule {
 }
 
 /// Keeps its socket, because closing a packet socket takes the kernel many milliseconds.
-pub struct Sender {
-    socket: Socket,
-    links: BTreeMap<u32, LinkAddr>,
-}
+pub struct Sender(OwnedFd);
 
 impl Sender {
     pub fn open() -> io::Result<Self> {
-        let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
-        Ok(Self { socket, links: BTreeMap::new() })
+        Ok(Self(Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?.into()))
     }
 
-    pub fn send(&mut self, address: IpAddr, claim: Claim) -> io::Result<()> {
-        if !self.links.contains_key(&claim.link) {
-            let links = nix::ifaddrs::getifaddrs()?
-                .filter_map(|entry| entry.address?.as_link_addr().copied());
-            self.links = links.map(|link| (link.ifindex() as u32, link)).collect();
-        }
-        let link = self.links.get(&claim.link).ok_or(nix::Error::ENODEV)?;
+    pub fn send(&self, address: IpAddr, claim: Claim) -> io::Result<()> {
         let frame = match address {
             IpAddr::V4(address) => gratuitous_arp(address, claim.mac),
             IpAddr::V6(address) => neighbor_advertisement(address, claim.mac),
         };
-        sendto(self.socket.as_raw_fd(), &frame, link, MsgFlags::empty())?;
-        Ok(())
+        crate::sys::send_frame(&self.0, claim.link, &frame)
     }
 }
 

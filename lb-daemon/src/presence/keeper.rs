@@ -74,6 +74,7 @@ impl Keeper {
     ) {
         let (mut recheck, mut renewal) = (Instant::now() + RECHECK, Instant::now());
         loop {
+            self.reconciler.netlink.mend();
             let announcement = self.schedule.deadline();
             tokio::select! {
                 biased;
@@ -183,6 +184,7 @@ impl Keeper {
     }
 
     async fn leave(mut self, leave: Leave) {
+        self.reconciler.netlink.mend();
         let attracts_traffic = !self.leases.is_empty()
             || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
         // Long enough to outlast the hand-over.

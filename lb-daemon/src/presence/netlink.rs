@@ -21,6 +21,7 @@ use rtnetlink::packet_route::route::{
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use tokio::sync::Notify;
+use tokio::task::JoinSet;
 
 use super::host::{Address, Host, LOOPBACK, Link, Route, Rule};
 use super::plan::GATEWAY_TABLE;
@@ -42,14 +43,21 @@ pub fn is_ours(message: &AddressMessage) -> bool {
     })
 }
 
-pub struct Netlink(rtnetlink::Handle);
+pub struct Netlink {
+    handle: rtnetlink::Handle,
+    changed: Arc<Notify>,
+    /// Each ends at its socket's first error.
+    tasks: JoinSet<()>,
+    broken: bool,
+}
 
 impl Netlink {
     /// `changed` is notified of each outside change that may matter, and when events were lost.
     pub fn open(changed: Arc<Notify>) -> io::Result<Self> {
         // Strict checking makes the kernel filter dumps, and the host may hold a full BGP table.
         let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()?;
-        tokio::spawn(connection);
+        let mut tasks = JoinSet::new();
+        tasks.spawn(connection);
 
         // Events have their own socket, so that a flood of them cannot push out an answer.
         let (connection, _, mut events) = rtnetlink::new_multicast_connection(&[
@@ -61,15 +69,27 @@ impl Netlink {
             Group::Ipv4Rule,
             Group::Ipv6Rule,
         ])?;
-        tokio::spawn(connection);
-        tokio::spawn(async move {
+        tasks.spawn(connection);
+        let listener = changed.clone();
+        tasks.spawn(async move {
             while let Some((event, _)) = events.next().await {
                 if matters(&event.payload) {
-                    changed.notify_one();
+                    listener.notify_one();
                 }
             }
         });
-        Ok(Self(handle))
+        Ok(Self { handle, changed, tasks, broken: false })
+    }
+
+    /// Replaces the sockets if one has failed. Until that works, requests report the trouble.
+    pub fn mend(&mut self) {
+        self.broken |= self.tasks.try_join_next().is_some();
+        if self.broken
+            && let Ok(fresh) = Self::open(self.changed.clone())
+        {
+            *self = fresh;
+            self.changed.notify_one();
+        }
     }
 
     pub async fn read(&self, with_gateways: bool) -> io::Result<Host> {
@@ -217,7 +237,7 @@ impl Netlink {
     ) -> io::Result<()> {
         let mut request = NetlinkMessage::from(message);
         request.header.flags = NLM_F_REQUEST | flags;
-        let mut answers = self.0.clone().request(request).map_err(io::Error::other)?;
+        let mut answers = self.handle.clone().request(request).map_err(io::Error::other)?;
         let mut outcome = Ok(());
         while let Some(answer) = answers.next().await {
             // A dump that a change interrupted may have skipped an entry.

@@ -29,6 +29,8 @@ pub struct Peer {
     pub link: Link,
     /// Why flows of the present subscription could not be stored.
     pub store_error: Option<String>,
+    /// Our table may lack flows that have not closed, so the next subscription takes all.
+    pub has_gaps: bool,
     pub sent: u64,
     pub received: u64,
     pub rejected: BTreeMap<String, u64>,
@@ -42,6 +44,7 @@ impl Peer {
             outbox: Outbox::new(Instant::now()),
             link: Link::Down("connecting".into()),
             store_error: None,
+            has_gaps: false,
             sent: 0,
             received: 0,
             rejected: BTreeMap::new(),

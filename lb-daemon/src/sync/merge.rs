@@ -17,7 +17,7 @@ pub struct Holders {
 /// What this node knew before the present connection to a peer.
 #[derive(Clone, Copy, Debug)]
 pub enum Past {
-    /// The table was empty when the daemon started.
+    /// The table was empty when the daemon started, or has since lost or refused open flows.
     Blank,
     /// The table is from a previous daemon.
     Inherited,

@@ -37,6 +37,8 @@ use subscriber::Subscriber;
 const PATIENCE: Duration = Duration::from_secs(3);
 /// How long it waits for one that answers but has not finished.
 const LONGEST_JOIN: Duration = Duration::from_secs(30);
+/// Well within the 30 s for which a direct flow outlasts its client's FIN.
+const LONGEST_REFRESH: Duration = Duration::from_secs(20);
 const FLUSH: Duration = Duration::from_secs(1);
 
 pub struct Service {
@@ -147,7 +149,20 @@ impl Service {
     /// Copies are refreshed well within this: the shortest `idle_timeout` of any service.
     pub fn set_idle_timeout(&self, shortest: Duration) {
         self.hub.lock().refresh_every =
-            (shortest / 4).clamp(Duration::from_millis(200), Duration::from_secs(30));
+            (shortest / 4).clamp(Duration::from_millis(200), LONGEST_REFRESH);
+    }
+
+    /// A backend has failed here and its flows are cut, though they may live on through a peer.
+    pub fn cut_began(&self) {
+        self.hub.lock().peers.values_mut().for_each(|peer| peer.has_gaps = true);
+    }
+
+    /// It is back, so the peers are asked for those flows.
+    pub fn cut_ended(&self) {
+        for peer in self.hub.lock().peers.values_mut() {
+            peer.has_gaps = true;
+            peer.wake_subscriber.notify_one();
+        }
     }
 
     pub fn feed(&self) -> Feed {

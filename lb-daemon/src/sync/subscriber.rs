@@ -29,6 +29,8 @@ pub struct Subscriber {
     peer: IpAddr,
     /// Whether the table was empty before sync began.
     blank: bool,
+    /// Whether it has lost or refused flows since it last had all of the peer's.
+    has_gaps: bool,
     /// When we last had all of the peer's flows, before this connection and in it.
     synced_before: Option<Instant>,
     synced: Option<Instant>,
@@ -51,6 +53,7 @@ impl Subscriber {
             hub,
             peer,
             blank,
+            has_gaps: false,
             synced_before: None,
             synced: None,
             listing: None,
@@ -61,6 +64,7 @@ impl Subscriber {
                 Err(failure) = this.subscribe(address, &key) => Some(failure),
                 () = wake.notified() => None,
             };
+            this.has_gaps &= this.synced.is_none();
             (this.synced_before, this.listing) = (this.synced.take().or(this.synced_before), None);
             match outcome {
                 Some(Failure::Rejected(Reject::Ourselves)) => {
@@ -85,7 +89,9 @@ impl Subscriber {
             .await
             .map_err(io::Error::from)??;
         let (sender, receiver) = handshake(stream, Side::Subscriber, self.hub.node, key).await?;
-        self.hub.peer(self.peer, |peer| peer.store_error = None);
+        self.has_gaps |= self.hub.peer(self.peer, |peer| {
+            peer.store_error.take().is_some() | std::mem::take(&mut peer.has_gaps)
+        });
         self.hub.set_link(self.peer, Link::Joining);
         tokio::select! {
             failure = self.receive_flows(receiver) => failure,
@@ -169,6 +175,7 @@ impl Subscriber {
             return Ok(merge::replaces(flow, copy, local, holders));
         }
         let past = match self.synced_before {
+            _ if self.has_gaps => Past::Blank,
             Some(synced) => Past::SyncedAgo(now - synced),
             None if self.blank => Past::Blank,
             None => Past::Inherited,

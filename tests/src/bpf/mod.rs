@@ -9,4 +9,4 @@ mod syscall;
 
 pub use programs::{Sink, mac_rewriter, verdict_only};
 pub use replay::{Replay, Run, Step, Traffic};
-pub use syscall::{Attachment, Map, Program, Verdict};
+pub use syscall::{Attachment, Map, Program, Verdict, detach_link};

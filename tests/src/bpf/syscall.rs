@@ -18,6 +18,7 @@ const OBJ_GET: u32 = 7;
 const PROG_TEST_RUN: u32 = 10;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const LINK_CREATE: u32 = 28;
+const LINK_DETACH: u32 = 34;
 
 const PROGRAM_TYPE_XDP: u32 = 6;
 const ATTACH_TYPE_XDP: u32 = 37;
@@ -80,6 +81,12 @@ fn info(fd: &OwnedFd) -> io::Result<[u8; 256]> {
     let mut info = [0; 256];
     Attr::new().fd(0, fd).word(4, 256).output(8, &mut info).call(OBJ_GET_INFO_BY_FD)?;
     Ok(info)
+}
+
+/// Takes a pinned link's program off its hook, as `bpftool link detach` does.
+pub fn detach_link(pin: &Path) -> io::Result<()> {
+    let link = open_pin(pin)?;
+    Attr::new().fd(0, &link).call(LINK_DETACH).map(drop)
 }
 
 pub struct Map {

@@ -8,7 +8,7 @@ mod commands;
 mod connections;
 mod dayone;
 mod doctor;
-mod failing_writes;
+mod faults;
 mod forwarding;
 mod ha;
 mod haproxy;

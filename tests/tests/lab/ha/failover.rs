@@ -68,11 +68,35 @@ fn connections_opened_during_a_partition_survive_its_healing() {
     [&master, &backup].iter().for_each(|daemon| daemon.wait_flows("web", 50));
 }
 
+/// A node that is cut off takes every backend for dead, and is slow to think better of it.
+const RESETTING: &str = "nat, on_down: reset, check: {interval: 1s, timeout: 1s, rise: 3, fall: 2}";
+
+#[test]
+fn isolated_master_that_cut_its_idle_connections_gets_them_back() {
+    let (site, vip) = (Site::new(), Site::vip(Family::V4));
+    let [master, backup] = pair(&site, Family::V4, RESETTING, SYNC);
+    let mut idle = site.client.hold((vip, 80), 30);
+    backup.wait_flows("web", 30);
+    site.lan.isolate(&master.host);
+    master.wait_flows("web", 0);
+    wait_role(&backup, "master");
+    // Loses the packets that tell the clients of the cut, which may be waiting for ARP.
+    master.host.ip("neighbour flush dev eth0");
+
+    site.lan.mend(&master.host);
+    master.wait_backends_up();
+    master.wait_flows("web", 30);
+    let mac = master.host.interface(0).mac_text();
+    wait_until("traffic is back on the first node", || {
+        site.router.run(&format!("ip neigh show {vip}")).contains(&mac)
+    });
+    assert_eq!(idle.survivors(), 30);
+}
+
 #[test]
 fn returning_master_resets_no_idle_connection_and_refuses_no_new_one() {
     let (site, vip) = (Site::new(), (Site::vip(Family::V4), 80));
-    let keys = "nat, on_down: reset, check: {interval: 1s, timeout: 1s, rise: 5, fall: 2}";
-    let [master, backup] = pair(&site, Family::V4, keys, SYNC);
+    let [master, backup] = pair(&site, Family::V4, RESETTING, SYNC);
     let mut idle = site.client.hold(vip, 30);
     backup.wait_flows("web", 30);
     site.lan.cut(&master.host);
