@@ -1,6 +1,7 @@
 //! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
 
 mod bench;
+mod chaos;
 mod demo;
 mod ebpf;
 mod lint;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Options),
     /// Test on other kernels and under systemd, in QEMU
     Vm(vm::Options),
+    /// Subject two balancers to random faults, and check that no connection suffers
+    Chaos(chaos::Options),
     /// Measure Fairlead beside its rivals
     Bench(bench::Options),
     /// Build the daemon, and run it as root on this machine's own interfaces
@@ -73,6 +76,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
+        Task::Chaos(options) => chaos::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
         Task::BuildEbpf { check } => ebpf::build(check),
