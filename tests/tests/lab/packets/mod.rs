@@ -5,6 +5,7 @@ mod forwarded;
 mod icmp;
 mod odd;
 mod stage;
+mod random;
 
 use std::fmt::Debug;
 use std::net::{IpAddr, SocketAddr};
