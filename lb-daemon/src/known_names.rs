@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::config;
+
 const VERSION: u32 = 1;
 
 pub type Answers = BTreeMap<String, Vec<IpAddr>>;
@@ -25,19 +27,16 @@ pub struct KnownNames {
     unsaved: bool,
 }
 
+fn decode(bytes: &[u8]) -> Option<Answers> {
+    let stored: Stored = serde_json::from_str(&config::file::decode(bytes).ok()?).ok()?;
+    (stored.version == VERSION).then_some(stored.names)
+}
+
 impl KnownNames {
     pub fn open(state_dir: &Path) -> Self {
         let path = state_dir.join("names.json");
-        let stored =
-            fs::read(&path).ok().and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
-        Self {
-            path,
-            stored: stored
-                .filter(|stored| stored.version == VERSION)
-                .map(|stored| stored.names)
-                .unwrap_or_default(),
-            unsaved: false,
-        }
+        let stored = fs::read(&path).ok().and_then(|bytes| decode(&bytes)).unwrap_or_default();
+        Self { path, stored, unsaved: false }
     }
 
     pub fn load(&self) -> Answers {
@@ -68,6 +67,18 @@ impl KnownNames {
         }
     }
 }
+
+#[cfg(any(test, fuzzing))]
+pub const FUZZ: crate::fuzz::Target = crate::fuzz::Target {
+    name: "names",
+    run: |bytes| {
+        let Some(names) = decode(bytes) else { return false };
+        let stored = Stored { version: VERSION, names };
+        assert_eq!(decode(&serde_json::to_vec(&stored).unwrap()), Some(stored.names));
+        true
+    },
+    seeds: || vec![br#"{"version":1,"names":{"master-0":["198.18.0.11","2001:db8::1"]}}"#.into()],
+};
 
 #[cfg(test)]
 mod tests {

@@ -16,6 +16,8 @@ mod doctor;
 
 mod draft;
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod health;
 
 mod import;

@@ -4,6 +4,7 @@ mod bench;
 mod chaos;
 mod demo;
 mod ebpf;
+mod fuzz;
 mod lint;
 mod package;
 mod setup;
@@ -43,7 +44,9 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Check formatting, and run clippy and shellcheck
+    /// Feed each parser random input, guided by coverage
+    Fuzz(fuzz::Options),
+    /// Check formatting and licences, and run clippy and shellcheck
     Lint,
 }
 
@@ -80,6 +83,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
         Task::BuildEbpf { check } => ebpf::build(check),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Lint => lint::run(),
     }
 }

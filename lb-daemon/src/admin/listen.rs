@@ -115,7 +115,7 @@ pub async fn serve_tcp(listener: TcpListener, role: Role, shared: Arc<Shared>) {
     }
 }
 
-async fn serve(
+pub async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     client: Client,
     role: Role,

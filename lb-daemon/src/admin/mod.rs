@@ -3,6 +3,8 @@
 mod access;
 mod api;
 mod csv;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod listen;
 mod metrics;
 mod reply;

@@ -7,6 +7,8 @@ mod check;
 mod conflicts;
 pub mod dns;
 pub mod file;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod json;
 pub mod limits;
 mod reader;

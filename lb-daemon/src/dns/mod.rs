@@ -3,6 +3,8 @@
 //! `zone` and `message` decide every answer, without a socket or a clock.
 
 mod forward;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod host;
 mod listen;
 mod message;

@@ -2,6 +2,8 @@
 
 mod backends;
 mod firewall;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod kernel;
 mod links;
 mod neighbours;

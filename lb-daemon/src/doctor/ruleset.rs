@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 
 /// The kernel's own limit on nested jumps.
 const MAX_JUMPS: usize = 16;
+/// Chains that each jump to the next from several rules would take exponential time.
+const MAX_RULES_FOLLOWED: usize = 100_000;
 
 pub struct Packet {
     pub inbound: bool,
@@ -78,7 +80,7 @@ impl Ruleset {
             if chain["hook"] != hook || !families.contains(&text(&chain["family"])) {
                 continue;
             }
-            let mut walk = Walk { ruleset: self, table, packet, certain: true };
+            let mut walk = Walk { ruleset: self, table, packet, certain: true, followed: 0 };
             if !walk.chain(name, 0).unwrap_or(chain["policy"] != "drop") {
                 return Fate::Dropped {
                     table: table.clone(),
@@ -96,6 +98,7 @@ struct Walk<'a> {
     table: &'a str,
     packet: &'a Packet,
     certain: bool,
+    followed: usize,
 }
 
 impl<'a> Walk<'a> {
@@ -107,6 +110,11 @@ impl<'a> Walk<'a> {
             .get(&(self.table.into(), name.into()))
             .filter(|_| depth < MAX_JUMPS)?;
         for rule in rules {
+            self.followed += 1;
+            if self.followed > MAX_RULES_FOLLOWED {
+                self.certain = false;
+                return None;
+            }
             let Some(verdict) = self.verdict(list(rule)) else { continue };
             let Some((kind, detail)) =
                 verdict.as_object().and_then(|verdict| verdict.iter().next())
@@ -162,7 +170,10 @@ impl<'a> Walk<'a> {
         if spellings.is_empty() {
             return Some(false);
         }
-        let found = spellings.iter().any(|value| self.covers(right, value));
+        // Only here is `@` a reference: an element of a set may be an interface with such a name.
+        let set = text(right).strip_prefix('@').map(|name| (self.table.into(), name.into()));
+        let right = set.and_then(|set| self.ruleset.sets.get(&set)).unwrap_or(right);
+        let found = spellings.iter().any(|value| covers(right, value));
         match operator {
             "==" | "in" => Some(found),
             "!=" => Some(!found),
@@ -199,32 +210,24 @@ impl<'a> Walk<'a> {
             _ => None,
         }
     }
+}
 
-    fn covers(&self, pattern: &Value, value: &Value) -> bool {
-        let address = |value: &Value| text(value).parse::<IpAddr>().ok();
-        if let Some(items) = pattern.as_array().or(pattern["set"].as_array()) {
-            return items.iter().any(|item| self.covers(item, value));
-        }
-        if let Some([low, high]) = pattern["range"].as_array().map(Vec::as_slice) {
-            return value.is_u64() && (low.as_u64()..=high.as_u64()).contains(&value.as_u64())
-                || address(value).is_some()
-                    && (address(low)..=address(high)).contains(&address(value));
-        }
-        if let Some(prefix) = pattern.get("prefix") {
-            let network =
-                format!("{}/{}", text(&prefix["addr"]), prefix["len"]).parse::<IpNet>().ok();
-            return network
-                .zip(address(value))
-                .is_some_and(|(network, address)| network.contains(&address));
-        }
-        if let Some(name) = text(pattern).strip_prefix('@') {
-            return self
-                .ruleset
-                .sets
-                .get(&(self.table.into(), name.into()))
-                .is_some_and(|set| self.covers(set, value));
-        }
-        pattern == value
-            || text(pattern).strip_suffix('*').is_some_and(|start| text(value).starts_with(start))
+fn covers(pattern: &Value, value: &Value) -> bool {
+    let address = |value: &Value| text(value).parse::<IpAddr>().ok();
+    if let Some(items) = pattern.as_array().or(pattern["set"].as_array()) {
+        return items.iter().any(|item| covers(item, value));
     }
+    if let Some([low, high]) = pattern["range"].as_array().map(Vec::as_slice) {
+        return value.is_u64() && (low.as_u64()..=high.as_u64()).contains(&value.as_u64())
+            || address(value).is_some()
+                && (address(low)..=address(high)).contains(&address(value));
+    }
+    if let Some(prefix) = pattern.get("prefix") {
+        let network = format!("{}/{}", text(&prefix["addr"]), prefix["len"]).parse::<IpNet>().ok();
+        return network
+            .zip(address(value))
+            .is_some_and(|(network, address)| network.contains(&address));
+    }
+    pattern == value
+        || text(pattern).strip_suffix('*').is_some_and(|start| text(value).starts_with(start))
 }

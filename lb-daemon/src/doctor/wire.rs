@@ -126,7 +126,7 @@ fn field<const N: usize>(frame: &[u8], offset: usize) -> Option<[u8; N]> {
 }
 
 /// The address that an ARP reply or a neighbour advertisement claims.
-fn claim(frame: &[u8]) -> Option<IpAddr> {
+pub fn claim(frame: &[u8]) -> Option<IpAddr> {
     match field(frame, 12)? {
         ARP if field(frame, 20)? == [0, 2] => field::<4>(frame, 28).map(IpAddr::from),
         IPV6 if field(frame, 54)? == [136] => field::<16>(frame, 62).map(IpAddr::from),
@@ -135,7 +135,7 @@ fn claim(frame: &[u8]) -> Option<IpAddr> {
 }
 
 /// The sender of an answer to our ping.
-fn echo_reply(frame: &[u8]) -> Option<IpAddr> {
+pub fn echo_reply(frame: &[u8]) -> Option<IpAddr> {
     match field(frame, 12)? {
         IPV4 if field(frame, 34)? == [0] && field(frame, 38)? == ECHO_ID => {
             field::<4>(frame, 26).map(IpAddr::from)

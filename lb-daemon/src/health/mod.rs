@@ -1,5 +1,7 @@
 //! Checks backends, on a thread of its own, and reports each change of state.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod probe;
 mod state;
 mod tls;

@@ -132,7 +132,7 @@ async fn shake_hands(
     }
 }
 
-async fn fetch(
+pub async fn fetch(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     target: &Target,
     deadline: Instant,

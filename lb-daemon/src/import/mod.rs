@@ -2,6 +2,8 @@
 
 mod addresses;
 mod document;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod haproxy;
 mod input;
 mod install_config;

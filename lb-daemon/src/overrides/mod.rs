@@ -1,6 +1,8 @@
 //! Run-time changes to backends, which outlive reloads and restarts.
 
 mod edit;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod store;
 
 #[cfg(test)]

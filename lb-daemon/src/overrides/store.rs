@@ -9,6 +9,10 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::config::file;
+use crate::config::limits::MAX_WEIGHT;
+use crate::config::values::{self, quote};
+
 const VERSION: u64 = 1;
 
 /// By a backend's configured name, or by `NAME@ADDRESS` for one of its addresses.
@@ -55,24 +59,54 @@ pub enum Mode {
     Disable,
 }
 
+#[derive(Debug, PartialEq)]
+pub enum Fault {
+    Newer(u64),
+    Damaged(String),
+}
+
+/// Someone may have edited the file, so it is read as editors save it, and trusted no further
+/// than a request is.
+pub fn decode(bytes: &[u8]) -> Result<Services, Fault> {
+    let text = file::decode(bytes).map_err(|problem| Fault::Damaged(problem.message))?;
+    let damaged = |fault: serde_json::Error| Fault::Damaged(fault.to_string());
+    let value: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
+    if let Some(version) = value["version"].as_u64().filter(|version| *version > VERSION) {
+        return Err(Fault::Newer(version));
+    }
+    let Document::<Services> { services, .. } = serde_json::from_value(value).map_err(damaged)?;
+    match services.values().flatten().find(|(name, entry)| !entry.is_sound(name)) {
+        Some((name, _)) => Err(Fault::Damaged(format!("{} has a wrong value", quote(name)))),
+        None => Ok(services),
+    }
+}
+
+impl Entry {
+    fn is_sound(&self, name: &str) -> bool {
+        let fits = |weight: Option<u16>| weight <= Some(MAX_WEIGHT);
+        let sound = |added: &Added| {
+            fits(added.weight)
+                && added.port != Some(0)
+                && added.maxconn != Some(0)
+                && values::name(name).is_ok()
+        };
+        fits(self.weight) && self.added.as_ref().is_none_or(sound)
+    }
+}
+
 pub fn read(path: &Path) -> anyhow::Result<Services> {
     let bytes = match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Services::new()),
         other => other.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    let parsed = serde_json::from_slice::<serde_json::Value>(&bytes);
-    if let Some(version) =
-        parsed.as_ref().ok().and_then(|value| value["version"].as_u64()).filter(|v| *v > VERSION)
-    {
-        bail!(
+    let fault = match decode(&bytes) {
+        Ok(services) => return Ok(services),
+        Err(Fault::Damaged(fault)) => fault,
+        Err(Fault::Newer(version)) => bail!(
             "{} has version {version}, and this Fairlead reads version {VERSION}: run the newer Fairlead, \
              or remove the file to drop the run-time backend changes",
             path.display()
-        );
-    }
-    let fault = match parsed.and_then(serde_json::from_value::<Document<Services>>) {
-        Ok(document) => return Ok(document.services),
-        Err(fault) => fault,
+        ),
     };
     let mut names = (1..).map(|number| path.with_extension(format!("json.damaged-{number}")));
     let aside = names.find(|name| !name.exists()).unwrap_or_default();

@@ -5,6 +5,8 @@
 
 mod channel;
 mod flow;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hub;
 mod merge;
 mod outbox;

@@ -1,5 +1,7 @@
 //! Single-hop BFD (RFC 5881): one task runs every session, since they share a port.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod machine;
 mod packet;
 #[cfg(test)]

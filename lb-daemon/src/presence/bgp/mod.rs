@@ -1,6 +1,8 @@
 //! The announce-only BGP speaker: keeps a task running for each neighbour, and BFD beside them.
 
 mod connect;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod message;
 mod session;
 mod task;

@@ -1,6 +1,8 @@
 //! VRRP: keeps a task running for each group, and tells it what the host and the controller know.
 
 mod commands;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod machine;
 mod packet;
 mod socket;

@@ -1,0 +1,78 @@
+//! HTTP requests from the network.
+
+use std::sync::{Arc, LazyLock, RwLock};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
+
+use super::access::Client;
+use super::{Role, Shared, listen};
+use crate::config;
+use crate::control::{Handle, Refusal, Request};
+use crate::fuzz::{Target, block_on};
+use crate::model::Http;
+use crate::status::Status;
+
+const TOKEN: &str = "sesame";
+
+pub const REQUEST: Target = Target { name: "request", run: request, seeds };
+
+fn seeds() -> Vec<Vec<u8>> {
+    let request = |(line, body): (&str, &str)| {
+        let length = body.len();
+        format!(
+            "{line} HTTP/1.1\r\nHost: lb:1\r\nOrigin: http://lb:1\r\nSec-Fetch-Site: none\r\n\
+             Authorization: Bearer {TOKEN}\r\nContent-Length: {length}\r\n\r\n{body}"
+        )
+        .into()
+    };
+    let requests = [
+        ("GET /stats;csv", ""),
+        ("GET /metrics", ""),
+        ("POST /api/v1/reload", ""),
+        ("GET /api/v1/flows?service=api&client=198.18.0.0%2F24&state=established&limit=5", ""),
+        ("GET /api/v1/trace?client=198.18.1.1&vip=198.18.0.100:80&protocol=udp", ""),
+        ("POST /api/v1/services/api/backends/a/drain", ""),
+        ("PUT /api/v1/services/api/backends/a", r#"{"address": "198.18.0.1", "port": 1}"#),
+        ("PATCH /api/v1/services/api/backends/a", r#"{"weight": 5, "force_up": true}"#),
+    ];
+    requests.map(request).into()
+}
+
+fn request(bytes: &[u8]) -> bool {
+    static HTTP: LazyLock<Http> = LazyLock::new(|| {
+        config::parse(&format!("http: {{token: {TOKEN}}}"), "f").unwrap().config.http
+    });
+    let (controller, mut requests) = Handle::channel();
+    let http = RwLock::new(Some(HTTP.clone()));
+    let shared = Arc::new(Shared { controller, http, recent: Default::default() });
+    let has_token = bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes());
+    let control = async {
+        while let Some(request) = requests.recv().await {
+            assert!(has_token || matches!(request, Request::Status(_) | Request::Trace(..)));
+            answer(request);
+        }
+    };
+    let (mut client, server) = duplex(bytes.len() + (1 << 20));
+    let mut response = Vec::new();
+    block_on(async {
+        client.write_all(bytes).await.and(client.shutdown().await).unwrap();
+        let stranger = Client::Network([198, 18, 1, 20].into());
+        tokio::join!(listen::serve(server, stranger, Role::Http, shared), control);
+        client.read_to_end(&mut response).await.unwrap();
+    });
+    assert!(response.get(9) != Some(&b'5'), "{}", response.escape_ascii());
+    matches!(response.get(9..12), Some(b"200" | b"409"))
+}
+
+fn answer(request: Request) {
+    static STATUS: LazyLock<Status> =
+        LazyLock::new(|| serde_json::from_str(include_str!("tests/status.json")).unwrap());
+    let busy = || Refusal::Conflict("there is no datapath".into());
+    match request {
+        Request::Status(reply) => drop(reply.send(Ok(STATUS.clone()))),
+        Request::Backend { reply, .. } => drop(reply.send(Ok(()))),
+        Request::Reload(reply) => drop(reply.send(Err(busy()))),
+        Request::Flows(_, reply) => drop(reply.send(Err(busy()))),
+        Request::Trace(_, reply) => drop(reply.send(Err(busy()))),
+    }
+}
