@@ -10,6 +10,7 @@ use crate::{ebpf, setup, shell};
 pub fn run() -> Result<()> {
     setup::install(&[&[setup::tool("shellcheck", "shellcheck"), setup::tool("git", "git")]])?;
     shell::run(&mut shell::cargo("fmt --all --check"))?;
+    dependencies()?;
     // `--all-targets` leaves out the lab's tests, which plain `cargo test` must not run.
     for targets in ["--all-targets", "--test lab --test vm"] {
         let clippy = format!("clippy --workspace --locked {targets} -- -D warnings");
@@ -18,6 +19,21 @@ pub fn run() -> Result<()> {
     ebpf::lint()?;
     page()?;
     shell::run(Command::new("shellcheck").current_dir(shell::workspace()).args(shell_scripts()?))
+}
+
+/// Licences, duplicates and sources, by `deny.toml`.
+fn dependencies() -> Result<()> {
+    let program = setup::cargo_deny()?;
+    for manifest in ["Cargo.toml", "lb-ebpf/Cargo.toml"] {
+        let mut deny = Command::new(&program);
+        deny.current_dir(shell::workspace()).args(["--locked", "--manifest-path", manifest]);
+        deny.args(["check", "--config", "deny.toml", "licenses", "bans", "sources"]);
+        // lb-ebpf has few of the crates that the shared file excuses.
+        let excuses = if manifest == "Cargo.toml" { "--deny" } else { "--allow" };
+        deny.args([excuses, "unmatched-skip", excuses, "unnecessary-skip"]);
+        shell::run(&mut deny)?;
+    }
+    Ok(())
 }
 
 /// The stats page's script: eslint, and TypeScript's check of its annotations.

@@ -86,14 +86,36 @@ pub fn kubernetes() -> Result<PathBuf> {
     if let Some(dir) = env::var_os("FAIRLEAD_KUBERNETES") {
         return Ok(dir.into());
     }
-    let prefix = cache_dir()?.join("kubernetes");
+    conda_forge("kubernetes", &PACKAGES)?.context(
+        "install micromamba, or set FAIRLEAD_KUBERNETES to a directory that holds \
+         kube-apiserver, kubectl and etcd",
+    )
+}
+
+/// conda-forge's build takes seconds to fetch, where cargo takes minutes to make one.
+pub fn cargo_deny() -> Result<PathBuf> {
+    const VERSION: &str = "0.19.0";
+    let name = format!("cargo-deny-{VERSION}");
+    if let Some(dir) = conda_forge(&name, &[&format!("cargo-deny={VERSION}")])? {
+        return Ok(dir.join("cargo-deny"));
+    }
+    let root = cache_dir()?.join(name);
+    let program = root.join("bin/cargo-deny");
+    if !program.exists() {
+        eprintln!("Installing cargo-deny with cargo into {}", root.display());
+        let install = format!("install --locked cargo-deny@{VERSION} --root");
+        shell::run(shell::cargo(&install).arg(root))?;
+    }
+    Ok(program)
+}
+
+/// The directory of these packages' programs, or `None` if fetching them lacks micromamba.
+fn conda_forge(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+    let prefix = cache_dir()?.join(name);
     let complete = prefix.join("complete");
     if !complete.exists() {
-        let micromamba = shell::find_program("micromamba").context(
-            "install micromamba, or set FAIRLEAD_KUBERNETES to a directory that holds \
-             kube-apiserver, kubectl and etcd",
-        )?;
-        eprintln!("Installing from conda-forge into {}: {}", prefix.display(), PACKAGES.join(" "));
+        let Some(micromamba) = shell::find_program("micromamba") else { return Ok(None) };
+        eprintln!("Installing from conda-forge into {}: {}", prefix.display(), packages.join(" "));
         if prefix.exists() {
             fs::remove_dir_all(&prefix)?;
         }
@@ -102,9 +124,9 @@ pub fn kubernetes() -> Result<PathBuf> {
                 .args(["create", "--yes", "--quiet", "--override-channels", "-c", "conda-forge"])
                 .arg("--prefix")
                 .arg(&prefix)
-                .args(PACKAGES),
+                .args(packages),
         )?;
         fs::write(complete, "")?;
     }
-    Ok(prefix.join("bin"))
+    Ok(Some(prefix.join("bin")))
 }
