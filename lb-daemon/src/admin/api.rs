@@ -14,13 +14,13 @@ use super::Shared;
 use super::access::{Access, Client};
 use super::listen::READ_TIMEOUT;
 use super::reply::{self, Rejection, Response};
+use crate::config::limits::MAX_REQUEST_BYTES;
 use crate::config::values::{self, Problem, quote};
 use crate::control::{self, BackendChange, FlowFilter, TraceQuery};
 use crate::diagnostic::nearest;
 use crate::model::Protocol;
 use crate::status::{BackendStatus, ServiceStatus, Status};
 
-const MAX_BODY_BYTES: usize = 16 << 10;
 const MAX_FLOWS: usize = 1_000_000;
 const FLOW_STATES: [&str; 4] = ["half_open", "established", "closing", "closed"];
 
@@ -309,24 +309,27 @@ impl Query {
 }
 
 async fn read_json<T: DeserializeOwned + Default>(body: Incoming) -> Result<T, Rejection> {
-    let bytes = match tokio::time::timeout(
-        READ_TIMEOUT,
-        Limited::new(body, MAX_BODY_BYTES).collect(),
-    )
-    .await
-    {
-        Ok(Ok(collected)) => collected.to_bytes(),
-        Ok(Err(error)) if error.is::<http_body_util::LengthLimitError>() => {
-            return Err(Rejection::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!("the body is over {MAX_BODY_BYTES} bytes"),
-            ));
-        }
-        Ok(Err(error)) => return Err(Rejection::invalid(format!("cannot read the body: {error}"))),
-        Err(_) => {
-            return Err(Rejection::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly"));
-        }
-    };
+    let bytes =
+        match tokio::time::timeout(READ_TIMEOUT, Limited::new(body, MAX_REQUEST_BYTES).collect())
+            .await
+        {
+            Ok(Ok(collected)) => collected.to_bytes(),
+            Ok(Err(error)) if error.is::<http_body_util::LengthLimitError>() => {
+                return Err(Rejection::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    format!("the body is over {MAX_REQUEST_BYTES} bytes"),
+                ));
+            }
+            Ok(Err(error)) => {
+                return Err(Rejection::invalid(format!("cannot read the body: {error}")));
+            }
+            Err(_) => {
+                return Err(Rejection::new(
+                    StatusCode::REQUEST_TIMEOUT,
+                    "the body came too slowly",
+                ));
+            }
+        };
     match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
         [] => Ok(T::default()),
         text @ [b'{', ..] => serde_json::from_slice(text)

@@ -21,13 +21,12 @@ use tokio::task::AbortHandle;
 
 use super::access::Client;
 use super::{Role, Shared, routes};
+use crate::config::limits::{MAX_HTTP_CONNECTIONS, MAX_REQUEST_BYTES};
 
-const MAX_HEAD_BYTES: usize = 16 << 10;
 /// For a request's head, and again for its body.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a whole exchange, a client that reads slowly included.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(120);
-const MAX_CONNECTIONS: usize = 128;
 const BACKLOG: i32 = 256;
 /// The pause when `accept` fails, as it does without a free descriptor.
 const RETRY: Duration = Duration::from_millis(100);
@@ -100,7 +99,7 @@ pub async fn serve_tcp(listener: TcpListener, role: Role, shared: Arc<Shared>) {
             continue;
         };
         open.retain(|(_, task)| !task.is_finished());
-        if open.len() >= MAX_CONNECTIONS {
+        if open.len() >= MAX_HTTP_CONNECTIONS {
             // The greediest client loses its oldest connection, so holding them open locks no one out.
             let held = |client: IpAddr| open.iter().filter(|(other, _)| *other == client).count();
             let oldest = (0..open.len()).rev().max_by_key(|index| held(open[*index].0));
@@ -127,7 +126,7 @@ pub async fn serve(
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(READ_TIMEOUT)
-        .max_buf_size(MAX_HEAD_BYTES)
+        .max_buf_size(MAX_REQUEST_BYTES)
         .keep_alive(false)
         .half_close(true)
         .serve_connection(TokioIo::new(stream), service);

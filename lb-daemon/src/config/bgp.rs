@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use super::limits::{MAX_COMMUNITIES, MAX_PEERS};
 use super::read_each;
 use super::reader::{Field, Table};
 use super::values::{self, Problem};
@@ -60,9 +61,10 @@ fn read_speaker(table: &Table<'_>) -> Option<Speaker> {
         }
         neighbors.push(neighbor);
     }
+    super::at_most(&table.at("neighbors"), neighbors.len(), MAX_PEERS, "neighbors");
     let communities: Vec<_> =
         table.items("communities").iter().filter_map(|item| item.parse(community)).collect();
-    super::at_most(&table.at("communities"), communities.len(), 63, "communities");
+    super::at_most(&table.at("communities"), communities.len(), MAX_COMMUNITIES, "communities");
     let hold_time = table.parse("hold_time", |text| match seconds(text, 0, 65535)?.as_secs() {
         1 | 2 => Err(Problem::new(
             "BGP allows no hold time of 1s or 2s",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::limits::MAX_VIPS;
+use super::limits::{MAX_NAT_SOURCES, MAX_VIPS};
 use super::reader::Table;
 use super::{Places, at_most};
 use crate::model::{Config, Forward, Location, Placement, Protocol, Service};
@@ -13,13 +13,16 @@ pub fn find(config: &Config, places: &Places<'_>) {
     let complete = places.root.own.reader.errors() == 0;
     let vips = config.vips();
     at_most(&places.root.at("services"), vips.len(), MAX_VIPS, "VIPs");
+    if vips.len() > MAX_VIPS || config.nat_sources.len() > MAX_NAT_SOURCES {
+        return;
+    }
     overlaps(config, places);
     groups(config, places);
     listeners(config, places);
     for (service, table) in config.services.iter().zip(&places.services) {
         addresses_in_two_roles(config, service, table);
     }
-    if !complete || vips.len() > MAX_VIPS {
+    if !complete {
         return;
     }
     let mut seen = HashSet::new();

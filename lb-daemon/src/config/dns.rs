@@ -5,17 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use serde_json::{Value, json};
 
 use super::at_most;
+use super::limits::{MAX_LISTENERS, MAX_RECORD_ADDRESSES, MAX_RECORDS, MAX_UPSTREAMS};
 use super::reader::Table;
 use super::values::{self, Problem, quote};
 use crate::model::{Dns, Protocol, Service};
 
 pub const KEYS: &[&str] = &["listen", "domain", "records", "upstreams", "allow"];
-
-const MAX_LISTENERS: usize = 32;
-const MAX_UPSTREAMS: usize = 8;
-const MAX_RECORDS: usize = 10_000;
-/// Keeps every answer within one TCP message.
-const MAX_RECORD_ADDRESSES: usize = 1024;
 
 pub fn read(table: &Table<'_>, services: &[Service]) -> Option<Dns> {
     let listen = table.require("listen", "198.18.0.2:53").map(|field| field.set(endpoint));
@@ -29,7 +24,7 @@ pub fn read(table: &Table<'_>, services: &[Service]) -> Option<Dns> {
     });
     let named = upstreams.as_deref().unwrap_or_default();
     at_most(&table.at("upstreams"), named.len(), MAX_UPSTREAMS, "upstreams");
-    for own in named.iter().filter(|upstream| listen.contains(upstream)) {
+    for own in named.iter().take(MAX_UPSTREAMS).filter(|upstream| listen.contains(upstream)) {
         let message = format!("upstream {own} is this server, so queries would go round");
         table.at("upstreams").error(message, "name another resolver");
     }
@@ -44,7 +39,7 @@ pub fn read(table: &Table<'_>, services: &[Service]) -> Option<Dns> {
 }
 
 fn check_listeners(table: &Table<'_>, listen: &[SocketAddr], services: &[Service]) {
-    for (index, address) in listen.iter().enumerate() {
+    for (index, address) in listen.iter().enumerate().take(MAX_LISTENERS) {
         if let Some(other) = listen[..index].iter().find(|other| Dns::overlap(**other, *address)) {
             let message = format!("{other} and {address} overlap");
             table.at("listen").error(message, "keep the wildcard alone; \"[::]\" takes IPv4 too");

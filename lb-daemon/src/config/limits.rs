@@ -1,11 +1,11 @@
-//! The most that a configuration may hold. `docs/configuration.md` lists them.
+//! The most that a file, a request or a reply may hold. A test holds `docs/limits.md` to these.
 
 use std::time::Duration;
 
 pub const MAX_FILE_BYTES: usize = 8 << 20;
 pub const MAX_SECRET_BYTES: usize = 4096;
 pub const MAX_DEPTH: usize = 32;
-/// Keys and values, with every alias written out.
+/// Keys and values, with every alias written out. `defaults`, once for each service, may be as much again.
 pub const MAX_VALUES: usize = 1_000_000;
 pub const MAX_EXPANDED_BYTES: usize = 32 << 20;
 
@@ -16,5 +16,23 @@ pub const MAX_BACKENDS: usize = 30_000;
 pub const MAX_VIPS: usize = 2048;
 pub const MAX_INTERFACES: usize = 8;
 pub const MAX_NAT_SOURCES: usize = 16;
+pub const MAX_GROUP_VIPS: usize = 255;
+/// In each list of VRRP peers, sync peers or BGP neighbours.
+pub const MAX_PEERS: usize = 256;
+pub const MAX_COMMUNITIES: usize = 63;
 pub const MAX_WEIGHT: u16 = 256;
 pub const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(144 * 3600);
+
+pub const MAX_LISTENERS: usize = 32;
+pub const MAX_UPSTREAMS: usize = 8;
+pub const MAX_RECORDS: usize = 10_000;
+/// Keeps every answer within one TCP message.
+pub const MAX_RECORD_ADDRESSES: usize = 1024;
+
+/// For a request's head, and again for its body.
+pub const MAX_REQUEST_BYTES: usize = 16 << 10;
+pub const MAX_HTTP_CONNECTIONS: usize = 128;
+/// The most that is read of the head of a check's reply, and of its body.
+pub const MAX_REPLY_BYTES: usize = 64 << 10;
+/// All that one check reads. Interim replies, tiny chunks and TLS records cost time too.
+pub const MAX_CHECK_BYTES: usize = 256 << 10;

@@ -25,7 +25,7 @@ use std::path::Path;
 
 pub use check::load_ca;
 pub use json::to_json;
-use limits::{MAX_FILE_BYTES, MAX_INTERFACES, MAX_NAT_SOURCES};
+use limits::{MAX_FILE_BYTES, MAX_INTERFACES, MAX_NAT_SOURCES, MAX_PEERS};
 use reader::{Field, Files, Reader, Table};
 pub use service::addresses as count_addresses;
 use values::Problem;
@@ -239,6 +239,7 @@ fn read_route(table: &Table<'_>) -> Option<Route> {
 
 fn read_sync(table: &Table<'_>) -> Option<Sync> {
     let peers = table.require("peers", "[198.18.0.3]").map(|field| field.set(values::peer));
+    at_most(&table.at("peers"), peers.as_ref().map_or(0, Vec::len), MAX_PEERS, "peers");
     let port = table.parse("port", values::port).unwrap_or(8405);
     if table.get("key_file").is_none() {
         table.require("key", "at-least-sixteen-characters");

@@ -106,6 +106,11 @@ impl<'a> Field<'a> {
         }
     }
 
+    /// As [`Node::size`].
+    pub fn size(&self) -> (usize, usize) {
+        self.node.size()
+    }
+
     pub fn is_map(&self) -> bool {
         matches!(self.node.value, Value::Map(_))
     }
@@ -211,7 +216,7 @@ impl<'a> Field<'a> {
 
     fn check_keys(&self, entries: &'a [(String, Node)], keys: &[&str]) {
         let mut seen = HashSet::new();
-        for (key, node) in entries {
+        for (position, (key, node)) in entries.iter().enumerate() {
             // As in Compose files, `x-` keys at the top hold anchors.
             let holds_anchors = self.key.is_empty() && key.starts_with("x-");
             if let Some((word, _)) =
@@ -226,7 +231,9 @@ impl<'a> Field<'a> {
                 self.entry(key, node)
                     .error(format!("key {} is given twice", values::quote(key)), help);
             } else if !keys.contains(&key.as_str()) && !holds_anchors {
-                let help = match nearest(key, keys.iter().copied()) {
+                // Guessing is slow, and a table this long is no matter of spelling.
+                let likely = keys.iter().copied().filter(|_| position < 100);
+                let help = match nearest(key, likely) {
                     Some(known) => format!("did you mean `{known}`?"),
                     None => format!("check its indentation; the keys here are {}", keys.join(", ")),
                 };

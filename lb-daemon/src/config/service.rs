@@ -11,7 +11,7 @@ use super::limits::{
 };
 use super::reader::{Field, Table};
 use super::values::{self, Problem};
-use super::{at_most, check};
+use super::{at_most, check, yaml};
 use crate::model::{Backend, Balance, Forward, Location, OnDown, PortRange, Protocol, Service};
 
 pub const KEYS: &[&str] = &[
@@ -47,6 +47,14 @@ pub fn read_all<'a>(root: &Table<'a>) -> (Vec<Service>, Vec<Table<'a>>) {
 
     let items = root.items("services");
     at_most(&root.at("services"), items.len(), MAX_SERVICES, "services");
+    if let Some(Table { own, .. }) = &defaults {
+        let ((values, bytes), copies) = (own.size(), items.len().min(MAX_SERVICES));
+        if let Some(excess) = yaml::too_much(values * copies, bytes * copies) {
+            let help = "move its long lists to the services that need them";
+            own.error(format!("with {copies} services, `defaults` {excess}"), help);
+            return Default::default();
+        }
+    }
     let (mut services, mut places, mut backends) = (Vec::new(), Vec::new(), 0);
     for item in items.iter().take(MAX_SERVICES) {
         let table = item.table(KEYS).over(defaults.as_ref());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::limits::{MAX_GROUP_VIPS, MAX_PEERS};
 use super::reader::{Field, Table};
 use super::values::{self, Problem};
 use super::{at_most, read_each};
@@ -31,7 +32,7 @@ pub fn read(table: &Table<'_>, first_interface: Option<&String>) -> Option<VrrpG
     let vips =
         table.require("vips", "[198.18.0.100]").map(|field| field.set(values::interface_address));
     let vips = vips.unwrap_or_default();
-    at_most(&table.at("vips"), vips.len(), 255, "VIPs in one group");
+    at_most(&table.at("vips"), vips.len(), MAX_GROUP_VIPS, "VIPs in one group");
     let interface = match first_interface {
         Some(first) => table.parse("interface", values::interface).or_else(|| Some(first.clone())),
         // With services, the missing top-level key is reported already.
@@ -39,6 +40,7 @@ pub fn read(table: &Table<'_>, first_interface: Option<&String>) -> Option<VrrpG
     };
     let interval = table.duration("interval", CENTISECOND..=255 * SECOND).unwrap_or(SECOND);
     let peers = table.set("peers", values::peer);
+    at_most(&table.at("peers"), peers.len(), MAX_PEERS, "peers");
     let password = table.secret("password", |password| match password.contains('\0') {
         true => Err(Problem::new("has a NUL character in it", "remove it")),
         false => Ok(()),

@@ -28,6 +28,27 @@ pub enum Value {
     Map(Vec<(String, Node)>),
 }
 
+impl Node {
+    /// How many values, and how many bytes of text, it holds.
+    pub fn size(&self) -> (usize, usize) {
+        let add = |(values, bytes), (more, longer)| (values + more, bytes + longer);
+        match &self.value {
+            Value::Empty => (1, 0),
+            Value::Text(text) => (1, text.len()),
+            Value::List(items) => items.iter().map(Self::size).fold((1, 0), add),
+            Value::Map(entries) => {
+                entries.iter().map(|(key, node)| add((1, key.len()), node.size())).fold((1, 0), add)
+            }
+        }
+    }
+}
+
+pub fn too_much(values: usize, bytes: usize) -> Option<String> {
+    (values > MAX_VALUES || bytes > MAX_EXPANDED_BYTES).then(|| {
+        format!("expands to more than {MAX_VALUES} values or {} MiB", MAX_EXPANDED_BYTES >> 20)
+    })
+}
+
 pub fn parse(text: &str, file: &str) -> Result<Node, Diagnostic> {
     refuse_runaway_brackets(text, file)?;
     let source = Source::new(text);
@@ -53,16 +74,27 @@ pub fn parse(text: &str, file: &str) -> Result<Node, Diagnostic> {
     Ok(found.unwrap_or_default())
 }
 
-/// The library's time grows with the square of bracket depth, before it reports anything.
+/// The library's time grows with the square of bracket depth, before it reports anything. Plain
+/// text may hold brackets too, hence the margin.
 fn refuse_runaway_brackets(text: &str, file: &str) -> Result<(), Diagnostic> {
-    let mut depth = 0_usize;
-    for byte in text.bytes() {
-        match byte {
-            b'[' | b'{' => depth += 1,
-            b']' | b'}' => depth = depth.saturating_sub(1),
+    let (mut depth, mut previous, mut bytes) = (0_usize, b' ', text.bytes());
+    // The byte that ends the quotes or the comment that we are in.
+    let mut closer = None;
+    while let Some(byte) = bytes.next() {
+        let starts_word = previous.is_ascii_whitespace();
+        match (closer, byte) {
+            (Some(b'"'), b'\\') => _ = bytes.next(),
+            (Some(_), _) => closer = closer.filter(|closer| *closer != byte),
+            (None, b'"' | b'\'') if starts_word || b"[{,:'".contains(&previous) => {
+                closer = Some(byte);
+            }
+            (None, b'#') if starts_word => closer = Some(b'\n'),
+            (None, b'[' | b'{') => depth += 1,
+            (None, b']' | b'}') => depth = depth.saturating_sub(1),
             _ => {}
         }
-        if depth > MAX_DEPTH * 32 {
+        previous = byte;
+        if depth > MAX_DEPTH * 2 {
             return Err(Diagnostic::error(
                 file,
                 too_deep(),
@@ -81,6 +113,8 @@ fn explain(error: &serde_yaml::Error, text: &str, file: &str) -> Diagnostic {
     let line = error.location().map(|location| location.line());
     let typed = line.and_then(|line| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
     let cause = error.to_string();
+    // The library puts the whole path first, which here says nothing.
+    let cause = cause.find(&too_deep()).map_or(&*cause, |start| &cause[start..]);
     let help = if cause.contains("nested more") || cause.contains("recursion limit") {
         "look for an alias inside its own anchor, or for brackets left open"
     } else if cause.contains("expands to") || cause.contains("repetition limit") {
@@ -127,13 +161,8 @@ impl<'a> Source<'a> {
     fn spend<E: de::Error>(&self, values: usize, bytes: usize) -> Result<(), E> {
         self.values.set(self.values.get() + values);
         self.bytes.set(self.bytes.get() + bytes);
-        if self.values.get() > MAX_VALUES || self.bytes.get() > MAX_EXPANDED_BYTES {
-            let mebibytes = MAX_EXPANDED_BYTES >> 20;
-            return Err(E::custom(format!(
-                "the file expands to more than {MAX_VALUES} values or {mebibytes} MiB"
-            )));
-        }
-        Ok(())
+        too_much(self.values.get(), self.bytes.get())
+            .map_or(Ok(()), |excess| Err(E::custom(format!("the file {excess}"))))
     }
 }
 
@@ -285,13 +314,16 @@ impl<'de> Visitor<'de> for Fill<'_> {
                 (_, value) => own.push((key, Node { line, value })),
             }
         }
+        let mut taken = HashSet::new();
+        let mut noted = 0;
         for source in merged {
             let Value::Map(inherited) = source else {
                 return Err(de::Error::custom(
                     "`<<` takes an alias of keys, or a list of such aliases",
                 ));
             };
-            let taken: HashSet<_> = own.iter().map(|(key, _)| key.clone()).collect();
+            taken.extend(own[noted..].iter().map(|(key, _)| key.clone()));
+            noted = own.len();
             own.extend(inherited.into_iter().filter(|(key, _)| !taken.contains(key)));
         }
         Ok(Node { line: own.first().and_then(|(_, node)| node.line), value: Value::Map(own) })

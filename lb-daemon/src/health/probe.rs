@@ -12,17 +12,16 @@ use hyper_util::rt::TokioIo;
 use nix::errno::Errno;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::state::Finding;
 use super::{Target, tls};
+use crate::config::limits::{MAX_CHECK_BYTES, MAX_REPLY_BYTES};
 use crate::config::values::show_duration;
 use crate::model::{Check, CheckKind};
 
-/// The most that is read of a reply's head, and of its body.
-pub const MAX_REPLY_BYTES: usize = 64 << 10;
 /// Keeps the datapath from balancing a probe whose backend is also a VIP.
 const UNBALANCED_MARK: u32 = 0x464c;
 /// How long a backend gets to finish a body that we do not need, so that it logs no error.
@@ -38,17 +37,36 @@ pub async fn probe(target: &Target, settings: &tls::Settings) -> Result<Finding,
         Ok(Err(error)) => return unconnected(target.address, &error),
         Err(_) => return Ok(too_slow("L4TOUT", &format!("no answer on port {port}"), check)),
     };
-    // Boxed, so that a task at rest, or one that only connects, stays small.
-    Ok(match check.kind {
+    let connector = match check.kind {
         CheckKind::Tcp | CheckKind::None => {
-            Finding::pass("L4OK", format!("port {port} accepts connections"))
+            return Ok(Finding::pass("L4OK", format!("port {port} accepts connections")));
         }
-        CheckKind::Http => Box::pin(fetch(stream, target, deadline)).await,
+        CheckKind::Http => None,
         CheckKind::Tls | CheckKind::Https => {
-            let connector = settings.for_ca(check.ca_file.as_deref())?.into();
-            Box::pin(shake_hands(stream, connector, target, deadline)).await
+            Some(settings.for_ca(check.ca_file.as_deref())?.into())
         }
-    })
+    };
+    // Boxed, so that a task at rest, or one that only connects, stays small.
+    Ok(Box::pin(converse(stream, connector, target, deadline)).await)
+}
+
+async fn converse(
+    mut stream: TcpStream,
+    connector: Option<tokio_rustls::TlsConnector>,
+    target: &Target,
+    deadline: Instant,
+) -> Finding {
+    let (reader, writer) = stream.split();
+    let mut stream = tokio::io::join(reader.take(MAX_CHECK_BYTES as u64), writer);
+    let finding = match connector {
+        Some(connector) => shake_hands(&mut stream, connector, target, deadline).await,
+        None => fetch(&mut stream, target, deadline).await,
+    };
+    if stream.reader().limit() == 0 && finding.code.ends_with("RSP") {
+        let (port, size) = (target.address.port(), MAX_CHECK_BYTES >> 10);
+        return Finding::fail(finding.code, format!("port {port} sent {size} KiB and no answer"));
+    }
+    finding
 }
 
 fn too_slow(code: &'static str, what: &str, check: &Check) -> Finding {
@@ -109,7 +127,7 @@ fn authority(target: &Target) -> String {
 }
 
 async fn shake_hands(
-    stream: TcpStream,
+    stream: impl AsyncRead + AsyncWrite + Unpin,
     connector: tokio_rustls::TlsConnector,
     target: &Target,
     deadline: Instant,

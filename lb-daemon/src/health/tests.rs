@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use super::*;
+use crate::config::limits::MAX_REPLY_BYTES;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -168,15 +169,50 @@ async fn each_result_has_a_reason_to_act_on() {
     }
 }
 
+fn endless(start: &'static str, filler: &'static str) -> SocketAddr {
+    serve(move |mut stream| {
+        read_head(&mut stream);
+        let _ = stream.write_all(start.as_bytes());
+        while stream.write_all(filler.repeat(512).as_bytes()).is_ok() {}
+    })
+}
+
+#[tokio::test]
+async fn text_is_sought_up_to_the_limit_and_no_further() {
+    for (before, expected) in [(MAX_REPLY_BYTES - 2, "L7OK"), (MAX_REPLY_BYTES - 1, "L7RSP")] {
+        let address = replying(format!("HTTP/1.0 200 OK\r\n\r\n{}ok", "x".repeat(before)).leak());
+        let verdict = verdict(&target(address, "type: http, expect_body: ok, timeout: 1h")).await;
+        assert!(verdict.starts_with(expected), "{verdict}");
+    }
+}
+
+#[tokio::test]
+async fn backends_that_never_finish_answering_delay_no_other_check() {
+    let (monitor, mut changes) = Monitor::start();
+    let interim = endless("", "HTTP/1.1 100 Continue\r\n\r\n");
+    let dripping = serve(|mut stream| {
+        read_head(&mut stream);
+        let _ = stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n");
+        while stream.write_all(b"x").is_ok() {
+            thread::sleep(Duration::from_millis(50));
+        }
+    });
+    for (id, address) in (0..).zip([interim, dripping, silent()]) {
+        let stuck = target(address, "type: http, expect_body: ok, timeout: 1h, interval: 1h");
+        monitor.watch(id, Target { initial: Some(true), ..stuck });
+    }
+    let failing = replying("HTTP/1.1 500 X\r\n\r\n");
+    let failing = target(failing, "type: http, interval: 10ms, fall: 20");
+    monitor.watch(9, Target { initial: Some(true), ..failing });
+    assert_eq!(next(&mut changes).await, (9, false));
+    let hurried = target(dripping, "type: http, expect_body: ok, timeout: 200ms");
+    assert_eq!(verdict(&hurried).await, "L7TOUT / did not answer within 200ms");
+    let patient = target(interim, "type: http, timeout: 1h");
+    assert_eq!(verdict(&patient).await, "L7RSP port N sent 256 KiB and no answer");
+}
+
 #[tokio::test]
 async fn endless_reply_is_read_only_to_the_limit() {
-    let endless = |start: &'static str, filler: &'static str| {
-        serve(move |mut stream| {
-            read_head(&mut stream);
-            let _ = stream.write_all(start.as_bytes());
-            while stream.write_all(filler.repeat(512).as_bytes()).is_ok() {}
-        })
-    };
     let keys = "type: http, expect_body: ok, timeout: 1h";
     assert_eq!(
         verdict(&target(endless("HTTP/1.1 200 OK\r\n\r\n", "x"), keys)).await,

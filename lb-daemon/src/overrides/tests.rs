@@ -52,6 +52,19 @@ impl Store {
 }
 
 #[test]
+fn edited_file_is_read_as_editors_save_it_but_holds_only_what_a_request_could() {
+    let file =
+        |entry: &str| format!(r#"{{"version": 1, "services": {{"api": {{"a": {entry}}}}}}}"#);
+    let saved = format!("\u{feff}{}\r\n", file(r#"{"weight": 256}"#));
+    assert_eq!(store::decode(saved.as_bytes()).unwrap()["api"]["a"].weight, Some(256));
+    let port_0 = r#"{"added": {"address": "198.18.0.9", "port": 0, "backup": false}}"#;
+    for entry in [r#"{"weight": 257}"#, port_0] {
+        let fault = store::Fault::Damaged("\"a\" has a wrong value".into());
+        assert_eq!(store::decode(file(entry).as_bytes()), Err(fault));
+    }
+}
+
+#[test]
 fn changes_outlive_a_restart_until_reset() {
     let store = Store::new();
     store.change("a", Drain).unwrap();

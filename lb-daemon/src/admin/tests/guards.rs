@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
+use crate::config::limits::MAX_REQUEST_BYTES;
 
 const DRAIN: &str = "POST /api/v1/services/api/backends/a/drain";
 const STATUS: &str = "GET /api/v1/status";
@@ -78,8 +79,10 @@ fn name_that_an_outsider_could_point_here_is_refused() {
 #[test]
 fn oversize_requests_are_refused() {
     let bench = Bench::new("admin_from: 127.0.0.1");
-    assert_eq!(bench.status_of(STATUS, &[&format!("A: {}", "x".repeat(40_000))]), 431);
-    assert_eq!(bench.send("PUT /api/v1/services/api/backends/a", &[], &" ".repeat(17_000)).0, 413);
+    let head = |size| bench.status_of(STATUS, &[&format!("A: {}", "x".repeat(size))]);
+    let body = |size| bench.send("PUT /api/v1/services/api/backends/a", &[], &" ".repeat(size)).0;
+    assert_eq!([MAX_REQUEST_BYTES - 100, MAX_REQUEST_BYTES].map(head), [200, 431]);
+    assert_eq!([MAX_REQUEST_BYTES, MAX_REQUEST_BYTES + 1].map(body), [200, 413]);
 }
 
 #[test]

@@ -26,7 +26,7 @@ const TABLES: [(&str, &[&str]); 13] = [
     ("dns", dns::KEYS),
 ];
 
-fn contents(path: &str) -> String {
+pub fn contents(path: &str) -> String {
     fs::read_to_string(Path::new(WORKSPACE).join(path)).unwrap()
 }
 
