@@ -22,3 +22,4 @@ mod packets;
 mod page;
 mod path_mtu;
 mod reload;
+mod strangers;

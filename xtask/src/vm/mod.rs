@@ -45,7 +45,10 @@ const ROUNDS: [Round; 3] = [
     // These share one daemon's counters. The 65,536 sums would take minutes to emulate.
     Round {
         program: "lab",
-        takes: |name| name.starts_with("packets::") && !name.contains("every_sum"),
+        takes: |name| {
+            name.starts_with("packets::")
+                && !["every_sum", "::random::", "tunnel_mtu"].iter().any(|slow| name.contains(slow))
+        },
         threads: 1,
     },
     // The others run while one waits for the watchdog.

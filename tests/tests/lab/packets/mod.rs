@@ -1,11 +1,12 @@
 //! Tables of packet in, verdict and packet out, run through the program of a live daemon.
 
 mod forged;
+mod forged_icmp;
 mod forwarded;
 mod icmp;
 mod odd;
-mod stage;
 mod random;
+mod stage;
 
 use std::fmt::Debug;
 use std::net::{IpAddr, SocketAddr};

@@ -18,7 +18,7 @@ use lb_tests::packet::{Frame, Packet, SYN};
 use model::{Fate, Flow, Model};
 use read::{Seen, Tuple};
 
-use super::{EMPTY, PRIVATE, Rig, TCP, UDP, new_drops, same};
+use super::{EMPTY, PRIVATE, Rig, TCP, UDP, same};
 use crate::cases::{Case, cases};
 
 const ROUNDS: usize = 6000;
@@ -27,7 +27,6 @@ cases!(program_agrees_with_the_model: every);
 fn program_agrees_with_the_model(case: Case) {
     let seed = env::var("FAIRLEAD_SEED").map_or(1, |seed| seed.parse().expect("a numeric seed"));
     let rig = Rig::new(case);
-    let before = rig.daemon.status();
     let mut trial = Trial {
         model: Model::new(&rig),
         rng: Rng::with_seed(seed),
@@ -36,11 +35,12 @@ fn program_agrees_with_the_model(case: Case) {
         fates: BTreeMap::new(),
         rig: &rig,
     };
-    rig.site.balancer.enter(|| {
+    let rounds = || {
         for round in 0..ROUNDS {
             trial.round().unwrap_or_else(|error| panic!("seed {seed}, round {round}: {error:#}"));
         }
-    });
+    };
+    let ((), drops) = rig.counting_drops(|| rig.site.balancer.enter(rounds));
 
     let mut expected = vec!["pass", "send", "truncated", "malformed", "fragment", "denied"];
     expected.extend(["no_backend", "too_big"]);
@@ -49,9 +49,8 @@ fn program_agrees_with_the_model(case: Case) {
         assert!(trial.fates.get(fate) >= Some(&10), "too few were {fate}: {:?}", trial.fates);
     }
     trial.fates.retain(|fate, _| !["pass", "send"].contains(fate));
-    let drops = new_drops(&before, &rig.daemon.status());
     let mut counted = BTreeMap::new();
-    drops.iter().for_each(|reason| *counted.entry(reason.as_str()).or_default() += 1);
+    drops.into_iter().for_each(|reason| *counted.entry(reason).or_default() += 1);
     assert_eq!(counted, trial.fates, "the drops that were counted, and the model's");
 }
 
@@ -74,7 +73,7 @@ impl Trial<'_> {
             _ => (make::pick(rng, &[read::TCP, read::UDP]), make::pick(rng, &[EMPTY, PRIVATE])),
         };
         let from = (make::client(rng, rig.is_v4()), rng.u16(..)).into();
-        let outside = Tuple { protocol, from, to: rig.case.at(port) };
+        let outside = Tuple { protocol, from, to: rig.at(port) };
         let opens = [TCP, UDP].contains(&port) && rng.bool() && self.used.insert(outside);
         let flow = opens.then(|| open(rig, outside));
         let (tuple, sender) = match flow.filter(|_| rig.case.is_nat() && rng.bool()) {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use lb_tests::packet::{ACK, FIN, Frame, Mac, RST, SYN};
 
-use super::super::{BACKEND_PORT, EMPTY, PRIVATE, Rig, TCP, UDP};
+use super::super::{BACKEND_PORT, COUNTED, EMPTY, PRIVATE, Rig, TCP, UDP};
 use super::read::{self, Seen, Tuple};
 use super::write::{self, Tunnel};
 
@@ -38,7 +38,7 @@ impl Model {
     pub fn new(rig: &Rig) -> Self {
         Self {
             mode: rig.case.mode,
-            vip: rig.case.at(0).ip(),
+            vip: rig.at(0).ip(),
             own: (rig.own_mac(), rig.site.balancer.address(rig.case.backends)),
             backend: (rig.backend_mac(), rig.backend()),
             router: rig.router_mac(),
@@ -52,7 +52,7 @@ impl Model {
         };
         let Tuple { protocol, to, .. } = seen.tuple;
         let ports: &[u16] =
-            if protocol == read::TCP { &[TCP, EMPTY, PRIVATE] } else { &[UDP, EMPTY] };
+            if protocol == read::TCP { &[TCP, COUNTED, EMPTY, PRIVATE] } else { &[UDP, EMPTY] };
         let is_request = to.ip() == self.vip && ports.contains(&to.port());
         let reply_of = flow.filter(|it| self.mode == "nat" && it.inside.reversed() == seen.tuple);
         if !is_request && reply_of.is_none() {
