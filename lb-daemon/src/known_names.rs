@@ -35,8 +35,12 @@ fn decode(bytes: &[u8]) -> Option<Answers> {
 impl KnownNames {
     pub fn open(state_dir: &Path) -> Self {
         let path = state_dir.join("names.json");
-        let stored = fs::read(&path).ok().and_then(|bytes| decode(&bytes)).unwrap_or_default();
-        Self { path, stored, unsaved: false }
+        let stored = fs::read(&path).map_or(Some(Answers::new()), |bytes| decode(&bytes));
+        if stored.is_none() {
+            let path = path.display();
+            tracing::warn!("{path} is damaged or of a later version, so host names wait for DNS");
+        }
+        Self { path, stored: stored.unwrap_or_default(), unsaved: false }
     }
 
     pub fn load(&self) -> Answers {

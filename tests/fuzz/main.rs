@@ -2,11 +2,15 @@
 #![cfg_attr(fuzzing, no_main)]
 
 #[cfg(fuzzing)]
-static TARGET: std::sync::LazyLock<&lb_daemon::fuzz::Target> =
-    std::sync::LazyLock::new(lb_daemon::fuzz::prepare);
+use std::sync::LazyLock;
 
 #[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(init: _ = TARGET.name, |bytes: &[u8]| _ = (TARGET.run)(bytes));
+static TARGET: LazyLock<&lb_daemon::fuzz::Target> = LazyLock::new(lb_daemon::fuzz::prepare);
+
+#[cfg(fuzzing)]
+libfuzzer_sys::fuzz_target!(init: LazyLock::force(&TARGET), |bytes: &[u8]| {
+    (TARGET.run)(bytes);
+});
 
 #[cfg(not(fuzzing))]
 fn main() -> Result<(), &'static str> {

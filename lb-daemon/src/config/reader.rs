@@ -394,7 +394,7 @@ impl<'a> Table<'a> {
 fn read_secret(field: &Field<'_>) -> Option<String> {
     let path = field.path()?;
     let cause = match super::file::read_text(&path, MAX_SECRET_BYTES) {
-        Ok(text) => match text.trim_end_matches(['\r', '\n']) {
+        Ok(text) => match text.trim() {
             "" => "it is empty".into(),
             secret => return Some(secret.into()),
         },

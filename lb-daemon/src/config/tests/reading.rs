@@ -139,7 +139,8 @@ fn secret_files_are_beside_the_configuration_and_a_receiver_does_without_them() 
 
     let ca = rcgen::generate_simple_self_signed(["ca".to_owned()]).unwrap();
     std::fs::write(directory.path().join("ca.pem"), ca.cert.pem()).unwrap();
-    std::fs::write(directory.path().join("key"), "\u{feff}sixteen characters\r\n").unwrap();
+    std::fs::write(directory.path().join("key"), "\u{feff}\n sixteen characters \r\n\t\r\n")
+        .unwrap();
     assert_eq!(load(&path).unwrap().config.sync.unwrap().key.expose(), "sixteen characters");
 }
 
