@@ -33,6 +33,22 @@ pub fn item<T, const N: usize>(items: &[T; N], index: u32) -> Option<&T> {
     items.get(opaque(index.into()) as usize)
 }
 
+/// Copies a word at a time. An assignment between two maps becomes a `memmove` of single bytes.
+#[inline(always)]
+pub fn copy<T: bytemuck::Pod>(to: &mut T, from: &T) {
+    const { assert!(align_of::<T>() == align_of::<u64>()) };
+    let to: &mut [u64] = bytemuck::cast_slice_mut(core::slice::from_mut(to));
+    let from: &[u64] = bytemuck::cast_slice(core::slice::from_ref(from));
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = opaque(*from));
+}
+
+/// Starts to bring a value into the cache. Nothing waits for the load.
+#[inline(always)]
+pub fn prefetch<T: Copy>(value: &T) {
+    // SAFETY: the pointer is a reference.
+    unsafe { core::ptr::from_ref(value).read_volatile() };
+}
+
 #[inline(always)]
 pub fn nanoseconds() -> u64 {
     // SAFETY: the helper takes no argument.

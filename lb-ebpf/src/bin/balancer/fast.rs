@@ -18,7 +18,7 @@ use crate::direct::{self, Inner};
 use crate::maps::{ADDRESSES, BACKENDS, INDEX, POOLS, RECORDS, ROLES, settings};
 use crate::ports::{self, Pair};
 use crate::work::DONE;
-use crate::{act, choose, flood, lifecycle, listener, reply, report};
+use crate::{act, choose, flood, lifecycle, listener, reply, report, table};
 
 const IP: usize = ethernet::LEN;
 
@@ -110,7 +110,11 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         }
         let hash = hash::table(&self.tuple(), V4, &settings().secret);
         let backend = if self.control != 0 {
-            self.under_flood()?
+            let Some(backend) = self.under_flood() else {
+                table::fetch(hash);
+                return None;
+            };
+            backend
         } else {
             let index = hash as u32 & settings().bucket_mask;
             let bucket = INDEX.entry(index)?;

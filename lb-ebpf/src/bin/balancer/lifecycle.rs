@@ -4,7 +4,7 @@ use lb_common::backend::{Load, flag, path};
 use lb_common::control::cause;
 use lb_common::counters::{Counter, Reason};
 use lb_common::flow::{Record, Slot, State, TICK_NANOS, Word};
-use lb_ebpf::machine::{Entries, Shared, nanoseconds};
+use lb_ebpf::machine::{Entries, Shared, copy, nanoseconds};
 use lb_ebpf::parse::Packet;
 use lb_ebpf::subprogram;
 use lb_ebpf::wire::tcp;
@@ -83,7 +83,7 @@ fn store(work: &mut Work) -> u32 {
         work.word.0 |= Word::AMBIGUOUS;
     }
     if let Some(record) = RECORDS.entry(work.slot.record()) {
-        *record = work.record;
+        copy(record, &work.record);
     }
     table::word_at(work.slot).is_some_and(|word| word.replace(Word::BUSY.0, work.word.0)).into()
 }

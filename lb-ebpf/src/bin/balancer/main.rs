@@ -28,7 +28,9 @@ use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use lb_ebpf::frame::{Skb, Xdp};
 
+// The macro wraps this in another function, and a call would cost a quarter of a packet's time.
 #[xdp(frags)]
+#[inline(always)]
 pub fn fairlead(context: XdpContext) -> u32 {
     let frame = Xdp(context.ctx);
     fast::forward(frame).unwrap_or_else(|| act::from_wire(frame))

@@ -5,7 +5,7 @@ use lb_common::backend::Hop;
 use lb_common::counters::Reason;
 use lb_common::flow::{LOCAL, Record, State};
 use lb_common::service::Role;
-use lb_ebpf::machine::{Entries, item};
+use lb_ebpf::machine::{Entries, copy, item};
 use lb_ebpf::subprogram;
 use lb_ebpf::wire::{icmp, tcp};
 
@@ -53,7 +53,7 @@ subprogram! {
         // From here the work stands for the client's SYN.
         work.out = work.packet.tuple;
         work.packet.tuple = ports::inbound(record, vip).reversed();
-        work.record = *record;
+        copy(&mut work.record, record);
         (work.avoid, work.record.tries) = (work.word.backend(), record.tries + 1);
         if listener::locate(work) == FAILED || choose::backend(work) == FAILED || table::find(work) == FAILED {
             work.packet.tuple = work.out;

@@ -6,7 +6,7 @@ use lb_common::control::cause;
 use lb_common::counters::{Counter, Reason};
 use lb_common::flow::{Record, State, TICK_NANOS, Word};
 use lb_common::service::Pool;
-use lb_ebpf::machine::Entries;
+use lb_ebpf::machine::{Entries, copy};
 use lb_ebpf::subprogram;
 use lb_ebpf::wire::tcp;
 
@@ -183,7 +183,8 @@ subprogram! {
     /// Aims the packet at `work.backend`, by NAT if `work.word` says so.
     pub fn onward as request_onward(work: &mut Work) -> u32 {
         let Some(backend) = BACKENDS.entry(work.backend) else { return work.drop(Reason::Internal) };
-        (work.hop, work.vlan, work.room) = (backend.hop, backend.vlan.into(), backend.room.into());
+        copy(&mut work.hop, &backend.hop);
+        (work.vlan, work.room) = (backend.vlan.into(), backend.room.into());
         let verdict = if work.word.has(Word::NAT) {
             let Some(record) = RECORDS.entry(work.slot.record()) else { return work.drop(Reason::Internal) };
             let Some(source) = ADDRESSES.entry(record.nat_source.into()) else { return work.drop(Reason::Internal) };

@@ -5,7 +5,7 @@ use lb_common::control::cause;
 use lb_common::counters::{Counter, Reason};
 use lb_common::flow::{REACH, Slot, State, WAYS, Word, preferred_way};
 use lb_common::hash;
-use lb_ebpf::machine::{Entries, GO_ON, STOP, Shared, opaque, repeat};
+use lb_ebpf::machine::{Entries, GO_ON, STOP, Shared, opaque, prefetch, repeat};
 use lb_ebpf::subprogram;
 
 use crate::maps::{INDEX, LOADS, RECORDS, settings};
@@ -21,6 +21,19 @@ pub fn word_at(slot: Slot) -> Option<Shared> {
 #[inline(always)]
 fn bucket_from(start: u32, distance: u32) -> u32 {
     start.wrapping_add(distance) & settings().bucket_mask
+}
+
+/// Reads the bucket and the likeliest record for `hash` at once, so that their cache misses overlap.
+#[inline(always)]
+pub fn fetch(hash: u64) {
+    let slot = Slot::new(bucket_from(hash as u32, 0), preferred_way(hash));
+    if let (Some(bucket), Some(record)) = (INDEX.entry(slot.bucket()), RECORDS.entry(slot.record()))
+    {
+        prefetch(&bucket.overflow);
+        // A record lies across two cache lines more often than not.
+        prefetch(&record.client.high);
+        prefetch(&record.distance);
+    }
 }
 
 subprogram! {
