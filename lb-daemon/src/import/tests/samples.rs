@@ -1,20 +1,15 @@
 //! Other people's files, which are not part of the project. They are read, and never run.
 
-use std::io::Write;
-use std::path::Path;
+use std::path::PathBuf;
 
 use serde_json::json;
 
 use super::*;
 
 #[test]
-fn real_files_import_to_what_they_say_where_they_are_at_hand() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/samples");
-    if !folder.is_dir() {
-        // The test harness hides what `eprintln!` writes.
-        let _ = writeln!(std::io::stderr(), "left out: no sample files at {}", folder.display());
-        return;
-    }
+#[ignore = "needs the sample files, in the directory that FAIRLEAD_SAMPLES names"]
+fn real_files_import_to_what_they_say() {
+    let folder = PathBuf::from(std::env::var_os("FAIRLEAD_SAMPLES").expect("FAIRLEAD_SAMPLES"));
     let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap();
     let cases = [
         ("haproxy/k8s-djkormo.cfg", vec![(8443, 3, "tcp"), (8080, 6, "http")]),
