@@ -48,6 +48,8 @@ fn is_mapped(address: IpAddr) -> bool {
     address.to_canonical() != address
 }
 
+type ReadLayer = fn(&[u8], usize) -> Option<Layer>;
+
 fn ipv4(frame: &[u8], start: usize) -> Option<Layer> {
     let header: &[u8; 20] = frame.get(start..)?.first_chunk()?;
     let address = |at: usize| header[at..].first_chunk::<4>().copied().map(IpAddr::from);
@@ -106,7 +108,7 @@ impl<'a> Seen<'a> {
     pub fn read(frame: &'a [u8]) -> Option<Self> {
         let is_tag = |at: &usize| matches!(word(frame, *at), Some(0x8100 | 0x88a8));
         let kind_at = 12 + 4 * [12, 16].into_iter().take_while(is_tag).count();
-        let (layer, icmp, errors): (fn(&[u8], usize) -> _, _, &[u8]) = match word(frame, kind_at)? {
+        let (layer, icmp, errors): (ReadLayer, _, &[u8]) = match word(frame, kind_at)? {
             0x0800 => (ipv4, 1, &[3, 11, 12]),
             0x86dd => (ipv6, 58, &[1, 2, 3, 4]),
             _ => return None,
