@@ -3,6 +3,7 @@
 use std::iter::repeat_with;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use etherparse::checksum::Sum16BitWords;
 use fastrand::Rng;
 use lb_tests::packet::{ACK, Body, FIN, Frame, Mac, Packet, RST, SYN};
 
@@ -80,8 +81,10 @@ pub fn frame(rng: &mut Rng, tuple: Tuple, from: Mac, to: Mac) -> Vec<u8> {
         frame.vlans.push((pick(rng, &[0x8100, 0x88a8]), rng.u16(..)));
     }
     let mut bytes = frame.bytes();
+    let ip = 14 + 4 * frame.vlans.len();
+    set_class(rng, &mut bytes[ip..]);
     if tuple.to.is_ipv6() && one_in(rng, 8) {
-        add_extensions(rng, &mut bytes, 14 + 4 * frame.vlans.len());
+        add_extensions(rng, &mut bytes, ip);
     }
     if one_in(rng, 8) {
         let length = rng.usize(1..20);
@@ -91,6 +94,19 @@ pub fn frame(rng: &mut Rng, tuple: Tuple, from: Mac, to: Mac) -> Vec<u8> {
         damage(rng, &mut bytes);
     }
     bytes
+}
+
+/// Fills in the fields that `Packet` leaves 0: the traffic class, and the id or the flow label.
+fn set_class(rng: &mut Rng, packet: &mut [u8]) {
+    if packet[0] >> 4 == 6 {
+        packet[..4].copy_from_slice(&(6 << 28 | rng.u32(..1 << 28)).to_be_bytes());
+        return;
+    }
+    let header = usize::from(packet[0] & 0xf) * 4;
+    [packet[1], packet[4], packet[5], packet[10], packet[11]] =
+        [rng.u8(..), rng.u8(..), rng.u8(..), 0, 0];
+    let sum = Sum16BitWords::new().add_slice(&packet[..header]).ones_complement();
+    packet[10..12].copy_from_slice(&sum.to_ne_bytes());
 }
 
 fn add_extensions(rng: &mut Rng, bytes: &mut Vec<u8>, ip: usize) {
