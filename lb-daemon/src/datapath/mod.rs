@@ -1,5 +1,6 @@
 //! Makes the kernel hold the plan: maps, programs and their hooks.
 
+pub mod features;
 mod generation;
 mod hooks;
 pub mod inspect;
@@ -56,6 +57,7 @@ pub struct Datapath {
 impl Datapath {
     /// Opens or makes the pinned maps. Whatever is attached goes on as it is until [`Self::apply`].
     pub fn open(pin_dir: &Path, max_flows: u32, host: &Host) -> Result<Self> {
+        features::require()?;
         let mut pins = Pins::open(pin_dir, max_flows)?;
         let opened = generation::create_maps(&pins)
             .and_then(|()| pins.hold_all())

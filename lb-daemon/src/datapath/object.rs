@@ -8,6 +8,7 @@ use aya::programs::{Program, ProgramError};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use bytemuck::Pod;
 
+use super::features::{COMPILER_IS_OFF, COMPILER_REMEDY};
 use crate::sys::Map;
 
 pub static BALANCER: &[u8] = include_bytes_aligned!("../../../lb-ebpf/object/balancer.o");
@@ -67,34 +68,21 @@ pub fn program(object: &mut Ebpf, name: &str) -> Result<OwnedFd> {
 
 /// One sentence for why a load failed.
 fn refusal(error: &std::io::Error, log: &str) -> String {
-    const HELPERS: [(&str, &str); 4] = [
-        ("#160", "bpf_ktime_get_coarse_ns (Linux 5.11)"),
-        ("#181", "bpf_loop (Linux 5.17)"),
-        ("#188", "bpf_xdp_get_buff_len (Linux 5.18)"),
-        ("#189", "bpf_xdp_load_bytes (Linux 5.18)"),
-    ];
     let last = log.lines().rev().find(|line| {
         !line.is_empty()
             && !["processed ", "verification time", "stack depth", "subprog "]
                 .iter()
                 .any(|summary| line.starts_with(summary))
     });
-    let missing = |line: &str| {
-        let unknown = line.contains("unknown func") || line.contains("invalid func");
-        HELPERS.into_iter().find(|(number, _)| unknown && line.ends_with(number))
-    };
     match last {
         _ if error.raw_os_error() == Some(libc::EPERM) => {
             "it needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
         }
-        None if error.raw_os_error() == Some(libc::EINVAL) => {
-            "this kernel lacks multi-buffer XDP (Linux 5.18)".into()
-        }
         None => error.to_string(),
-        Some(line) => match missing(line) {
-            Some((_, helper)) => format!("this kernel lacks the helper {helper}"),
-            None => format!("its verifier says \"{line}\"; `--log-level debug` shows more"),
-        },
+        Some(line) if line.contains("non-JITed") => {
+            format!("{COMPILER_IS_OFF}; run `{COMPILER_REMEDY}`")
+        }
+        Some(line) => format!("its verifier says \"{line}\"; `--log-level debug` shows more"),
     }
 }
 
@@ -103,11 +91,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_is_one_sentence_that_names_what_is_missing() {
+    fn a_refusal_is_one_sentence_of_the_verifiers_log() {
         let invalid = std::io::Error::from_raw_os_error(libc::EINVAL);
-        let log = "0: (b7) r1 = 4\n1: (85) call unknown#181\ninvalid func unknown#181\nprocessed 2 insns\n";
-        assert_eq!(refusal(&invalid, log), "this kernel lacks the helper bpf_loop (Linux 5.17)");
-        assert_eq!(refusal(&invalid, ""), "this kernel lacks multi-buffer XDP (Linux 5.18)");
         let odd = refusal(&invalid, "0: (95) exit\nR0 !read_ok\nprocessed 1 insns\n");
         assert_eq!(odd, "its verifier says \"R0 !read_ok\"; `--log-level debug` shows more");
     }

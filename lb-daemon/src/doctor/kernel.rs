@@ -1,14 +1,12 @@
-//! Privileges and kernel features. Features are probed, since vendors backport them.
+//! Privileges and kernel features.
 
 use std::fs;
 use std::path::Path;
 
-use aya::maps::MapType;
-use aya::programs::ProgramType;
-use aya::sys::{is_map_supported, is_program_supported};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::{Findings, Level};
+use crate::datapath::features;
 
 const SYS_ADMIN: u32 = 21;
 /// Each with its bit, and whether CAP_SYS_ADMIN stands in for it.
@@ -23,7 +21,7 @@ pub fn examine(findings: &mut Findings, pin_dir: &Path) {
     let missing = missing_capabilities();
     if missing.is_empty() {
         findings.ok("privileges", "this process has the capabilities that the daemon needs");
-        features(findings);
+        probe(findings);
     } else {
         findings.add(
             Level::Fail,
@@ -41,12 +39,7 @@ pub fn examine(findings: &mut Findings, pin_dir: &Path) {
     if fs::read_to_string("/proc/sys/net/core/bpf_jit_enable")
         .is_ok_and(|value| value.trim() == "0")
     {
-        findings.add(
-            Level::Warn,
-            "kernel",
-            "the BPF compiler is off, so forwarding is slow",
-            "sysctl net.core.bpf_jit_enable=1",
-        );
+        findings.add(Level::Fail, "kernel", features::COMPILER_IS_OFF, features::COMPILER_REMEDY);
     }
     let filesystem = pin_dir.ancestors().find_map(|directory| statfs(directory).ok());
     if filesystem.is_some_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC) {
@@ -73,33 +66,16 @@ fn missing_capabilities() -> Vec<&'static str> {
     lacking.map(|(name, ..)| *name).collect()
 }
 
-fn features(findings: &mut Findings) {
-    let program = |kind| {
-        is_program_supported(kind).map_err(|error| format!("{:#}", anyhow::Error::from(error)))
-    };
-    let map =
-        |kind| is_map_supported(kind).map_err(|error| format!("{:#}", anyhow::Error::from(error)));
-    let probes = [
-        ("XDP programs", program(ProgramType::Xdp)),
-        ("tc programs", program(ProgramType::SchedClassifier)),
-        ("BPF ring buffers", map(MapType::RingBuf)),
-        ("BPF prefix maps", map(MapType::LpmTrie)),
-    ];
-    for (feature, outcome) in probes {
-        match outcome {
-            Ok(true) => {}
-            Ok(false) => findings.add(
-                Level::Fail,
-                "kernel",
-                format!("it lacks {feature}"),
-                "use Linux 6.1 or later, or RHEL 9's",
-            ),
-            Err(cause) => {
-                let fix = "look for SELinux, a seccomp profile or kernel lockdown forbidding bpf()";
-                findings.add(Level::Fail, "kernel", format!("{feature} are refused: {cause}"), fix);
-            }
+fn probe(findings: &mut Findings) {
+    match features::lack() {
+        Ok(None) => {
+            let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+            findings.ok("kernel", format!("Linux {} has the BPF features needed", release.trim()));
+        }
+        Ok(Some(lack)) => findings.add(Level::Fail, "kernel", lack, features::REMEDY),
+        Err(cause) => {
+            let fix = "look for SELinux, a seccomp profile or kernel lockdown forbidding bpf()";
+            findings.add(Level::Fail, "kernel", format!("{cause:#}"), fix);
         }
     }
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    findings.otherwise_ok("kernel", format!("Linux {} loads XDP and tc programs", release.trim()));
 }

@@ -82,9 +82,28 @@ async fn ensure_qdisc(handle: &Handle, ifindex: u32) -> Result<()> {
             }
             Ok(())
         }
-        result => {
-            result.context("cannot add a clsact qdisc (the kernel needs CONFIG_NET_SCH_INGRESS)")
+        result => naming_module(result, "sch_ingress").context("cannot add a clsact qdisc"),
+    }
+}
+
+async fn remove_empty_qdisc(handle: &Handle, ifindex: u32) -> Result<()> {
+    if filters(handle, ifindex, Side::Ingress).await?.is_empty()
+        && filters(handle, ifindex, Side::Egress).await?.is_empty()
+    {
+        ask(handle, RouteNetlinkMessage::DelQueueDiscipline(qdisc(ifindex)), 0)
+            .await
+            .context("cannot remove the clsact qdisc")?;
+    }
+    Ok(())
+}
+
+/// The kernel answers "no such file" for a kind of qdisc or filter that it cannot load.
+fn naming_module(result: std::io::Result<()>, module: &str) -> Result<()> {
+    match result {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            bail!("this kernel lacks the module {module}")
         }
+        result => Ok(result?),
     }
 }
 
@@ -142,12 +161,11 @@ impl Filter {
             NLM_F_CREATE | NLM_F_REPLACE,
         )
         .await;
-        added.with_context(|| {
-            format!(
-                "cannot add a tc filter at priority {} (the kernel needs CONFIG_NET_CLS_BPF)",
-                self.priority
-            )
-        })
+        if added.is_err() {
+            let _ = remove_empty_qdisc(handle, ifindex).await;
+        }
+        naming_module(added, "cls_bpf")
+            .with_context(|| format!("cannot add a tc filter at priority {}", self.priority))
     }
 
     /// Removes the filter, and the qdisc if that leaves it empty. Returns whether there was one.
@@ -158,13 +176,7 @@ impl Filter {
         ask(handle, RouteNetlinkMessage::DelTrafficFilter(self.message(ifindex)), 0)
             .await
             .context("cannot remove a tc filter")?;
-        if filters(handle, ifindex, Side::Ingress).await?.is_empty()
-            && filters(handle, ifindex, Side::Egress).await?.is_empty()
-        {
-            ask(handle, RouteNetlinkMessage::DelQueueDiscipline(qdisc(ifindex)), 0)
-                .await
-                .context("cannot remove the clsact qdisc")?;
-        }
+        remove_empty_qdisc(handle, ifindex).await?;
         Ok(true)
     }
 }

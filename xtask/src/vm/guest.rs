@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -41,12 +42,12 @@ pub fn run(kernel: &Kernel, busybox: &Path, payload: &Path, work: &Path) -> Resu
     let mut child = qemu.spawn().context("cannot start QEMU")?;
     drop(qemu);
 
-    let mut passed = false;
+    let (started, mut passed) = (Instant::now(), false);
     for line in BufReader::new(console).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         passed |= line == PASSED;
         if !line.is_empty() && !line.ends_with("hub 0 is not connected to host network") {
-            println!("{}: {line}", kernel.release);
+            println!("{} {:3}s: {line}", kernel.release, started.elapsed().as_secs());
         }
     }
     let status = child.wait()?;

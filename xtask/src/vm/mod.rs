@@ -7,7 +7,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -69,9 +68,8 @@ pub fn run(options: &Options) -> Result<()> {
 
     let test = |choice: &str| {
         let kernel = Kernel::get(choice)?;
-        let started = Instant::now();
         guest::run(&kernel, &busybox, &payload, &work.join(&kernel.release))?;
-        anyhow::Ok(format!("Linux {} passed in {} s", kernel.release, started.elapsed().as_secs()))
+        anyhow::Ok(format!("Linux {} passed", kernel.release))
     };
     let outcomes: Vec<_> = thread::scope(|scope| {
         let guests: Vec<_> = options.kernel.iter().map(|it| scope.spawn(|| test(it))).collect();
