@@ -59,10 +59,9 @@ fn link(message: LinkMessage) -> Link {
         mtu: 0,
         up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
         loopback: header.flags.contains(LinkFlags::Loopback),
-        vlan: None,
+        vlan: vlan(&message.attributes),
         xdp: None,
     };
-    let (mut parent, mut vlan) = (None, None);
     for attribute in message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name = name,
@@ -70,8 +69,6 @@ fn link(message: LinkMessage) -> Link {
                 link.mac = mac.try_into().ok()
             }
             LinkAttribute::Mtu(mtu) => link.mtu = mtu,
-            LinkAttribute::Link(index) => parent = Some(index),
-            LinkAttribute::LinkInfo(details) => vlan = details.iter().find_map(vlan_id),
             LinkAttribute::Xdp(details) => {
                 link.xdp = details.iter().find_map(|detail| match *detail {
                     LinkXdp::DrvProgId(id) | LinkXdp::HwProgId(id) => Some((XdpMode::Native, id)),
@@ -82,7 +79,20 @@ fn link(message: LinkMessage) -> Link {
             _ => {}
         }
     }
-    Link { vlan: parent.zip(vlan), ..link }
+    link
+}
+
+/// For a VLAN device, its parent's index and its id.
+pub fn vlan(attributes: &[LinkAttribute]) -> Option<(u32, u16)> {
+    let (mut parent, mut id) = (None, None);
+    for attribute in attributes {
+        match attribute {
+            LinkAttribute::Link(index) => parent = Some(*index),
+            LinkAttribute::LinkInfo(details) => id = details.iter().find_map(vlan_id),
+            _ => {}
+        }
+    }
+    parent.zip(id)
 }
 
 fn vlan_id(detail: &LinkInfo) -> Option<u16> {

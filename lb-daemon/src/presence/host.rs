@@ -26,6 +26,7 @@ pub struct Link {
     /// Up, and with a carrier.
     pub running: bool,
     pub mac: Option<[u8; 6]>,
+    pub vlan_parent: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,16 +80,24 @@ impl Host {
         self.link_at(index).map_or("a missing interface", |link| &link.name)
     }
 
-    /// The listed interface whose subnet holds the address most closely, or else the first.
+    /// The listed interfaces in their order, and then the VLAN devices on them.
+    pub fn served(&self, interfaces: &[String]) -> Vec<&Link> {
+        let mut served: Vec<_> = interfaces.iter().filter_map(|name| self.link(name)).collect();
+        let parents: Vec<_> = served.iter().map(|link| Some(link.index)).collect();
+        served.extend(self.links.iter().filter(|link| parents.contains(&link.vlan_parent)));
+        served
+    }
+
+    /// The served interface whose subnet holds the address most closely, or else the first.
     pub fn home_of(&self, address: IpAddr, interfaces: &[String]) -> Option<&Link> {
         let closeness = |link: &Link| {
             let holding =
                 self.own.iter().filter(|own| own.link == link.index && own.net.contains(&address));
             holding.map(|own| own.net.prefix_len()).max()
         };
-        let listed = interfaces.iter().rev().filter_map(|name| self.link(name));
+        let served = self.served(interfaces).into_iter().rev();
         let closest =
-            listed.filter_map(|link| Some((closeness(link)?, link))).max_by_key(|found| found.0);
+            served.filter_map(|link| Some((closeness(link)?, link))).max_by_key(|found| found.0);
         closest.map(|found| found.1).or_else(|| self.link(interfaces.first()?))
     }
 }

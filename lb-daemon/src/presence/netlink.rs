@@ -25,6 +25,7 @@ use tokio::task::JoinSet;
 
 use super::host::{Address, Host, LOOPBACK, Link, Route, Rule};
 use super::plan::GATEWAY_TABLE;
+use crate::network::query;
 
 /// The protocol of every address, route and rule that we add.
 pub const ADDRESS_PROTOCOL: u8 = 70;
@@ -288,6 +289,7 @@ fn parse_link(message: &LinkMessage) -> Option<Link> {
         running: message.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
         mac: attribute!(message.attributes, LinkAttribute::Address)
             .and_then(|mac| mac[..].try_into().ok()),
+        vlan_parent: query::vlan(&message.attributes).map(|(parent, _)| parent),
     })
 }
 

@@ -140,7 +140,8 @@ impl Plan {
     }
 
     fn reply_via_gateway(&mut self, vip: IpAddr, config: &Config, host: &Host) {
-        let listed = |index| config.interfaces.iter().any(|name| name == host.link_name(index));
+        let served = host.served(&config.interfaces);
+        let listed = |index| served.iter().any(|link| link.index == index);
         let subnets: Vec<_> = host
             .own
             .iter()

@@ -27,8 +27,13 @@ pub fn address(link: u32, net: &str) -> Address {
 
 /// `eth0` is link 2 on 198.18.0.0/24, and `eth1` link 3 on 198.18.1.0/24.
 pub fn host() -> Host {
-    let link =
-        |index, name: &str| Link { index, name: name.into(), running: true, mac: Some([2; 6]) };
+    let link = |index, name: &str| Link {
+        index,
+        name: name.into(),
+        running: true,
+        mac: Some([2; 6]),
+        vlan_parent: None,
+    };
     Host {
         links: vec![link(LOOPBACK, "lo"), link(2, "eth0"), link(3, "eth1")],
         own: vec![address(2, "198.18.0.2/24"), address(3, "198.18.1.2/24")],
@@ -51,6 +56,16 @@ fn placed(plan: &Plan) -> Vec<(String, u32)> {
 fn vip_goes_on_the_interface_whose_subnet_holds_it_or_else_the_first() {
     let plan = Plan::new(&wish("198.18.1.100, 198.19.0.1", ""), &host(), &[]);
     assert_eq!(placed(&plan), [("198.18.1.100/32".into(), 3), ("198.19.0.1/32".into(), 2)]);
+}
+
+#[test]
+fn vip_goes_on_the_vlan_of_a_listed_parent_whose_subnet_holds_it() {
+    let mut host = host();
+    let vlan = |index, parent| Link { index, vlan_parent: Some(parent), ..host.links[0].clone() };
+    host.links.extend([vlan(4, 3), vlan(5, 9)]);
+    host.own.extend([address(4, "198.18.4.2/24"), address(5, "198.18.5.2/24")]);
+    let plan = Plan::new(&wish("198.18.4.100, 198.18.5.100", ""), &host, &[]);
+    assert_eq!(placed(&plan), [("198.18.4.100/32".into(), 4), ("198.18.5.100/32".into(), 2)]);
 }
 
 #[test]
