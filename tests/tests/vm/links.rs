@@ -26,11 +26,6 @@ fn put_on_vlan(site: &Site) {
     move_addresses(site, "eth0.10");
 }
 
-fn reload_as_generic(daemon: &Daemon, config: &str) {
-    daemon.reload(&format!("xdp: generic\n{config}"));
-    assert_xdp_is(daemon, "generic");
-}
-
 #[test]
 fn vlan_forwards_with_its_parent_listed_or_its_own_device() {
     let site = site::new();
@@ -69,37 +64,46 @@ fn bond_keeps_its_connections_when_the_active_cable_is_pulled() {
     assert_every_mode_forwards(&site.client);
 }
 
-fn set_mtu(host: &Host, mtu: u32) {
-    let links = host.run("ip -brief link show type veth");
-    let names = links.lines().filter_map(|line| line.split('@').next());
-    host.ip(&names.map(|name| format!("link set {name} mtu {mtu}\n")).collect::<String>());
+fn use_jumbo_frames(site: &Site) {
+    let switch = site.lan.switch();
+    for host in [&site.client, &site.router, &site.balancer, &site.backends[0].host, switch] {
+        let links = host.run("ip -brief link");
+        let names = links.lines().filter_map(|line| line.split(['@', ' ']).next());
+        let cables =
+            names.filter(|name| ["eth", "p0", "virtio"].iter().any(|it| name.starts_with(it)));
+        host.ip(&cables.map(|name| format!("link set {name} mtu 9000\n")).collect::<String>());
+    }
+}
+
+/// Were large frames refused, TCP would get by with small ones.
+#[track_caller]
+fn assert_jumbo_frames_pass(site: &Site, daemon: &Daemon) {
+    assert_every_mode_forwards(&site.client);
+    for (mode, port) in MODES {
+        let mut connection = site.client.connect((Site::vip(Family::V4), port)).unwrap();
+        connection.echo(&[0; 32 << 10]).unwrap();
+        let segment = socket2::SockRef::from(connection.socket()).tcp_mss().unwrap();
+        assert!(segment > 8800, "{mode} sends segments of {segment} bytes");
+    }
+    assert_eq!(daemon.status().dropped("too_big"), 0);
 }
 
 #[test]
 fn jumbo_frames_pass_whole_in_native_and_generic_mode() {
     let site = site::new();
-    let hosts = [&site.client, &site.router, &site.balancer, &site.backends[0].host];
-    hosts.into_iter().chain([site.lan.switch()]).for_each(|host| set_mtu(host, 9000));
+    use_jumbo_frames(&site);
     let config = site::config(&site, "eth0");
     let daemon = site.start(&config);
     assert_xdp_is(&daemon, "native");
-    assert_every_mode_forwards(&site.client);
-    reload_as_generic(&daemon, &config);
-    assert_every_mode_forwards(&site.client);
+    assert_jumbo_frames_pass(&site, &daemon);
 
-    // Had large frames been lost or refused, TCP could have got by with small ones.
-    let status = daemon.status();
-    assert_eq!(status.dropped("too_big"), 0);
-    for (mode, port) in MODES {
-        let mut connection = site.client.connect((Site::vip(Family::V4), port)).unwrap();
-        connection.echo(&[0; 64 << 10]).unwrap();
-        let segment = socket2::SockRef::from(connection.socket()).tcp_mss().unwrap();
-        assert!(segment > 8800, "{mode} sends segments of {segment} bytes");
-    }
+    daemon.reload(&format!("xdp: generic\n{config}"));
+    assert_xdp_is(&daemon, "generic");
+    assert_jumbo_frames_pass(&site, &daemon);
 }
 
 #[test]
-fn virtio_card_forwards_in_native_and_generic_mode() {
+fn virtio_card_forwards_jumbo_and_plain_frames() {
     let site = site::new();
     // QEMU joins the guest's two cards. One goes to the balancer, and one into the switch.
     on_guest("modprobe virtio_net");
@@ -114,10 +118,18 @@ fn virtio_card_forwards_in_native_and_generic_mode() {
     site.lan.cut(&site.balancer);
     move_addresses(&site, "virtio");
 
+    use_jumbo_frames(&site);
     let config = site::config(&site, "virtio");
     let daemon = site.start(&config);
+    // The driver has had multi-buffer XDP since Linux 6.3.
+    let is_old = on_guest("uname -r").starts_with("6.1.");
+    assert_xdp_is(&daemon, if is_old { "generic" } else { "native" });
+    assert_jumbo_frames_pass(&site, &daemon);
+
+    site.balancer.ip("link set virtio mtu 1500");
+    site.router.ip("link set eth0 mtu 1500");
+    site.backends[0].host.ip("link set eth0 mtu 1500");
+    daemon.reload(&format!("xdp: native\n{config}"));
     assert_xdp_is(&daemon, "native");
-    assert_every_mode_forwards(&site.client);
-    reload_as_generic(&daemon, &config);
     assert_every_mode_forwards(&site.client);
 }

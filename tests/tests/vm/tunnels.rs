@@ -9,7 +9,7 @@ use crate::site::{self, COMMON, on_guest};
 const DEVICES: &str = "\
     link set tunl0 up
     link set sit0 up
-    link set ip6tnl0 up type ip6tnl mode any
+    link add ip6any up type ip6tnl external
     fou add port 6080 gue
     fou add port 6080 gue -6";
 
