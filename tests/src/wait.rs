@@ -30,8 +30,10 @@ pub fn wait_for_within<T>(limit: Duration, what: &str, attempt: impl FnMut() -> 
 }
 
 pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + limit * if crate::in_guest() { 5 } else { 1 };
-    let mut pause = Duration::from_millis(5);
+    // An emulated machine is slow, and there each try takes its one CPU from what is awaited.
+    let slowness = if crate::in_guest() { 10 } else { 1 };
+    let deadline = Instant::now() + limit * slowness;
+    let mut pause = Duration::from_millis(5) * slowness;
     loop {
         let last_try = Instant::now() >= deadline;
         let value = attempt();
@@ -39,6 +41,6 @@ pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -
             return value;
         }
         thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(100));
+        pause = (pause * 2).min(Duration::from_millis(100) * slowness);
     }
 }

@@ -44,11 +44,9 @@ fn wait_serving() {
 fn replace_daemon(action: &str) {
     let old = property("MainPID");
     on_guest(action);
-    wait_until(&format!("`{action}` leads to a new daemon"), || {
-        thread::sleep(Duration::from_secs(1));
-        ![&old, "0"].contains(&&*property("MainPID")) && property("ActiveState") == "active"
-    });
+    wait_until("the old daemon ends", || !Path::new("/proc").join(&old).exists());
     wait_serving();
+    wait_until("systemd knows that the new one is ready", || property("ActiveState") == "active");
 }
 
 /// Installs the package, and starts both units. The balancer's is as it ships.
@@ -92,10 +90,7 @@ fn reload_good_and_bad_files() {
 
 fn outlast_a_hang() {
     let first = property("WatchdogTimestampMonotonic");
-    wait_until("the daemon feeds the watchdog", || {
-        thread::sleep(Duration::from_secs(1));
-        property("WatchdogTimestampMonotonic") != first
-    });
+    wait_until("the daemon feeds the watchdog", || property("WatchdogTimestampMonotonic") != first);
     replace_daemon("systemctl kill --signal STOP fairlead");
     assert!(on_guest("journalctl --unit fairlead").contains("Watchdog timeout"));
 }
@@ -120,9 +115,10 @@ fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
         let services = MODES.map(|(_, port)| (Site::vip(Family::V4), port));
         let mut held = services.map(|service| client.hold(service, 1));
         let traffic = scope.spawn(move || {
-            while done.recv_timeout(Duration::from_millis(500)) == Err(RecvTimeoutError::Timeout) {
+            while done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
                 assert_eq!(held.each_mut().map(|it| it.survivors()), [1; 4]);
-                client.ask(services[rounds.fetch_add(1, Ordering::Relaxed) % 4]).unwrap();
+                client.ask(services[rounds.load(Ordering::Relaxed) % 4]).unwrap();
+                rounds.fetch_add(1, Ordering::Relaxed);
             }
         });
         for (name, step) in steps {

@@ -1,6 +1,6 @@
 //! The balancer on VLANs, a bond, jumbo frames and a virtio card.
 
-use lb_tests::{Daemon, Family, Host, Site, wait_until};
+use lb_tests::{Daemon, Family, Site, wait_until};
 
 use crate::site::{self, MODES, assert_every_mode_forwards, assert_xdp_is, on_guest};
 

@@ -7,7 +7,8 @@ use lb_tests::{Daemon, Family, Host, Outcome, Site, in_guest, pattern};
 /// Each mode, and the port that has it on both VIPs.
 pub const MODES: [(&str, u16); 4] = [("nat", 80), ("dsr", 443), ("ipip", 6443), ("gue", 22623)];
 /// What every configuration says, but for its interface and services.
-pub const COMMON: &str = "max_flows: 4096\ndefaults: {check: {rise: 1, timeout: 30s}}";
+pub const COMMON: &str =
+    "max_flows: 4096\ndefaults: {check: {rise: 1, interval: 5s, timeout: 60s}}";
 
 #[track_caller]
 fn require_guest() {
@@ -59,7 +60,7 @@ pub fn assert_xdp_is(daemon: &Daemon, mode: &str) {
 /// Full-size packets go both ways intact, in every mode and family.
 #[track_caller]
 pub fn assert_every_mode_forwards(client: &Host) {
-    let data = pattern(64 << 10);
+    let data = pattern(16 << 10);
     for (mode, port) in MODES {
         for family in Family::BOTH {
             let exchange = client

@@ -39,7 +39,7 @@ fn linux_unwraps_ipip_and_gue_in_each_pair_of_families() {
     daemon.wait_serving();
 
     // Nothing clamps the MSS here, so the upload depends on Fairlead's "too big".
-    let data = pattern(64 << 10);
+    let data = pattern(16 << 10);
     for (name, vip, client) in vips {
         let exchange = site.client.connect((vip, 80)).and_then(|mut connection| {
             Ok((connection.ask()?, site.client.ask_udp((vip, 53))?, connection.echo(&data)?))

@@ -19,7 +19,7 @@ const TIME_LIMIT: &str = "20m";
 
 /// With programs always at the same addresses, QEMU translates each only once.
 const COMMAND_LINE: &str = "console=ttyS0 quiet loglevel=3 panic=-1 oops=panic norandmaps \
-                            mitigations=off cryptomgr.notests fairlead.guest";
+                            mitigations=off init_on_alloc=0 cryptomgr.notests fairlead.guest";
 const MACHINE: &str = "-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot \
     -nic none -netdev hubport,id=near,hubid=0 -netdev hubport,id=far,hubid=0 \
     -device virtio-net-pci,netdev=near,romfile= -device virtio-net-pci,netdev=far,romfile=";

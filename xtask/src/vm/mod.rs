@@ -41,18 +41,16 @@ struct Round {
 const ROUNDS: [Round; 3] = [
     // These take features from the whole kernel, and so go alone, before any module is in use.
     Round { program: "vm", takes: |name| name.starts_with("lacking::"), threads: 1 },
-    // These share one daemon's counters. The 65,536 sums would take minutes to emulate.
-    Round {
-        program: "lab",
-        takes: |name| {
-            name.starts_with("packets::")
-                && !["every_sum", "::random::", "tunnel_mtu"].iter().any(|slow| name.contains(slow))
-        },
-        threads: 1,
-    },
+    Round { program: "lab", takes: is_packet_table, threads: 1 },
     // The others run while one waits for the watchdog.
     Round { program: "vm", takes: |name| !name.starts_with("lacking::"), threads: 2 },
 ];
+
+/// These can take turns on one daemon. The 65,536 sums would take minutes to emulate.
+fn is_packet_table(name: &str) -> bool {
+    let modules = ["packets::forwarded::", "packets::icmp::", "packets::odd::"];
+    modules.iter().any(|module| name.starts_with(module)) && !name.contains("every_sum")
+}
 
 pub fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the guests run this machine's programs, so need x86-64");
