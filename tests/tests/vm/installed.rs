@@ -102,12 +102,13 @@ fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
     site::assert_every_mode_forwards(&site.client);
     on_guest("fairlead backend set dsr 198.18.0.11 --weight 7");
 
+    // The hang is first, so that other tests can use the 30 s of waiting.
     let steps: [(&str, fn()); 5] = [
+        ("a hang", outlast_a_hang),
         ("a reload", reload_good_and_bad_files),
         ("a restart", || replace_daemon("systemctl restart fairlead")),
         ("an upgrade", || replace_daemon(INSTALL)),
         ("a crash", || replace_daemon("systemctl kill --signal KILL fairlead")),
-        ("a hang", outlast_a_hang),
     ];
     let (rounds, client) = (&AtomicUsize::new(0), &site.client);
     thread::scope(|scope| {
