@@ -13,8 +13,13 @@ const RETRY: Duration = Duration::from_secs(1);
 
 impl Controller {
     pub(super) async fn reconcile(&mut self) {
-        let problems: Vec<_> =
-            self.program_kernel().await.iter().map(|error| format!("{error:#}")).collect();
+        let failures = self.program_kernel().await;
+        self.conclude(&failures);
+    }
+
+    /// The rest of a pass: reports what failed, decides on the VIPs, and sets the next pass.
+    pub(super) fn conclude(&mut self, failures: &[anyhow::Error]) {
+        let problems: Vec<_> = failures.iter().map(|error| format!("{error:#}")).collect();
         for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
             tracing::error!("{problem}");
         }

@@ -83,16 +83,18 @@ impl Controller {
         let loaded = config::load(&self.config_file)
             .map_err(|errors| Refusal::Invalid(errors.to_string()))?;
         let refused = |error: anyhow::Error| Refusal::Invalid(format!("{error:#}"));
-        self.network.invalidate();
+        self.network.distrust_links();
         self.network.read_host().await.map_err(refused)?;
         self.datapath.check_interfaces(&loaded.config, &self.network.host).map_err(refused)?;
         let before = self.config.clone();
         let applied = self.switch_config(Arc::new(loaded.config)).await;
-        if applied.is_err() {
-            // What this cannot restore, the next pass reports and retries.
+        if applied.is_ok() {
+            self.conclude(&[]);
+        } else {
+            // What this cannot restore, the pass reports and retries.
             let _ = self.switch_config(before).await;
+            self.reconcile().await;
         }
-        self.reconcile().await;
         applied.map_err(refused)?;
         let warnings = loaded.warnings.iter().map(ToString::to_string);
         Ok(warnings.chain(self.datapath.size_warning(self.config.max_flows)).collect())
