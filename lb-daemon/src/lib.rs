@@ -2,7 +2,6 @@
 
 mod admin;
 mod advice;
-
 mod cli;
 mod config;
 mod control;
@@ -11,17 +10,12 @@ mod daemon;
 mod datapath;
 mod diagnostic;
 mod dns;
-
 mod doctor;
-
 mod draft;
-
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod health;
-
 mod import;
-
 mod init;
 mod known_names;
 mod logging;

@@ -241,3 +241,12 @@ pub fn send_frame(socket: &OwnedFd, link: u32, frame: &[u8]) -> io::Result<()> {
     };
     if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
+
+/// Gives freed heap pages back to the kernel, which glibc does by itself only at the heap's end.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the function takes an integer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

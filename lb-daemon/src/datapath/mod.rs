@@ -257,6 +257,8 @@ impl Datapath {
             self.earlier_counts.retain(|name, _| config.service(name).is_some());
         }
         self.hooks_are_right = false;
+        // The loader parses all of the kernel's BTF, some 25 MiB.
+        crate::sys::release_free_memory();
         Ok(())
     }
 
