@@ -222,6 +222,8 @@ pub struct Record {
 impl Record {
     /// In `answered`: `sequence` is just past the client's FIN.
     pub const CLIENT_FINISHED: u8 = 2;
+    /// In `answered`: the flow was first seen after its SYN, so its backend is a guess.
+    pub const GUESSED: u8 = 3;
     /// `received` may lag by this much, so that few replies write to the record.
     const RECEIVED_STEP: u32 = 1 << 14;
     /// How far past `received` a client's own reset may be.
@@ -243,6 +245,21 @@ impl Record {
         if acknowledged.wrapping_sub(self.received()) >= Self::RECEIVED_STEP {
             self.set_received(acknowledged);
         }
+    }
+
+    /// Notes where both streams stood when the backend was guessed.
+    #[inline(always)]
+    pub fn guess(&mut self, sequence: u32, acknowledged: u32) {
+        (self.sequence, self.answered) = (acknowledged, Self::GUESSED);
+        self.set_received(sequence);
+    }
+
+    /// Whether the client has heard from its backend since the guess, or has sent more than it
+    /// could without. A wrong guess ends with a reset that the direct modes never see.
+    #[inline(always)]
+    pub fn has_progressed(&self, sequence: u32, acknowledged: u32) -> bool {
+        acknowledged != self.sequence
+            || sequence.wrapping_sub(self.received()).cast_signed() > Self::RESET_WINDOW as i32
     }
 
     /// Whether a reset with this sequence number can be from the client of a NAT flow.

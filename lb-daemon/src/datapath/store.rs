@@ -20,10 +20,8 @@ impl Entry {
         FlowKey { protocol: self.protocol, client: self.client, vip: self.vip }
     }
 
-    /// `None` for a flow that no other balancer could carry on.
-    pub fn shared(&self) -> Option<(Flow, bool)> {
-        let state = self.word.state();
-        let flow = Flow {
+    fn flow(&self) -> Flow {
+        Flow {
             key: self.key(),
             backend: self.backend,
             nat_source: self.nat_source,
@@ -32,10 +30,14 @@ impl Entry {
             interface: self.record.interface,
             age: self.age(),
             idle: Duration::from_secs(seconds_of(self.word.age())),
-            closing: state != State::Established,
-        };
-        (state.is_shared() && self.record.interface != LOCAL)
-            .then_some((flow, self.word.has(Word::COPY)))
+            closing: self.word.state() != State::Established,
+        }
+    }
+
+    /// `None` for a flow that no other balancer could carry on.
+    pub fn shared(&self) -> Option<(Flow, bool)> {
+        (self.word.state().is_shared() && self.record.interface != LOCAL)
+            .then(|| (self.flow(), self.word.has(Word::COPY)))
     }
 }
 
@@ -44,6 +46,13 @@ fn not_found(what: &str) -> io::Error {
 }
 
 impl Table {
+    fn find(&self, key: &FlowKey) -> io::Result<Option<Entry>> {
+        let inner = self.lock();
+        let mut command = table::command(operation::GET, key.protocol, key.client, key.vip);
+        let found = inner.run(&mut command)? == outcome::EXISTING;
+        Ok(found.then(|| inner.entry(command.word, command.record)).flatten())
+    }
+
     /// The id of a flow's backend. One that is not listed here gets an id that takes nothing new.
     fn backend_for(&self, inner: &mut Inner, service: &Service, flow: &Flow) -> io::Result<u16> {
         let key = |port| BackendKey {
@@ -90,10 +99,16 @@ impl FlowStore for Table {
     }
 
     fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
-        let inner = self.lock();
-        let mut command = table::command(operation::GET, key.protocol, key.client, key.vip);
-        let found = inner.run(&mut command)? == outcome::EXISTING;
-        Ok(found.then(|| inner.entry(command.word, command.record)?.shared()).flatten())
+        Ok(self.find(key)?.and_then(|entry| entry.shared()))
+    }
+
+    fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
+        let is_ending = |entry: &Entry| {
+            !entry.word.has(Word::COPY)
+                && !matches!(entry.word.state(), State::HalfOpen | State::Established)
+        };
+        let ending = self.find(key)?.filter(is_ending);
+        Ok(ending.map(|entry| (entry.flow(), entry.word.state() == State::Closed)))
     }
 
     fn upsert(&self, flow: &Flow) -> io::Result<()> {

@@ -39,6 +39,9 @@ pub trait FlowStore: Send + Sync {
     /// The flag is true for a copy.
     fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
 
+    /// An entry of ours that is closing or has just closed. The flag is true if it has closed.
+    fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
+
     /// Stores a copy. Fails with `NotFound` for a service that this node does not have.
     fn upsert(&self, flow: &Flow) -> io::Result<()>;
 

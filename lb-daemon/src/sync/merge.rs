@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::flow::Flow;
 
 /// The table's times are in whole seconds, and a listing takes a moment to arrive.
-const SLACK: Duration = Duration::from_secs(2);
+pub const SLACK: Duration = Duration::from_secs(2);
 
 /// Who answers for a flow's VIP. Under VRRP one node does, and under ECMP all.
 #[derive(Clone, Copy, Debug)]
@@ -47,13 +47,25 @@ pub fn adds(
     }
 }
 
-/// Whether a listed flow replaces the table's entry: the one that saw a packet last wins.
+/// Whether `ending` is the end of `flow`, and not of an earlier connection with its ports.
+pub fn is_end_of(ending: &Flow, flow: &Flow) -> bool {
+    (ending.backend, ending.nat_source) == (flow.backend, flow.nat_source)
+        && flow.age + SLACK >= ending.age
+}
+
+/// Whether a listed flow replaces the table's entry. A connection that has begun to close never
+/// opens again; otherwise the one that saw a packet last wins.
 pub fn replaces(
     flow: &Flow,
     copy: bool,
     (local, local_copy): (Flow, bool),
     holders: Holders,
 ) -> bool {
+    match (flow.closing, local.closing) {
+        (true, false) if is_end_of(flow, &local) => return true,
+        (false, true) if is_end_of(&local, flow) => return false,
+        _ => {}
+    }
     if local_copy {
         return flow.idle < local.idle || !copy && flow.idle < local.idle + SLACK;
     }

@@ -1,6 +1,6 @@
 //! Connects to a peer and brings its flows into the table.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -14,6 +14,7 @@ use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
 use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link};
 use super::merge::{self, Holders, Past};
+use super::outbox::LIMIT;
 use super::record::{Listing, Record};
 use super::seal::{Reject, Side};
 use crate::model::Secret;
@@ -21,6 +22,8 @@ use crate::model::Secret;
 const RETRY: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a healed link is soon found.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
+/// How long a flow that a peer has closed gets to show that its packets still come here.
+const DISPUTE: Duration = merge::SLACK.saturating_mul(2);
 /// The most flows of a listing that are remembered: the largest table.
 const MAX_SEEN: usize = 1 << 24;
 
@@ -35,6 +38,8 @@ pub struct Subscriber {
     synced_before: Option<Instant>,
     synced: Option<Instant>,
     listing: Option<Incoming>,
+    /// Flows that the peer has closed while they were busy here, and when to look at them again.
+    disputed: VecDeque<(Instant, FlowKey)>,
     hasher: RandomState,
 }
 
@@ -57,6 +62,7 @@ impl Subscriber {
             synced_before: None,
             synced: None,
             listing: None,
+            disputed: VecDeque::new(),
             hasher: RandomState::new(),
         };
         loop {
@@ -119,6 +125,7 @@ impl Subscriber {
                     }
                 });
             }
+            self.settle_disputes();
             self.synced = self.synced.map(|_| Instant::now());
             tokio::task::yield_now().await;
         }
@@ -129,13 +136,19 @@ impl Subscriber {
             Record::Opened(flow) => {
                 self.see(&flow.key);
                 self.hub.lock().heard_closed.remove(&flow.key);
-                self.hub.store.upsert(&flow)
+                self.store(&flow)
             }
             Record::Closed(key) => {
                 self.hub.lock().heard_closed.insert(key, Instant::now());
                 let Some((local, copy)) = self.hub.store.get(&key)? else { return Ok(()) };
                 let we_hold = self.hub.held.borrow().contains(&key.vip.ip());
-                self.hub.store.remove(&key, !copy && merge::yields(&local, we_hold))
+                if copy || merge::yields(&local, we_hold) {
+                    return end(&self.hub, key, copy);
+                }
+                if self.disputed.len() < LIMIT {
+                    self.disputed.push_back((Instant::now() + DISPUTE, key));
+                }
+                Ok(())
             }
             Record::Missed { key, ago } => match self.hub.store.get(&key)? {
                 Some((local, copy)) if merge::ends(&local, copy, ago) => end(&self.hub, key, copy),
@@ -148,11 +161,34 @@ impl Subscriber {
             }
             Record::Listed { flow, copy } => {
                 self.see(&flow.key);
-                if self.believes(&flow, copy)? { self.hub.store.upsert(&flow) } else { Ok(()) }
+                if self.believes(&flow, copy)? { self.store(&flow) } else { Ok(()) }
             }
             Record::End => {
                 self.finish_listing();
                 Ok(())
+            }
+        }
+    }
+
+    /// Stores a copy, unless the peer has missed the end of the flow and must be told.
+    fn store(&self, flow: &Flow) -> io::Result<()> {
+        match self.hub.store.ending(&flow.key)?.filter(|(local, _)| merge::is_end_of(local, flow)) {
+            Some((_, true)) => self.hub.closed(flow.key),
+            Some((local, false)) if !flow.closing => self.hub.opened(local),
+            _ => return self.hub.store.upsert(flow),
+        }
+        Ok(())
+    }
+
+    /// When a VIP moves, a connection's last packets may pass by different nodes.
+    fn settle_disputes(&mut self) {
+        while let Some((_, key)) = self.disputed.pop_front_if(|(due, _)| *due <= Instant::now()) {
+            if let Ok(Some((local, false))) = self.hub.store.get(&key)
+                && local.age >= DISPUTE
+                && local.idle >= merge::SLACK
+            {
+                // An entry that cannot be removed still expires.
+                let _ = end(&self.hub, key, false);
             }
         }
     }

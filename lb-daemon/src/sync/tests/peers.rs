@@ -27,6 +27,7 @@ const COPY: bool = true;
 #[derive(Default)]
 struct Table {
     flows: Mutex<BTreeMap<FlowKey, (Flow, bool)>>,
+    closed: Mutex<BTreeMap<FlowKey, Flow>>,
     lacks_the_service: AtomicBool,
 }
 
@@ -39,6 +40,11 @@ impl FlowStore for Table {
 
     fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
         Ok(self.flows.lock().unwrap().get(key).copied())
+    }
+
+    fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
+        let closed = self.closed.lock().unwrap().get(key).map(|flow| (*flow, true));
+        Ok(closed.or(self.get(key)?.filter(|(flow, copy)| flow.closing && !copy)))
     }
 
     fn upsert(&self, flow: &Flow) -> io::Result<()> {
@@ -197,6 +203,24 @@ async fn close_ends_a_flow_that_both_count_as_theirs_unless_its_packets_come_her
     a.close(2);
     a.close(1);
     until("only the busy flow remains", || b.ports() == [2]).await;
+    b.put(flow(2, 904, 4));
+    until("it goes too, as no more packets came", || b.ports().is_empty()).await;
+}
+
+#[tokio::test]
+async fn end_that_only_one_node_saw_reaches_both() {
+    let closing = |port, age| Flow { closing: true, ..flow(port, age, 1) };
+    // Its daemon was dead when 1 closed and 2 began to. A later connection has taken 3's ports.
+    let returned = Node::new(false, [(closing(2, 900), OURS), (closing(3, 900), OURS)]).await;
+    returned.table.closed.lock().unwrap().insert(flow(1, 0, 0).key, closing(1, 900));
+    let flows = [(flow(1, 900, 1), COPY), (flow(2, 900, 1), COPY), (flow(3, 5, 0), OURS)];
+    let survivor = Node::new(true, flows).await;
+    join(&returned, &survivor).await;
+    until("the survivor knows", || {
+        survivor.get(1).is_none() && survivor.get(2).is_some_and(|(flow, _)| flow.closing)
+    })
+    .await;
+    assert_eq!((returned.get(1), survivor.get(3)), (None, Some((flow(3, 5, 0), OURS))));
 }
 
 #[tokio::test]

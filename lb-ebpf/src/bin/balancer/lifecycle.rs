@@ -39,6 +39,9 @@ subprogram! {
         describe(work);
         work.record.started = now();
         (work.record.sequence, work.record.answered) = (work.packet.sequence, 0);
+        if work.packet.tuple.is_tcp() && !work.packet.is_syn() {
+            work.record.guess(work.packet.sequence, work.packet.acknowledged);
+        }
         work.word = Word::new(work.hash, work.backend, State::HalfOpen, if nat { Word::NAT } else { 0 });
         // A connection that is already under way cannot wait for a place.
         let is_new = work.packet.is_syn() || !work.packet.tuple.is_tcp();
@@ -121,9 +124,11 @@ fn after_client(word: Word, packet: &Packet, record: &Record) -> State {
     // Under NAT only a client that saw the backend's answer can finish the handshake.
     let saw_answer =
         record.answered != 0 && packet.acknowledged.wrapping_sub(record.sequence) < FIRST_FLIGHT;
+    let is_sure = record.answered != Record::GUESSED
+        || record.has_progressed(packet.sequence, packet.acknowledged);
     if state == State::HalfOpen
         && packet.tcp_flags & (tcp::SYN | tcp::ACK) == tcp::ACK
-        && (!nat || saw_answer)
+        && if nat { saw_answer } else { is_sure }
     {
         state = State::Established;
     }
@@ -222,6 +227,7 @@ subprogram! {
         let next = word.with_state(State::Established).with_age(0);
         if word.state() != State::HalfOpen
             || word.has(Word::NAT | Word::AMBIGUOUS)
+            || RECORDS.entry(Slot(slot).record()).is_none_or(|record| record.answered == Record::GUESSED)
             || !table::word_at(Slot(slot)).is_some_and(|shared| shared.replace(word.0, next.0))
         {
             return FAILED;

@@ -33,8 +33,7 @@ fn lifetime(word: Word, backend: &Backend) -> u32 {
     let idle = backend.idle_age.into();
     match word.state() {
         State::HalfOpen if backend.flags & flag::UDP == 0 => HALF_OPEN_AGE,
-        // A NAT copy stands for a connection that either side has half closed, which may last.
-        State::Leaving if !(word.has(Word::COPY) && word.has(Word::NAT)) => LEAVING_AGE.min(idle),
+        State::Leaving => LEAVING_AGE.min(idle),
         State::Closed => CLOSED_AGE,
         _ => idle,
     }
