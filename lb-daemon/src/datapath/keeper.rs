@@ -18,7 +18,6 @@ use lb_common::flow::{SLOW_STEP, State, Word};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc;
 
-use super::nudge::Nudger;
 use super::table::{Entry, Table};
 use crate::model::Protocol;
 use crate::sync::Feed;
@@ -57,7 +56,6 @@ struct Thread {
     requests: Arc<Requests>,
     feed: Feed,
     notices: mpsc::Sender<Notice>,
-    nudger: Nudger,
     lost: u64,
 }
 
@@ -72,15 +70,7 @@ impl Keeper {
         let (notices, receiver) = mpsc::channel(4096);
         let requests = Arc::<Requests>::default();
         let lost = lost_events(&table);
-        let thread = Thread {
-            table,
-            events,
-            requests: requests.clone(),
-            feed,
-            notices,
-            nudger: Nudger::open()?,
-            lost,
-        };
+        let thread = Thread { table, events, requests: requests.clone(), feed, notices, lost };
         let thread = std::thread::Builder::new().name("flows".into()).spawn(|| thread.run())?;
         Ok((Self { requests, thread: Some(thread) }, receiver))
     }
@@ -208,7 +198,7 @@ impl Thread {
             None => {}
         }
         if event.cause == cause::CUT && before.is_shared() && entry.protocol == Protocol::Tcp {
-            self.nudger.nudge(entry.vip, entry.client);
+            self.table.nudger.nudge(entry.vip, entry.client);
         }
         if let Some((service, backend)) = names {
             log_connection(&service, &backend, &entry, ending(before, event.cause, entry.protocol));

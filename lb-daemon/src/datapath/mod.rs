@@ -37,6 +37,7 @@ use hooks::Hooks;
 use keeper::Keeper;
 pub use keeper::Notice;
 use ledger::Ledger;
+use nudge::Nudger;
 use pins::Pins;
 pub use pins::random;
 pub use table::Table;
@@ -62,8 +63,8 @@ impl Datapath {
         let opened = generation::create_maps(&pins)
             .and_then(|()| pins.hold_all())
             .and_then(|()| pins.maps())
-            .and_then(|maps| Ok((Ledger::read(&maps)?, maps)));
-        let (ledger, maps) = opened.inspect_err(|_| {
+            .and_then(|maps| Ok((Ledger::read(&maps)?, maps, Nudger::open()?)));
+        let (ledger, maps, nudger) = opened.inspect_err(|_| {
             if !pins.adopted {
                 let _ = pins.remove();
             }
@@ -71,7 +72,7 @@ impl Datapath {
         Ok(Self {
             hooks: Hooks::adopt(&pins, host),
             pins,
-            table: Arc::new(Table::new(maps, ledger)),
+            table: Arc::new(Table::new(maps, ledger, nudger)),
             generation: None,
             keeper: None,
             earlier_counts: HashMap::new(),

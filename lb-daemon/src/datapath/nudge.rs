@@ -1,4 +1,4 @@
-//! Tells a client that its connection was cut.
+//! Tells a client that its connection was cut, or learns whether it still has it.
 //!
 //! A reset needs a sequence number that the balancer does not keep. So the client is sent a stray
 //! ACK, which it answers, and that answer is reset like any packet of an unknown connection.

@@ -161,6 +161,10 @@ impl FlowStore for Table {
         }
     }
 
+    fn ask_client(&self, key: &FlowKey) {
+        self.nudger.nudge(key.vip, key.client);
+    }
+
     fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()> {
         let mut command = table::command(operation::REMOVE, key.protocol, key.client, key.vip);
         command.options = if even_if_ours { option::EVEN_IF_OURS } else { 0 };

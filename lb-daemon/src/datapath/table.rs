@@ -15,6 +15,7 @@ use nix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
 use super::ledger::Ledger;
+use super::nudge::Nudger;
 use super::pins::StateMaps;
 use super::writes::Writes;
 use crate::model::{Config, Protocol};
@@ -23,6 +24,7 @@ use crate::sys;
 pub struct Table {
     pub maps: StateMaps,
     pub writes: Writes,
+    pub(super) nudger: Nudger,
     /// Rung when sync has added a backend, whose next hop must then be found.
     pub needs_ways: Notify,
     inner: Mutex<Inner>,
@@ -127,9 +129,10 @@ impl Inner {
 }
 
 impl Table {
-    pub fn new(maps: StateMaps, ledger: Ledger) -> Self {
+    pub(super) fn new(maps: StateMaps, ledger: Ledger, nudger: Nudger) -> Self {
         Self {
             maps,
+            nudger,
             writes: Writes::default(),
             needs_ways: Notify::new(),
             inner: Mutex::new(Inner { ledger, loaded: None }),

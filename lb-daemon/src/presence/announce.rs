@@ -33,7 +33,10 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Schedule(BTreeMap<IpAddr, Entry>);
+pub struct Schedule {
+    entries: BTreeMap<IpAddr, Entry>,
+    settle: Duration,
+}
 
 impl Schedule {
     /// After a partition, announcing again waits for `settle`. Traffic meanwhile stays with the
@@ -44,7 +47,8 @@ impl Schedule {
         settle: Duration,
         now: Instant,
     ) {
-        let mut old = std::mem::take(&mut self.0);
+        self.settle = settle;
+        let mut old = std::mem::take(&mut self.entries);
         for (address, claim) in claims {
             let entry = match old.remove(&address) {
                 Some(entry) if (entry.claim.link, entry.claim.mac) != (claim.link, claim.mac) => {
@@ -55,16 +59,23 @@ impl Schedule {
                 }
                 kept => kept.map(|entry| Entry { claim, ..entry }),
             };
-            self.0.insert(address, entry.unwrap_or(Entry { claim, sent: 0, due: now }));
+            self.entries.insert(address, entry.unwrap_or(Entry { claim, sent: 0, due: now }));
+        }
+    }
+
+    /// After this node has stood still, another may have the traffic, as after a partition.
+    pub fn hold_back(&mut self, now: Instant) {
+        for entry in self.entries.values_mut().filter(|entry| entry.sent >= BURST) {
+            entry.due = entry.due.max(now + self.settle);
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.0.values().map(|entry| entry.due).min()
+        self.entries.values().map(|entry| entry.due).min()
     }
 
     pub fn take_due(&mut self, now: Instant) -> Vec<(IpAddr, Claim)> {
-        let due = self.0.iter_mut().filter(|(_, entry)| entry.due <= now);
+        let due = self.entries.iter_mut().filter(|(_, entry)| entry.due <= now);
         due.take(PACE)
             .map(|(address, entry)| {
                 entry.due = now + Duration::from_millis(PAUSES_MS[entry.sent]);
@@ -125,6 +136,9 @@ fn address_is_announced_at_once_then_ever_less_often_and_afresh_when_contested()
         times.push((now - start).as_millis());
     }
     assert_eq!(times, [0, 50, 250, 1000, 2000, 5000, 35_000, 65_000]);
+    let woken = now + Duration::from_secs(60);
+    schedule.hold_back(woken);
+    assert_eq!(schedule.deadline(), Some(woken + settle));
     schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), settle, now);
     assert_eq!(schedule.deadline(), Some(now + settle));
 }

@@ -85,6 +85,9 @@ impl Keeper {
                     return;
                 }
                 () = sleep_until(renewal.into()), if !self.leases.is_empty() && self.is_current() => {
+                    if renewal.elapsed() > RENEWAL {
+                        self.schedule.hold_back(Instant::now());
+                    }
                     renew(&self.reconciler, &self.leases, |_| Some(VRRP_LIFETIME)).await;
                     renewal = Instant::now() + RENEWAL;
                     continue;

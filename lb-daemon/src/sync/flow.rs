@@ -46,4 +46,7 @@ pub trait FlowStore: Send + Sync {
     fn upsert(&self, flow: &Flow) -> io::Result<()>;
 
     fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()>;
+
+    /// Makes a TCP flow's client send a packet: a reset, if it no longer has the connection.
+    fn ask_client(&self, key: &FlowKey);
 }

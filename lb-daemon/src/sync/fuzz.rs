@@ -34,8 +34,8 @@ fn sample() -> [Record; 6] {
         Record::Listed { flow, copy: true },
         Record::End,
         Record::Opened(flow),
-        Record::Closed(key),
-        Record::Missed { key, ago: age },
+        Record::GivenUp(key),
+        Record::Closed { key, ago: age },
     ]
 }
 

@@ -87,6 +87,8 @@ pub struct State {
     pub peers: BTreeMap<IpAddr, Peer>,
     /// What peers have just closed, which a third node's listing may still hold.
     pub heard_closed: Closures,
+    /// The VIPs that one node holds at a time.
+    pub exclusive: BTreeSet<IpAddr>,
     pub refresh_every: Duration,
     pub stopping: bool,
 }
@@ -108,6 +110,7 @@ impl Hub {
         let state = State {
             peers: BTreeMap::new(),
             heard_closed: Closures::default(),
+            exclusive: BTreeSet::new(),
             refresh_every: Duration::from_secs(5),
             stopping: false,
         };
@@ -122,6 +125,11 @@ impl Hub {
     /// Gives the default for a peer that a reload has just removed.
     pub fn peer<T: Default>(&self, address: IpAddr, work: impl FnOnce(&mut Peer) -> T) -> T {
         self.lock().peers.get_mut(&address).map(work).unwrap_or_default()
+    }
+
+    /// Whether this VIP's traffic should come to this node alone.
+    pub fn is_master_of(&self, vip: IpAddr) -> bool {
+        self.held.borrow().contains(&vip) && self.lock().exclusive.contains(&vip)
     }
 
     pub fn opened(&self, flow: Flow) {

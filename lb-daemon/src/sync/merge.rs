@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::flow::Flow;
 
 /// The table's times are in whole seconds, and a listing takes a moment to arrive.
-pub const SLACK: Duration = Duration::from_secs(2);
+const SLACK: Duration = Duration::from_secs(2);
 
 /// Who answers for a flow's VIP. Under VRRP one node does, and under ECMP all.
 #[derive(Clone, Copy, Debug)]
@@ -75,15 +75,17 @@ pub fn replaces(
     entitled && flow.idle + SLACK < local.idle
 }
 
-/// Whether a close that we missed ends the table's entry, which may be a later connection's.
+/// Whether a peer's close ends the table's entry, which may be a later connection's.
 pub fn ends(local: &Flow, copy: bool, ago: Duration) -> bool {
-    let rounding = if copy { SLACK / 2 } else { Duration::ZERO };
+    // A copy that came late seems younger than it is. If it is of a later connection, the listing
+    // that follows brings it back.
+    let is_that_old = copy || local.age >= ago;
     // The peer may have seen only the client's FIN, and the rest of the reply may be passing here.
     let still_sending = local.closing && local.idle + SLACK / 2 < ago;
-    local.age + rounding >= ago && !still_sending
+    is_that_old && !still_sending
 }
 
-/// Whether a peer's close ends a flow that we also count as ours, as both may after a partition.
+/// Whether a peer's giving up ends a flow that we also count as ours, as both may after a partition.
 pub fn yields(local: &Flow, we_hold: bool) -> bool {
     !we_hold || local.idle >= SLACK
 }

@@ -4,6 +4,7 @@
 //! news as it happens, and refreshes that keep the copies from expiring.
 
 mod channel;
+mod doubts;
 mod flow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -152,6 +153,11 @@ impl Service {
     pub fn set_idle_timeout(&self, shortest: Duration) {
         self.hub.lock().refresh_every =
             (shortest / 4).clamp(Duration::from_millis(200), LONGEST_REFRESH);
+    }
+
+    /// Names the VIPs that one node holds at a time.
+    pub fn set_exclusive(&self, vips: BTreeSet<IpAddr>) {
+        self.hub.lock().exclusive = vips;
     }
 
     /// A backend has failed here and its flows are cut, though they may live on through a peer.

@@ -80,7 +80,7 @@ impl Outbox {
             self.closures.insert(key, now);
         }
         if self.attached {
-            self.push(Record::Closed(key));
+            self.push(Record::Closed { key, ago: Duration::ZERO });
         }
     }
 
@@ -88,13 +88,13 @@ impl Outbox {
     pub fn dropped(&mut self, key: FlowKey) {
         self.unheard_of.remove(&key);
         if self.attached {
-            self.push(Record::Closed(key));
+            self.push(Record::GivenUp(key));
         }
     }
 
     pub fn attach(&mut self, now: Instant) {
         let missed =
-            |(key, closed): (&FlowKey, &Instant)| Record::Missed { key: *key, ago: now - *closed };
+            |(key, closed): (&FlowKey, &Instant)| Record::Closed { key: *key, ago: now - *closed };
         self.queue = self.closures.0.iter().map(missed).collect();
         self.unheard_of = HashSet::new();
         (self.attached, self.since, self.wants_listing) = (true, now, true);

@@ -142,7 +142,9 @@ async fn send_flows(hub: &Hub, to: IpAddr, mut sender: Sender) -> Result<(), Fai
         let backlog = records.len() == BATCH;
         if let Some(Scan { overtaken, .. }) = &mut scan {
             let news = records.iter().filter_map(|record| match record {
-                Record::Opened(Flow { key, .. }) | Record::Closed(key) => Some(*key),
+                Record::Opened(Flow { key, .. })
+                | Record::GivenUp(key)
+                | Record::Closed { key, .. } => Some(*key),
                 _ => None,
             });
             overtaken.extend(news.take(LIMIT - overtaken.len()));

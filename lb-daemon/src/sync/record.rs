@@ -8,8 +8,8 @@ use super::flow::{Flow, FlowKey};
 use crate::model::Protocol;
 
 const OPENED: u8 = 1;
-const CLOSED: u8 = 2;
-const MISSED: u8 = 3;
+const GIVEN_UP: u8 = 2;
+const CLOSED: u8 = 3;
 const BEGIN: u8 = 4;
 const LISTED: u8 = 5;
 const END: u8 = 6;
@@ -18,9 +18,10 @@ const END: u8 = 6;
 pub enum Record {
     /// A packet of this flow has just reached the sender.
     Opened(Flow),
-    Closed(FlowKey),
-    /// A flow closed `ago`, while the receiver may not have been listening.
-    Missed {
+    /// The sender expired or cut a flow, which may live on elsewhere.
+    GivenUp(FlowKey),
+    /// The client or the backend ended a flow, `ago`.
+    Closed {
         key: FlowKey,
         ago: Duration,
     },
@@ -48,8 +49,8 @@ impl Record {
         let mut writer = Writer(out);
         match self {
             Self::Opened(flow) => writer.begin(OPENED).flow(flow, false),
-            Self::Closed(key) => writer.begin(CLOSED).key(key),
-            Self::Missed { key, ago } => writer.begin(MISSED).key(key).millis(*ago),
+            Self::GivenUp(key) => writer.begin(GIVEN_UP).key(key),
+            Self::Closed { key, ago } => writer.begin(CLOSED).key(key).millis(*ago),
             Self::Begin(Listing { complete, informed, held }) => {
                 writer.begin(BEGIN).bytes(&[u8::from(*complete) | u8::from(*informed) << 1]);
                 held.iter().fold(writer.bytes(&(held.len() as u16).to_be_bytes()), |writer, vip| {
@@ -73,8 +74,8 @@ impl Record {
             let mut body = Reader(body);
             records.push(match kind {
                 OPENED => Self::Opened(body.flow()?.0),
-                CLOSED => Self::Closed(body.key()?),
-                MISSED => Self::Missed { key: body.key()?, ago: body.millis()? },
+                GIVEN_UP => Self::GivenUp(body.key()?),
+                CLOSED => Self::Closed { key: body.key()?, ago: body.millis()? },
                 BEGIN => {
                     let [flags, high, low] = body.take()?;
                     let held = (0..u16::from_be_bytes([high, low]))

@@ -1,6 +1,6 @@
 //! Connects to a peer and brings its flows into the table.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
+use super::doubts::Doubts;
 use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link};
 use super::merge::{self, Holders, Past};
-use super::outbox::LIMIT;
 use super::record::{Listing, Record};
 use super::seal::{Reject, Side};
 use crate::model::Secret;
@@ -22,8 +22,6 @@ use crate::model::Secret;
 const RETRY: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a healed link is soon found.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
-/// How long a flow that a peer has closed gets to show that its packets still come here.
-const DISPUTE: Duration = merge::SLACK.saturating_mul(2);
 /// The most flows of a listing that are remembered: the largest table.
 const MAX_SEEN: usize = 1 << 24;
 
@@ -38,8 +36,7 @@ pub struct Subscriber {
     synced_before: Option<Instant>,
     synced: Option<Instant>,
     listing: Option<Incoming>,
-    /// Flows that the peer has closed while they were busy here, and when to look at them again.
-    disputed: VecDeque<(Instant, FlowKey)>,
+    doubts: Doubts,
     hasher: RandomState,
 }
 
@@ -62,7 +59,7 @@ impl Subscriber {
             synced_before: None,
             synced: None,
             listing: None,
-            disputed: VecDeque::new(),
+            doubts: Doubts::default(),
             hasher: RandomState::new(),
         };
         loop {
@@ -107,7 +104,10 @@ impl Subscriber {
 
     async fn receive_flows(&mut self, mut receiver: Receiver) -> Result<Infallible, Failure> {
         loop {
-            for record in Record::decode_all(&receiver.receive().await?).ok_or(Reject::Malformed)? {
+            let records =
+                Record::decode_all(&receiver.receive().await?).ok_or(Reject::Malformed)?;
+            self.doubts.heard(self.synced.is_none(), Instant::now());
+            for record in records {
                 let is_flow = matches!(record, Record::Opened(_) | Record::Listed { .. });
                 let outcome = self.apply(record);
                 self.hub.peer(self.peer, |peer| {
@@ -125,7 +125,9 @@ impl Subscriber {
                     }
                 });
             }
-            self.settle_disputes();
+            if self.synced.is_some() {
+                self.ask_clients();
+            }
             self.synced = self.synced.map(|_| Instant::now());
             tokio::task::yield_now().await;
         }
@@ -138,22 +140,27 @@ impl Subscriber {
                 self.hub.lock().heard_closed.remove(&flow.key);
                 self.store(&flow)
             }
-            Record::Closed(key) => {
+            Record::GivenUp(key) => {
                 self.hub.lock().heard_closed.insert(key, Instant::now());
                 let Some((local, copy)) = self.hub.store.get(&key)? else { return Ok(()) };
                 let we_hold = self.hub.held.borrow().contains(&key.vip.ip());
                 if copy || merge::yields(&local, we_hold) {
-                    return end(&self.hub, key, copy);
+                    end(&self.hub, key, copy)
+                } else {
+                    Ok(())
                 }
-                if self.disputed.len() < LIMIT {
-                    self.disputed.push_back((Instant::now() + DISPUTE, key));
-                }
-                Ok(())
             }
-            Record::Missed { key, ago } => match self.hub.store.get(&key)? {
-                Some((local, copy)) if merge::ends(&local, copy, ago) => end(&self.hub, key, copy),
-                _ => Ok(()),
-            },
+            Record::Closed { key, ago } => {
+                if ago.is_zero() {
+                    self.hub.lock().heard_closed.insert(key, Instant::now());
+                }
+                match self.hub.store.get(&key)? {
+                    Some((local, copy)) if merge::ends(&local, copy, ago) => {
+                        end(&self.hub, key, copy)
+                    }
+                    _ => Ok(()),
+                }
+            }
             Record::Begin(head) => {
                 let seen = (head.complete && head.informed).then(HashSet::new);
                 self.listing = Some(Incoming { head, began: Instant::now(), seen });
@@ -171,24 +178,28 @@ impl Subscriber {
     }
 
     /// Stores a copy, unless the peer has missed the end of the flow and must be told.
-    fn store(&self, flow: &Flow) -> io::Result<()> {
+    fn store(&mut self, flow: &Flow) -> io::Result<()> {
         match self.hub.store.ending(&flow.key)?.filter(|(local, _)| merge::is_end_of(local, flow)) {
             Some((_, true)) => self.hub.closed(flow.key),
             Some((local, false)) if !flow.closing => self.hub.opened(local),
-            _ => return self.hub.store.upsert(flow),
+            _ => {
+                let (store, now) = (&self.hub.store, Instant::now());
+                let master = self.hub.is_master_of(flow.key.vip.ip());
+                let suspect =
+                    self.doubts.suspects(flow, master, now) && store.get(&flow.key)?.is_none();
+                store.upsert(flow)?;
+                if suspect {
+                    self.doubts.add(flow.key, now);
+                }
+            }
         }
         Ok(())
     }
 
-    /// When a VIP moves, a connection's last packets may pass by different nodes.
-    fn settle_disputes(&mut self) {
-        while let Some((_, key)) = self.disputed.pop_front_if(|(due, _)| *due <= Instant::now()) {
-            if let Ok(Some((local, false))) = self.hub.store.get(&key)
-                && local.age >= DISPUTE
-                && local.idle >= merge::SLACK
-            {
-                // An entry that cannot be removed still expires.
-                let _ = end(&self.hub, key, false);
+    fn ask_clients(&mut self) {
+        while let Some(key) = self.doubts.take_due(Instant::now()) {
+            if self.hub.store.get(&key).is_ok_and(|found| found.is_some()) {
+                self.hub.store.ask_client(&key);
             }
         }
     }

@@ -13,8 +13,10 @@ use lb_tests::{Connection, Host, wait_until};
 
 /// A connection that is silent for this long has broken.
 const SILENCE: Duration = Duration::from_secs(20);
+/// The same for one that is not synced, which a fault may have left waiting for ever.
+const YOUNG_SILENCE: Duration = Duration::from_secs(6);
 /// The longest that a settled pair may take to list a connection, on a busy machine.
-const SYNC_TIME: Duration = Duration::from_secs(8);
+const SYNC_TIME: Duration = Duration::from_secs(15);
 const LARGEST_REQUEST: usize = 16 << 10;
 
 /// The client's end, and the VIP's.
@@ -59,6 +61,7 @@ pub struct Totals {
 
 struct Open {
     synced: bool,
+    replies: u64,
     client: Thread,
 }
 
@@ -104,18 +107,24 @@ impl Clients {
         Self { shared, threads }
     }
 
-    /// Waits until each connection that is open now has ended or is among those that `synced`
-    /// gives. From then on it must not break.
+    /// Waits until each connection that is open now has ended, or works and is among those
+    /// that `synced` gives. From then on it must not break.
     pub fn protect(&self, synced: impl Fn() -> HashSet<Ends>) {
-        let mut awaited: HashSet<_> = self.shared.ledger().open.keys().copied().collect();
+        let wake = |(ends, open): (&Ends, &Open)| {
+            if !open.synced {
+                open.client.unpark();
+            }
+            (*ends, open.replies)
+        };
+        let mut awaited: HashMap<_, _> = self.shared.ledger().open.iter().map(wake).collect();
         let deadline = Instant::now() + SYNC_TIME;
         while !awaited.is_empty() {
             let (late, known) = (Instant::now() > deadline, synced());
             let mut ledger = self.shared.ledger();
             let Ledger { totals, open, .. } = &mut *ledger;
-            awaited.retain(|ends| match open.get_mut(ends) {
+            awaited.retain(|ends, replies| match open.get_mut(ends) {
                 None => false,
-                Some(open) if known.contains(ends) => {
+                Some(open) if known.contains(ends) && (open.synced || open.replies > *replies) => {
                     totals.synced += u64::from(!std::mem::replace(&mut open.synced, true));
                     false
                 }
@@ -125,13 +134,7 @@ impl Clients {
                         .push(format!("connection {} to {} is not synced", ends.0, ends.1));
                     false
                 }
-                Some(open) => {
-                    // One that a fault has doomed finds out with its next request.
-                    if !open.synced {
-                        open.client.unpark();
-                    }
-                    true
-                }
+                Some(_) => true,
             });
             drop(ledger);
             thread::sleep(Duration::from_millis(20));
@@ -200,10 +203,7 @@ impl Client {
 
     fn converse(&mut self, mut connection: Connection) -> io::Result<()> {
         self.shared.ledger().totals.opened += 1;
-        connection.set_timeout(SILENCE);
         self.echo(&mut connection)?;
-        let open = Open { synced: false, client: thread::current() };
-        self.shared.ledger().open.insert((connection.local_addr(), self.to), open);
         for _ in 0..self.dice.u32(1..=self.habit.requests) {
             thread::park_timeout(self.habit.pause.mul_f64(0.5 + self.dice.f64()));
             self.echo(&mut connection)?;
@@ -220,9 +220,14 @@ impl Client {
     fn echo(&mut self, connection: &mut Connection) -> io::Result<()> {
         let mut data = vec![0; self.dice.usize(1..=LARGEST_REQUEST)];
         self.dice.fill(&mut data);
+        let ends = (connection.local_addr(), self.to);
+        let synced = self.shared.ledger().open.get(&ends).is_some_and(|open| open.synced);
+        connection.set_timeout(if synced { SILENCE } else { YOUNG_SILENCE });
         let asked = Instant::now();
         let reply = connection.echo(&data)?;
-        let totals = &mut self.shared.ledger().totals;
+        let Ledger { totals, open, .. } = &mut *self.shared.ledger();
+        let first = || Open { synced: false, replies: 0, client: thread::current() };
+        open.entry(ends).or_insert_with(first).replies += 1;
         totals.longest_wait = totals.longest_wait.max(asked.elapsed());
         if reply == data {
             totals.bytes += data.len() as u64;

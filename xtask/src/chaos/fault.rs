@@ -1,16 +1,19 @@
 //! The faults. Each strikes a settled pair, lasts a while, and is healed.
 
+use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
+use lb_tests::bpf::{Replay, Step};
+use lb_tests::packet::SYN;
 use lb_tests::{Daemon, Signal};
 
 use super::clients::Clients;
 use super::pair::{Pair, SERVICES, Variant, is_master, known_to};
 
 /// More SYNs than the flow table has places.
-const FLOOD_HEAD_START: u32 = 200_000;
+const FLOOD_SYNS: u32 = 50_000;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -68,12 +71,7 @@ impl Fault {
                 thread::sleep(length);
                 pair.reload(&Variant::default());
             }
-            Self::Flood => {
-                let vip = dice.choice(Pair::endpoints()).expect("there are services");
-                self.announce(&vip.to_string());
-                pair.site
-                    .during_flood(&pair.first, vip, FLOOD_HEAD_START, || thread::sleep(length));
-            }
+            Self::Flood => self.flood(pair, dice.choice(Pair::endpoints()).expect("a service")),
             Self::Restart => self.end_master(pair, clients, Signal::SIGUSR2, length),
             Self::Stop => self.end_master(pair, clients, Signal::SIGTERM, length),
             Self::Kill => self.end_master(pair, clients, Signal::SIGKILL, length),
@@ -85,7 +83,9 @@ impl Fault {
                             .wait_status("sync is down", |it| it["sync"][0]["state"] == "down");
                     });
                 } else {
-                    self.suspend(pair, &pair.first, || serve_from_backup(pair, clients, length));
+                    self.suspend(pair, &pair.first, || {
+                        self.serve_from_backup(pair, clients, length)
+                    });
                 }
             }
         }
@@ -108,13 +108,22 @@ impl Fault {
         backend.set_ready(true);
     }
 
+    /// The SYNs go straight to the master's program. They fill its table, and nothing is sent.
+    fn flood(self, pair: &Pair, vip: SocketAddr) {
+        self.announce(&vip.to_string());
+        let (host, traffic) = (&pair.first.host, pair.site.traffic(vip));
+        let replay = Replay::new(&pair.first.program(), &traffic, &[Step::Tcp(SYN)]);
+        let (replay, ifindex) = (replay.expect("load the harness"), host.ifindex("eth0"));
+        host.enter(|| replay.run(ifindex, 0..FLOOD_SYNS, FLOOD_SYNS)).expect("run the harness");
+    }
+
     fn end_master(self, pair: &mut Pair, clients: &Clients, signal: Signal, length: Duration) {
         self.announce("the master");
         pair.first.process.stop(signal);
         if self == Self::Restart {
             thread::sleep(length);
         } else {
-            serve_from_backup(pair, clients, length);
+            self.serve_from_backup(pair, clients, length);
         }
         pair.first.restart(signal);
     }
@@ -132,12 +141,15 @@ impl Fault {
             _ => pair.site.lan.mend(&victim.host),
         }
     }
-}
 
-/// What the backup has by the end must survive the master's return.
-fn serve_from_backup(pair: &Pair, clients: &Clients, length: Duration) {
-    pair.second.wait_status("the backup has taken over", is_master);
-    pair.wait_for_traffic_on(&pair.second);
-    thread::sleep(length);
-    clients.protect(|| known_to(&[&pair.second]));
+    fn serve_from_backup(self, pair: &Pair, clients: &Clients, length: Duration) {
+        pair.second.wait_status("the backup has taken over", is_master);
+        pair.wait_for_traffic_on(&pair.second);
+        thread::sleep(length);
+        // A returning master learns these before it takes traffic. One that was only cut off from
+        // the others never left its role, and its next announcement may come first.
+        if self != Self::Partition {
+            clients.protect(|| known_to(&[&pair.second]));
+        }
+    }
 }

@@ -43,7 +43,7 @@ fn config(site: &Site, priority: u8, variant: &Variant) -> String {
         .map(|(mode, port)| format!("  - {{name: {mode}, port: {port}, forward: {mode}}}\n"));
     let extra = variant.extra_port.map(|port| format!("  - {{name: extra, port: {port}}}\n"));
     format!(
-        "interface: eth0\nmax_flows: 65536\n\
+        "interface: eth0\nmax_flows: 16384\n\
          defaults: {{vips: {vips:?}, backends: {backends:?}, balance: roundrobin, check: {CHECK}}}\n\
          services:\n{}{}\
          vrrp: [{{id: 51, vips: {vips:?}, priority: {priority}, interval: 200ms}}]\n\
@@ -151,7 +151,7 @@ impl Pair {
     pub fn show_logs(&self) {
         for daemon in self.daemons() {
             let log = daemon.log();
-            let lines: Vec<_> = log.lines().collect();
+            let lines: Vec<_> = log.lines().filter(|line| !line.contains(" is up: ")).collect();
             let tail = lines[lines.len().saturating_sub(40)..].join("\n");
             eprintln!("--- the end of the log of {} ---\n{tail}", daemon.host.name());
         }

@@ -38,8 +38,8 @@ fn golden() -> Vec<(Record, Vec<u8>)> {
             Record::Opened(nat),
             bytes(&format!("01 002f {nat_key} 04 04c612000b192b 04c6120064ee48 {tail}")),
         ),
-        (Record::Closed(nat.key), bytes(&format!("02 000f {nat_key}"))),
-        (Record::Missed { key: nat.key, ago }, bytes(&format!("03 0013 {nat_key} 00000005"))),
+        (Record::GivenUp(nat.key), bytes(&format!("02 000f {nat_key}"))),
+        (Record::Closed { key: nat.key, ago }, bytes(&format!("03 0013 {nat_key} 00000005"))),
         (Record::Begin(listing), bytes("04 0008 03 0001 04c6120064")),
         (
             Record::Listed { flow: direct, copy: true },

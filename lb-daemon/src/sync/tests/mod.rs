@@ -1,3 +1,4 @@
+mod doubts;
 mod format;
 mod peers;
 

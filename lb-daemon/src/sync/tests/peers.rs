@@ -47,6 +47,8 @@ impl FlowStore for Table {
         Ok(closed.or(self.get(key)?.filter(|(flow, copy)| flow.closing && !copy)))
     }
 
+    fn ask_client(&self, _: &FlowKey) {}
+
     fn upsert(&self, flow: &Flow) -> io::Result<()> {
         if self.lacks_the_service.load(Ordering::Relaxed) {
             return Err(io::ErrorKind::NotFound.into());
@@ -195,16 +197,18 @@ async fn returning_node_neither_revives_closed_flows_nor_harms_live_ones() {
 }
 
 #[tokio::test]
-async fn close_ends_a_flow_that_both_count_as_theirs_unless_its_packets_come_here() {
+async fn flow_whose_packets_come_here_outlives_a_peers_giving_up_but_not_its_close() {
     let flows = |idle| [(flow(1, 900, 5), OURS), (flow(2, 900, idle), OURS)];
     let (a, b) = (Node::new(true, flows(1)).await, Node::new(true, flows(0)).await);
     b.follow(&a, KEY);
     until("it has joined", || b.link() == Link::Synced).await;
-    a.close(2);
-    a.close(1);
+    for port in [2, 1] {
+        a.table.remove(&flow(port, 0, 0).key, true).unwrap();
+        a.hub.dropped(flow(port, 0, 0).key);
+    }
     until("only the busy flow remains", || b.ports() == [2]).await;
-    b.put(flow(2, 904, 4));
-    until("it goes too, as no more packets came", || b.ports().is_empty()).await;
+    a.close(2);
+    until("it goes too", || b.ports().is_empty()).await;
 }
 
 #[tokio::test]
@@ -336,6 +340,6 @@ fn absent_peer_is_told_only_of_the_closes_of_flows_that_it_knew() {
     outbox.tidy(later + Duration::from_secs(600));
     outbox.attach(later + Duration::from_secs(600));
     assert!(
-        matches!(outbox.take(9)[..], [crate::sync::record::Record::Missed { key, .. }] if key.client.port() == 1)
+        matches!(outbox.take(9)[..], [crate::sync::record::Record::Closed { key, .. }] if key.client.port() == 1)
     );
 }

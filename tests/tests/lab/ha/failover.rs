@@ -179,6 +179,35 @@ fn nat_connection_that_was_never_synced_is_reset_on_its_next_packet() {
     assert_eq!(connection.ask().unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
+fn unsynced_connections_count_only_while_they_live(forward: &str) {
+    let (site, vip) = (Site::new(), Site::vip(Family::V4));
+    let [mut master, backup] = pair(&site, Family::V4, forward, SYNC);
+    wait_synced(&backup, 1);
+    master.process.stop(Signal::SIGKILL);
+    let (mut kept, lost) = (site.client.hold((vip, 80), 3), site.client.hold((vip, 80), 3));
+    wait_vip_moves(Family::V4, &backup.host, &master.host);
+    let mac = backup.host.interface(0).mac_text();
+    wait_until("the router is told", || {
+        site.router.run(&format!("ip neigh show {vip}")).contains(&mac)
+    });
+    lost.0.into_iter().for_each(|(connection, _)| connection.reset());
+
+    master.restart(Signal::SIGKILL);
+    wait_vip_moves(Family::V4, &master.host, &backup.host);
+    [&master, &backup].iter().for_each(|daemon| daemon.wait_flows("web", 3));
+    assert_eq!(kept.survivors(), 3);
+}
+
+#[test]
+fn unsynced_nat_connections_count_only_while_they_live() {
+    unsynced_connections_count_only_while_they_live("nat");
+}
+
+#[test]
+fn unsynced_direct_connections_count_only_while_they_live() {
+    unsynced_connections_count_only_while_they_live("dsr");
+}
+
 /// ```text
 /// client -- spine --+-- leaf1 -- lb1, b1     198.18.11.0/24
 ///                   +-- leaf2 -- lb2, b2     198.18.12.0/24
