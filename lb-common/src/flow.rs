@@ -262,11 +262,19 @@ impl Record {
             || sequence.wrapping_sub(self.received()).cast_signed() > Self::RESET_WINDOW as i32
     }
 
+    /// What a balancer acknowledges when it asks the client whether the connection lives, and so
+    /// the sequence number of a reset in answer. Peers agree on it, and no outsider sees the port.
+    #[inline(always)]
+    pub fn question(&self) -> u32 {
+        u32::from(self.nat_port) * 0x1_0001
+    }
+
     /// Whether a reset with this sequence number can be from the client of a NAT flow.
     #[inline(always)]
     pub fn believes_reset(&self, sequence: u32) -> bool {
         self.answered == 0
             || self.received() == 0
+            || sequence == self.question()
             || sequence.wrapping_sub(self.received()) < Self::RESET_WINDOW
     }
 }

@@ -198,7 +198,7 @@ impl Thread {
             None => {}
         }
         if event.cause == cause::CUT && before.is_shared() && entry.protocol == Protocol::Tcp {
-            self.table.nudger.nudge(entry.vip, entry.client);
+            self.table.nudger.nudge(entry.vip, entry.client, 0);
         }
         if let Some((service, backend)) = names {
             log_connection(&service, &backend, &entry, ending(before, event.cause, entry.protocol));

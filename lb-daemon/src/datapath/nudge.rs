@@ -26,7 +26,7 @@ impl Nudger {
     }
 
     /// At worst the client learns with its next packet, so nothing here is an error.
-    pub fn nudge(&self, vip: SocketAddr, client: SocketAddr) {
+    pub fn nudge(&self, vip: SocketAddr, client: SocketAddr, acknowledged: u32) {
         // Half of all numbers are old to any client, which must then answer.
         for sequence in [1, 1 << 31] {
             let (socket, ip) = match (vip.ip(), client.ip(), &self.v6) {
@@ -39,7 +39,11 @@ impl Nudger {
                 _ => return,
             };
             let mut packet = Vec::new();
-            if ip.tcp(vip.port(), client.port(), sequence, 0).ack(0).write(&mut packet, &[]).is_ok()
+            if ip
+                .tcp(vip.port(), client.port(), sequence, 0)
+                .ack(acknowledged)
+                .write(&mut packet, &[])
+                .is_ok()
             {
                 let _ = socket.send_to(&packet, &SocketAddr::new(client.ip(), 0).into());
             }

@@ -162,7 +162,11 @@ impl FlowStore for Table {
     }
 
     fn ask_client(&self, key: &FlowKey) {
-        self.nudger.nudge(key.vip, key.client);
+        if let Ok(Some(entry)) = self.find(key)
+            && entry.word.state().is_open()
+        {
+            self.nudger.nudge(key.vip, key.client, entry.record.question());
+        }
     }
 
     fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()> {

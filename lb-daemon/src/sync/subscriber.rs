@@ -198,9 +198,7 @@ impl Subscriber {
 
     fn ask_clients(&mut self) {
         while let Some(key) = self.doubts.take_due(Instant::now()) {
-            if self.hub.store.get(&key).is_ok_and(|found| found.is_some()) {
-                self.hub.store.ask_client(&key);
-            }
+            self.hub.store.ask_client(&key);
         }
     }
 

@@ -211,7 +211,8 @@ impl Client {
                 break;
             }
         }
-        if self.dice.u8(..4) == 0 {
+        // A reset is never sent again, so one that a fault swallowed would be an end that nobody saw.
+        if self.dice.u8(..4) == 0 && !self.shared.ledger().young_are_at_risk {
             connection.reset();
         }
         Ok(())
