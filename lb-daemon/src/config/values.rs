@@ -276,7 +276,8 @@ pub fn location(text: &str) -> Result<Location, Problem> {
         routable(&subnet.addr().to_string())?;
         return Ok(Location::Subnet(subnet));
     }
-    let labels = || text.strip_suffix('.').unwrap_or(text).split('.');
+    let name = text.to_ascii_lowercase();
+    let labels = || name.strip_suffix('.').unwrap_or(&name).split('.');
     if text.rsplit_once(':').is_some_and(|(host, port)| !host.contains(':') && is_digits(port)) {
         return Err(Problem::with(
             text,
@@ -309,7 +310,7 @@ pub fn location(text: &str) -> Result<Location, Problem> {
             "use an address that this host has on the network",
         ));
     }
-    Ok(Location::Host(text.to_ascii_lowercase()))
+    Ok(Location::Host(name))
 }
 
 pub fn show_location(location: &Location) -> String {

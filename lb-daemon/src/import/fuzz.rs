@@ -5,16 +5,18 @@ use crate::config;
 use crate::fuzz::{Target, texts};
 
 macro_rules! target {
-    ($name:literal, $fixture:literal) => {
+    ($name:literal, $fixture:literal $(, $small:literal)?) => {
         Target {
             name: $name,
             run: import,
-            seeds: || texts(&[include_str!(concat!("../../tests/fixtures/", $fixture))]),
+            seeds: || texts(&[include_str!(concat!("../../tests/fixtures/", $fixture)) $(, $small)?]),
         }
     };
 }
 
-pub const HAPROXY: Target = target!("haproxy", "haproxy.cfg");
+/// The fixture's several services make it slow, so this has a short seed too.
+pub const HAPROXY: Target =
+    target!("haproxy", "haproxy.cfg", "listen a\nbind :80\nserver s 198.18.0.11 check\n");
 pub const KEEPALIVED: Target = target!("keepalived", "keepalived.conf");
 pub const ROUTED_LB: Target = target!("routed_lb", "routed-lb.yml");
 pub const INSTALL_CONFIG: Target = target!("install_config", "install-config.yaml");

@@ -59,6 +59,8 @@ fn wrong_or_ambiguous_service_values_are_refused_by_name() {
         ("vips: 198.18.0.010", "leading zeros"),
         ("vips: '::ffff:198.18.0.1'", "write 198.18.0.1"),
         ("backends: 127.0.0.1", "loopback"),
+        ("backends: LocalHost", "loopback"),
+        ("backends: 0X7F000001", "not an IP address"),
         ("backends: 198.18.0.300", "not an IP address"),
         ("backends: 198.18.0.1O", "not an IP address"),
         ("backends: 198.18.0.11-13", "not an IP address"),
