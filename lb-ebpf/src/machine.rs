@@ -87,7 +87,7 @@ impl Shared {
 
     /// Adds, wrapping, and returns what was there.
     #[inline(always)]
-    pub fn add(self, mut value: u64) -> u64 {
+    pub fn fetch_add(self, mut value: u64) -> u64 {
         // SAFETY: as for `load`; the instruction touches that word and `value` only.
         unsafe {
             asm!(
@@ -100,7 +100,7 @@ impl Shared {
 
     #[inline(always)]
     pub fn subtract(self, value: u64) {
-        self.add(value.wrapping_neg());
+        self.fetch_add(value.wrapping_neg());
     }
 }
 

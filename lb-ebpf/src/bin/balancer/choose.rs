@@ -70,7 +70,9 @@ subprogram! {
 
 #[inline(always)]
 fn next_turn(work: &Work) -> u64 {
-    CURSORS.entry(work.pool).map_or(0, |cursor| Shared::new(cursor).add((work.dry_run == 0).into()))
+    CURSORS
+        .entry(work.pool)
+        .map_or(0, |cursor| Shared::new(cursor).fetch_add((work.dry_run == 0).into()))
 }
 
 #[inline(always)]

@@ -48,7 +48,7 @@ subprogram! {
         if insert(work, if is_new { backend.maxconn } else { 0 }) == FAILED {
             return FAILED;
         }
-        Shared::new(&mut load.connections).add(1);
+        Shared::new(&mut load.connections).fetch_add(1);
         flood::handshake_began();
         DONE
     }
@@ -60,7 +60,7 @@ pub fn insert(work: &mut Work, limit: u32) -> u32 {
     let Some(load) = LOADS.entry(work.backend) else { return work.fail(Reason::Internal) };
     let (counts, weight) = (Shared::new(&mut load.counts), table::weight_of(work.word.state()));
     // Counted first, so that two CPUs cannot both take the last place.
-    let open = counts.add(weight) as u32;
+    let open = counts.fetch_add(weight) as u32;
     let stored =
         if limit != 0 && open >= limit { work.fail(Reason::BackendsFull) } else { store(work) };
     if stored == FAILED {
@@ -99,7 +99,7 @@ pub fn redispatch(work: &mut Work) -> u32 {
         return work.fail(Reason::SwallowedRefusal);
     }
     if let Some(load) = LOADS.entry(work.avoid) {
-        Shared::new(&mut load.redispatches).add(1);
+        Shared::new(&mut load.redispatches).fetch_add(1);
     }
     report::count(Counter::Redispatched);
     flood::handshake_finished();
@@ -213,7 +213,7 @@ subprogram! {
         }
         match (before.state().is_open(), after.state().is_open()) {
             (true, false) => Shared::new(&mut load.counts).subtract(Load::OPEN),
-            (false, true) => _ = Shared::new(&mut load.counts).add(Load::OPEN),
+            (false, true) => _ = Shared::new(&mut load.counts).fetch_add(Load::OPEN),
             _ => {}
         }
         DONE

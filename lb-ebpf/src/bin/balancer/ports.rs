@@ -183,7 +183,7 @@ subprogram! {
 fn try_port(work: &mut Work, attempt: u32) -> u32 {
     let Some(load) = LOADS.entry(work.backend) else { return STOP };
     let number = if attempt < ATTEMPTS_IN_ORDER {
-        Shared::new(&mut load.port_cursor).add(1) as u32
+        Shared::new(&mut load.port_cursor).fetch_add(1) as u32
     } else {
         // SAFETY: the helper takes no argument.
         unsafe { bpf_get_prandom_u32() }

@@ -161,7 +161,7 @@ subprogram! {
                 break;
             }
             if let Some(bucket) = INDEX.entry(bucket_from(Slot(slot).bucket(), back.wrapping_neg())) {
-                Shared::new(&mut bucket.overflow).add(change);
+                Shared::new(&mut bucket.overflow).fetch_add(change);
             }
         }
         DONE
