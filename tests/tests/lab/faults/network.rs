@@ -80,8 +80,8 @@ fn addresses_are_flushed_and_the_host_is_renumbered() {
         answer.is_ok_and(|it| it.peer.ip() == run.site.lan.address(Family::V4, 9))
     });
     // The backends know the old connections by an address that has gone.
-    assert_eq!(run.held.survivors(), 0);
     run.daemon.wait_flows("web", 0);
+    assert_eq!(run.held.survivors(), 0);
 }
 
 cases!(route_to_the_backends_is_deleted_and_blackholed: nat_v6 ipip_v4);
