@@ -187,8 +187,6 @@ impl Controller {
         {
             self.sync.set_idle_timeout(shortest);
         }
-        let vips = self.config.vrrp.iter().flat_map(|group| &group.vips);
-        self.sync.set_exclusive(vips.map(|net| net.addr()).collect());
         self.sync.configure(self.config.sync.clone())
     }
 

@@ -1,86 +1,87 @@
-//! Which flows may have ended unseen, so that their clients are asked. It has no clock.
+//! Finds the connections that ended unseen while a VIP moved or a peer was silent.
 //!
-//! A balancer whose daemon or link has failed opens connections that its peer never hears of. The
-//! peer takes over and resets them, and when the first returns it offers them as open.
+//! Two balancers then each see a part of the traffic, and one may reset a connection that the other
+//! still has. Only its client knows, so once all is calm the clients of quiet flows are asked.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeSet, BinaryHeap};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::channel::HEARTBEAT;
+use tokio::time::sleep;
+
 use super::flow::{Flow, FlowKey};
+use super::hub::{Hub, Link, Peer};
 use crate::model::Protocol;
 
-/// How long a peer may go on getting traffic after it has fallen silent.
-const TAKEOVER: Duration = Duration::from_secs(10);
-/// How long the news that a silence held up takes to arrive.
-const BACKLOG: Duration = Duration::from_secs(1);
-/// The most clients that are asked after one silence.
+const CALM: Duration = Duration::from_secs(4);
+/// A flow that is less idle than this has had a packet during the calm.
+const QUIET: Duration = Duration::from_secs(2);
 const MAX_SUSPECTS: usize = 4096;
-/// Shows that late news was not the last of a connection that the peer has since given up.
-const PAUSE: Duration = Duration::from_millis(200);
-/// A client in TIME_WAIT answers only a second question with a reset.
-const SECOND_QUESTION: Duration = Duration::from_secs(2);
+/// A client in TIME_WAIT answers only a later question with a reset.
+const ROUNDS: u32 = 3;
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
+/// As many as the socket's buffer surely takes.
+const BURST: usize = 32;
 
-struct Silence {
-    began: Instant,
-    ended: Instant,
-    suspects: usize,
-}
-
+/// The flows in doubt that were active last, since a long silence began before any trouble.
 #[derive(Default)]
-pub struct Doubts {
-    heard: Option<Instant>,
-    joining: bool,
-    silence: Option<Silence>,
-    unasked: VecDeque<(Instant, FlowKey)>,
-    asked_once: VecDeque<(Instant, FlowKey)>,
+pub struct Suspects(BinaryHeap<(Duration, FlowKey)>);
+
+impl Suspects {
+    /// Only for a VIP that is `held`: a packet from it can make the router send everything here.
+    pub fn consider(&mut self, flow: &Flow, held: &BTreeSet<IpAddr>) {
+        if flow.key.protocol == Protocol::Tcp
+            && flow.idle >= QUIET
+            && held.contains(&flow.key.vip.ip())
+        {
+            self.0.push((flow.idle, flow.key));
+            if self.0.len() > MAX_SUSPECTS {
+                self.0.pop();
+            }
+        }
+    }
+
+    pub fn into_keys(self) -> Vec<FlowKey> {
+        self.0.into_sorted_vec().into_iter().map(|(_, key)| key).collect()
+    }
 }
 
-impl Doubts {
-    /// Call it for each frame from the peer. `joining` is true until its first listing is complete.
-    pub fn heard(&mut self, joining: bool, now: Instant) {
-        let rejoined = !std::mem::replace(&mut self.joining, joining) && joining;
-        match (self.heard.replace(now), &mut self.silence) {
-            (_, Some(silence)) if joining && !rejoined => silence.ended = now,
-            (Some(began), _) if rejoined || now > began + 2 * HEARTBEAT => {
-                self.silence = Some(Silence { began, ended: now, suspects: 0 });
-            }
-            _ => {}
+pub async fn run(hub: Arc<Hub>) {
+    let mut held = hub.held.clone();
+    let mut settled = false;
+    loop {
+        tokio::select! {
+            Ok(()) = held.changed() => settled = false,
+            () = hub.peer_returned.notified() => settled = false,
+            () = settle(&hub), if !settled => settled = true,
         }
     }
+}
 
-    /// Whether this flow, if we lack it, may be one that we have reset: during the peer's silence,
-    /// or because its VIP came here, making us `master`, before the news of it did.
-    pub fn suspects(&self, flow: &Flow, master: bool, now: Instant) -> bool {
-        let fits = |silence: &Silence| {
-            now < silence.ended + BACKLOG
-                && silence.suspects < MAX_SUSPECTS
-                && flow.age + TAKEOVER >= now - silence.began
-                && flow.age <= now - silence.began + TAKEOVER
-        };
-        flow.key.protocol == Protocol::Tcp
-            && !flow.closing
-            && (master && flow.age <= TAKEOVER && !self.joining
-                || self.silence.as_ref().is_some_and(fits))
+async fn settle(hub: &Arc<Hub>) {
+    sleep(CALM).await;
+    while hub.lock().peers.values().any(|peer| peer.link == Link::Joining) {
+        sleep(CALM).await;
     }
-
-    pub fn add(&mut self, key: FlowKey, now: Instant) {
-        if let Some(silence) = &mut self.silence {
-            silence.suspects += 1;
-        }
-        if self.unasked.len() < MAX_SUSPECTS {
-            self.unasked.push_back((now + if self.joining { Duration::ZERO } else { PAUSE }, key));
-        }
+    let (store, held) = (hub.store.clone(), hub.held.borrow().clone());
+    if held.is_empty() {
+        return;
     }
-
-    /// The next flow whose client is to be asked. Call it only while we have all the peer's flows:
-    /// a packet from the VIP can make the router send everything here.
-    pub fn take_due(&mut self, now: Instant) -> Option<FlowKey> {
-        let is_due = |(due, _): &mut (Instant, FlowKey)| *due <= now;
-        if let Some((_, key)) = self.unasked.pop_front_if(is_due) {
-            self.asked_once.push_back((now + SECOND_QUESTION, key));
-            return Some(key);
+    // From this listing the peers learn which of their entries have no match here.
+    hub.lock().peers.values_mut().for_each(Peer::relist);
+    let scan = tokio::task::spawn_blocking(move || {
+        let mut suspects = Suspects::default();
+        // What a failed scan misses still expires.
+        let _ = store.scan(&mut |flow, _| suspects.consider(&flow, &held));
+        suspects.into_keys()
+    });
+    let keys = scan.await.unwrap_or_default();
+    for _ in 0..ROUNDS {
+        for burst in keys.chunks(BURST) {
+            burst.iter().for_each(|key| hub.store.ask_client(key));
+            sleep(Duration::from_millis(2)).await;
         }
-        self.asked_once.pop_front_if(is_due).map(|(_, key)| key)
+        sleep(BETWEEN_ROUNDS).await;
     }
 }

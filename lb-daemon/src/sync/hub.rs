@@ -87,8 +87,6 @@ pub struct State {
     pub peers: BTreeMap<IpAddr, Peer>,
     /// What peers have just closed, which a third node's listing may still hold.
     pub heard_closed: Closures,
-    /// The VIPs that one node holds at a time.
-    pub exclusive: BTreeSet<IpAddr>,
     pub refresh_every: Duration,
     pub stopping: bool,
 }
@@ -98,6 +96,8 @@ pub struct Hub {
     pub held: watch::Receiver<BTreeSet<IpAddr>>,
     pub node: NodeId,
     pub link_changed: Notify,
+    /// A peer has joined, or speaks again after a silence.
+    pub peer_returned: Notify,
     state: Mutex<State>,
 }
 
@@ -110,11 +110,17 @@ impl Hub {
         let state = State {
             peers: BTreeMap::new(),
             heard_closed: Closures::default(),
-            exclusive: BTreeSet::new(),
             refresh_every: Duration::from_secs(5),
             stopping: false,
         };
-        Self { store, held, node, link_changed: Notify::new(), state: Mutex::new(state) }
+        Self {
+            store,
+            held,
+            node,
+            link_changed: Notify::new(),
+            peer_returned: Notify::new(),
+            state: Mutex::new(state),
+        }
     }
 
     /// Held only for work in memory, since the feed must not wait.
@@ -125,11 +131,6 @@ impl Hub {
     /// Gives the default for a peer that a reload has just removed.
     pub fn peer<T: Default>(&self, address: IpAddr, work: impl FnOnce(&mut Peer) -> T) -> T {
         self.lock().peers.get_mut(&address).map(work).unwrap_or_default()
-    }
-
-    /// Whether this VIP's traffic should come to this node alone.
-    pub fn is_master_of(&self, vip: IpAddr) -> bool {
-        self.held.borrow().contains(&vip) && self.lock().exclusive.contains(&vip)
     }
 
     pub fn opened(&self, flow: Flow) {

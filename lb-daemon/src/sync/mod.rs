@@ -155,11 +155,6 @@ impl Service {
             (shortest / 4).clamp(Duration::from_millis(200), LONGEST_REFRESH);
     }
 
-    /// Names the VIPs that one node holds at a time.
-    pub fn set_exclusive(&self, vips: BTreeSet<IpAddr>) {
-        self.hub.lock().exclusive = vips;
-    }
-
     /// A backend has failed here and its flows are cut, though they may live on through a peer.
     pub fn cut_began(&self) {
         self.hub.lock().peers.values_mut().for_each(|peer| peer.has_gaps = true);
@@ -261,6 +256,7 @@ async fn run(
             blank,
         ));
     }
+    tasks.spawn(doubts::run(hub.clone()));
     let mut ticks = tokio::time::interval_at(started.into(), Duration::from_secs(1));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
     loop {

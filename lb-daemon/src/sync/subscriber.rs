@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
-use super::doubts::Doubts;
 use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link};
 use super::merge::{self, Holders, Past};
@@ -36,7 +35,6 @@ pub struct Subscriber {
     synced_before: Option<Instant>,
     synced: Option<Instant>,
     listing: Option<Incoming>,
-    doubts: Doubts,
     hasher: RandomState,
 }
 
@@ -59,7 +57,6 @@ impl Subscriber {
             synced_before: None,
             synced: None,
             listing: None,
-            doubts: Doubts::default(),
             hasher: RandomState::new(),
         };
         loop {
@@ -106,7 +103,9 @@ impl Subscriber {
         loop {
             let records =
                 Record::decode_all(&receiver.receive().await?).ok_or(Reject::Malformed)?;
-            self.doubts.heard(self.synced.is_none(), Instant::now());
+            if self.synced.is_none_or(|heard| heard.elapsed() > 2 * HEARTBEAT) {
+                self.hub.peer_returned.notify_one();
+            }
             for record in records {
                 let is_flow = matches!(record, Record::Opened(_) | Record::Listed { .. });
                 let outcome = self.apply(record);
@@ -124,9 +123,6 @@ impl Subscriber {
                         });
                     }
                 });
-            }
-            if self.synced.is_some() {
-                self.ask_clients();
             }
             self.synced = self.synced.map(|_| Instant::now());
             tokio::task::yield_now().await;
@@ -178,28 +174,13 @@ impl Subscriber {
     }
 
     /// Stores a copy, unless the peer has missed the end of the flow and must be told.
-    fn store(&mut self, flow: &Flow) -> io::Result<()> {
+    fn store(&self, flow: &Flow) -> io::Result<()> {
         match self.hub.store.ending(&flow.key)?.filter(|(local, _)| merge::is_end_of(local, flow)) {
             Some((_, true)) => self.hub.closed(flow.key),
             Some((local, false)) if !flow.closing => self.hub.opened(local),
-            _ => {
-                let (store, now) = (&self.hub.store, Instant::now());
-                let master = self.hub.is_master_of(flow.key.vip.ip());
-                let suspect =
-                    self.doubts.suspects(flow, master, now) && store.get(&flow.key)?.is_none();
-                store.upsert(flow)?;
-                if suspect {
-                    self.doubts.add(flow.key, now);
-                }
-            }
+            _ => self.hub.store.upsert(flow)?,
         }
         Ok(())
-    }
-
-    fn ask_clients(&mut self) {
-        while let Some(key) = self.doubts.take_due(Instant::now()) {
-            self.hub.store.ask_client(&key);
-        }
     }
 
     fn see(&mut self, key: &FlowKey) {

@@ -1,32 +1,30 @@
 //! Whose clients are asked whether they are still there.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
 
 use super::flow;
-use crate::sync::doubts::Doubts;
+use crate::model::Protocol;
+use crate::sync::Flow;
+use crate::sync::doubts::Suspects;
 
-#[test]
-fn only_flows_that_began_as_the_peer_fell_silent_are_suspected() {
-    let (mut doubts, start) = (Doubts::default(), Instant::now());
-    let mut hear = |joining, ms| {
-        let now = start + Duration::from_millis(ms);
-        doubts.heard(joining, now);
-        [0, 60, 600].map(|age| doubts.suspects(&flow(1, age, 0), false, now))
-    };
-    assert_eq!([hear(true, 0), hear(true, 100), hear(false, 350)], [[false; 3]; 3], "a start");
-    assert_eq!(hear(false, 1500), [true, false, false], "a pause");
-    assert_eq!([1900, 2300, 2700].map(|ms| hear(false, ms))[2], [false; 3], "it has passed");
-    assert_eq!(hear(true, 62_700), [false, true, false], "a minute away");
-    assert_eq!(hear(true, 65_000), [false, true, false], "a slow listing");
+fn asked(flows: impl IntoIterator<Item = Flow>, holds_vip: bool) -> Vec<u16> {
+    let held = BTreeSet::from_iter(holds_vip.then_some(flow(0, 0, 0).key.vip.ip()));
+    let mut suspects = Suspects::default();
+    flows.into_iter().for_each(|flow| suspects.consider(&flow, &held));
+    suspects.into_keys().iter().map(|key| key.client.port()).collect()
 }
 
 #[test]
-fn master_suspects_a_new_flow_from_its_peer_and_asks_twice() {
-    let (mut doubts, start, new) = (Doubts::default(), Instant::now(), flow(1, 0, 0));
-    doubts.heard(false, start);
-    assert_eq!([true, false].map(|master| doubts.suspects(&new, master, start)), [true, false]);
-    doubts.add(new.key, start);
-    let asked =
-        [0, 250, 500, 2500, 9000].map(|ms| doubts.take_due(start + Duration::from_millis(ms)));
-    assert_eq!(asked, [None, Some(new.key), None, Some(new.key), None]);
+fn only_the_vips_holder_asks_and_only_about_quiet_tcp_flows() {
+    let mut udp = flow(4, 60, 5);
+    udp.key.protocol = Protocol::Udp;
+    let flows = [flow(1, 60, 1), flow(2, 60, 30), flow(3, 60, 5), udp];
+    assert_eq!(asked(flows, true), [3, 2]);
+    assert_eq!(asked(flows, false), [0; 0]);
+}
+
+#[test]
+fn of_too_many_the_last_active_are_asked() {
+    let flows = (2..10_000).rev().map(|port| flow(port, 20_000, port.into()));
+    assert_eq!(asked(flows, true), Vec::from_iter(2..4098));
 }
