@@ -8,6 +8,8 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use nix::sys::signal::{SigSet, SigmaskHow};
+
 use crate::host::Host;
 
 const MAP_CREATE: u32 = 0;
@@ -228,7 +230,11 @@ impl Program {
     pub(super) fn repeat(&self, ifindex: u32, frame: &[u8], times: u32) -> io::Result<Verdict> {
         let context = context(ifindex, 0, frame.len());
         let mut attr = self.test(frame, &context).word(32, times);
-        attr.call(PROG_TEST_RUN)?;
+        // Any signal cuts the kernel's loop short, even the end of another thread's child.
+        let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let outcome = attr.call(PROG_TEST_RUN);
+        before.thread_set_mask()?;
+        outcome?;
         Ok(Verdict::of(word_at(&attr.0, 4)))
     }
 

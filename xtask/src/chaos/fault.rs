@@ -114,10 +114,7 @@ impl Fault {
         let (host, traffic) = (&pair.first.host, pair.site.traffic(vip));
         let replay = Replay::new(&pair.first.program(), &traffic, &[Step::Tcp(SYN)]);
         let (replay, ifindex) = (replay.expect("load the harness"), host.ifindex("eth0"));
-        // Any signal cuts the kernel's loop short.
-        while let Err(error) = host.enter(|| replay.run(ifindex, 0..FLOOD_SYNS, FLOOD_SYNS)) {
-            assert_eq!(error.kind(), std::io::ErrorKind::Interrupted, "cannot run the harness");
-        }
+        host.enter(|| replay.run(ifindex, 0..FLOOD_SYNS, FLOOD_SYNS)).expect("run the harness");
     }
 
     fn end_master(self, pair: &mut Pair, clients: &Clients, signal: Signal, length: Duration) {
