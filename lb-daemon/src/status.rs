@@ -69,6 +69,8 @@ pub struct ServiceStatus {
     pub refused: u64,
     /// Packets that `allow` dropped.
     pub denied: u64,
+    /// The names of the file's backends that were removed at run time.
+    pub removed: Vec<String>,
     pub backends: Vec<BackendStatus>,
 }
 

@@ -21,14 +21,14 @@ pub enum Client {
 pub struct Access {
     pub may_change: bool,
     /// Whether a token would allow changes.
-    pub token_accepted: bool,
+    pub takes_token: bool,
 }
 
 impl Access {
     pub fn require_change(self) -> Result<(), Rejection> {
         match self {
             Self { may_change: true, .. } => Ok(()),
-            Self { token_accepted: true, .. } => Err(Rejection::new(
+            Self { takes_token: true, .. } => Err(Rejection::new(
                 StatusCode::UNAUTHORIZED,
                 "this needs the header `Authorization: Bearer TOKEN`",
             )),
@@ -49,7 +49,7 @@ pub fn decide(
     headers: &HeaderMap,
 ) -> Result<Access, Rejection> {
     let Client::Network(address) = client else {
-        return Ok(Access { may_change: true, token_accepted: false });
+        return Ok(Access { may_change: true, takes_token: false });
     };
     let http = http
         .ok_or_else(|| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "the daemon is starting"))?;
@@ -88,7 +88,7 @@ pub fn decide(
         )));
     }
     let trusted = !foreign_site && http.admin_from.iter().any(|network| network.contains(&address));
-    Ok(Access { may_change: has_token || trusted, token_accepted: http.token.is_some() })
+    Ok(Access { may_change: has_token || trusted, takes_token: http.token.is_some() })
 }
 
 /// Whether this is a name that no outside site can own.

@@ -57,7 +57,7 @@ impl Client {
         let socket = self.socket.display();
         let stream = UnixStream::connect(&self.socket).await.map_err(|error| match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                anyhow!("no daemon is running at {socket}\n  help: start it with `fairlead run`, or pass its --socket")
+                anyhow!("no daemon is running at {socket}\n  help: start it with `fairlead run`, or pass its --socket; one that crashed has left its program forwarding")
             }
             ErrorKind::PermissionDenied => anyhow!("permission denied on {socket}\n  help: run this as root"),
             _ => anyhow!("cannot connect to {socket}: {error}"),

@@ -106,6 +106,12 @@ fn service(service: &ServiceStatus, all: bool) -> String {
         service.backends.iter().filter(|b| all || !b.vacant || !b.overrides.is_empty()).collect();
     let hidden = service.backends.len() - shown.len();
     out += &backends("  ", shown);
+    if !service.removed.is_empty() {
+        out += &format!(
+            "  removed at run time: {}\n",
+            paint(&service.removed.join(", "), Tone::Notice)
+        );
+    }
     if hidden > 0 {
         out +=
             &format!("  subnet addresses that have never answered: {hidden} (--all lists them)\n");

@@ -194,12 +194,11 @@ fn advise_on_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<
         Location::Subnet(subnet) => subnet.addr().is_ipv4() == vip.is_ipv4(),
         Location::Host(_) => true,
     };
-    let tunnels = matches!(service.forward, Forward::Ipip | Forward::Gue);
-    if !tunnels
+    if service.forward == Forward::Nat
         && !service.backends.is_empty()
         && !service.backends.iter().any(|backend| reachable(&backend.location))
     {
-        let help = "add the backends' addresses of that family, or use `forward: ipip` or `gue`, which can mix them";
+        let help = "add the backends' addresses of that family, or use `forward: dsr`, `ipip` or `gue`, which can mix them";
         warn("backends", format!("VIP {vip} has no {family} backend"), help);
     }
     if service

@@ -110,6 +110,10 @@ fn parse_with(text: &str, file_name: &str, files: Files) -> Result<Loaded, Diagn
         let help = "add `interface` and `services`, or write `services: []` to run with none";
         return Err(Diagnostic::error(file_name, "the configuration is empty", help).into());
     }
+    if matches!(tree.value, yaml::Value::Text(_)) {
+        let help = "write `key: value`, with a space after the colon; `fairlead import` reads HAProxy's and keepalived's files";
+        return Err(Diagnostic::error(file_name, "expected keys with values", help).into());
+    }
     let config = read(&root.table(KEYS));
     let (errors, warnings): (Vec<_>, _) =
         reader.finish().into_iter().partition(|d| d.severity == Severity::Error);

@@ -164,7 +164,7 @@ pub fn show_duration(duration: Duration) -> String {
 pub fn address(text: &str) -> Result<IpAddr, Problem> {
     let address: IpAddr = text.parse().map_err(|_| {
         let help = if text.parse::<SocketAddr>().is_ok() {
-            "give the port with the `port` key"
+            "leave the port out; a service has `port`"
         } else if text.parse::<IpNet>().is_ok() {
             "remove the prefix length"
         } else if text.contains([',', ' ']) {
@@ -282,7 +282,7 @@ pub fn location(text: &str) -> Result<Location, Problem> {
         return Err(Problem::with(
             text,
             "has a port in it",
-            "write {address: HOST, port: PORT}, or set backend_port",
+            "give the port apart: {address: HOST, port: PORT} or backend_port in the file, or --port",
         ));
     }
     // The C library would read 10.1 or 0x7f.1 as an address, and 198.18.0.11-13 is a range at best.

@@ -23,6 +23,7 @@ use crate::model::Config;
 use crate::network::Network;
 use crate::overrides::Overrides;
 use crate::path_probe::Prober;
+use crate::plan::gate;
 use crate::presence::{Leave, Presence, Wish};
 use crate::resolver::{Resolution, Resolver};
 use crate::roster::{BackendKey, Roster};
@@ -93,6 +94,7 @@ impl Controller {
         let mut datapath = Datapath::open(&options.pin_dir, config.max_flows, &network.host)?;
         let parts = (|| {
             datapath.check_interfaces(&config, &network.host)?;
+            gate::refuse_backends_as_vips(&config, &network.host)?;
             let admin = admin::Server::start(&options.socket, handle)?;
             let overrides = Overrides::open(&options.state_dir)?;
             let presence = Presence::start(&options.state_dir)?;

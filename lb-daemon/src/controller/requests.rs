@@ -8,6 +8,7 @@ use super::Controller;
 use crate::config;
 use crate::control::{BackendChange, Refusal, Request};
 use crate::model::Config;
+use crate::plan::gate;
 
 fn failed(error: std::io::Error) -> Refusal {
     Refusal::Failed(format!("cannot read the datapath: {error}"))
@@ -86,6 +87,7 @@ impl Controller {
         self.network.distrust_links();
         self.network.read_host().await.map_err(refused)?;
         self.datapath.check_interfaces(&loaded.config, &self.network.host).map_err(refused)?;
+        gate::refuse_backends_as_vips(&loaded.config, &self.network.host).map_err(refused)?;
         let before = self.config.clone();
         let applied = self.switch_config(Arc::new(loaded.config)).await;
         if applied.is_ok() {

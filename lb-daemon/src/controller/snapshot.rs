@@ -38,6 +38,7 @@ impl Controller {
                 monitor_port: service.monitor_port,
                 refused: counts.refused,
                 denied: counts.denied,
+                removed: self.overrides.removed(&service.name),
                 backends: members
                     .iter()
                     .map(|member| self.backend_status(service, member, usage(member)))

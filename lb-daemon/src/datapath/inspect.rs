@@ -114,7 +114,8 @@ impl Table {
                     nat_source: entry.nat_source,
                     state: state_name(entry.word.state()).into(),
                     age_seconds: entry.age().as_secs(),
-                    idle_seconds: seconds_of(entry.word.age()),
+                    // The first sweep may come at once after a packet.
+                    idle_seconds: seconds_of(entry.word.age()).min(entry.age().as_secs()),
                     synced: entry.word.has(Word::COPY),
                 });
             }

@@ -76,7 +76,7 @@ fn refusal(error: &std::io::Error, log: &str) -> String {
     });
     match last {
         _ if error.raw_os_error() == Some(libc::EPERM) => {
-            "it needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON".into()
+            "it needs root, or CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW".into()
         }
         None => error.to_string(),
         Some(line) if line.contains("non-JITed") => {

@@ -125,7 +125,7 @@ impl Pins {
                 namespace,
                 ..Meta::zeroed()
             };
-            pins.create_meta().context("cannot create a BPF map (Fairlead needs root, or CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON)")?;
+            pins.create_meta().context("cannot create a BPF map (Fairlead needs root, or CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW)")?;
         }
         Ok(pins)
     }

@@ -126,8 +126,10 @@ fn configuration(findings: &mut Findings, path: &Path) -> Option<Config> {
 
 fn daemon(findings: &mut Findings, status: Option<&Status>) {
     let Some(status) = status else {
-        return findings
-            .ok("daemon", "none answers on the admin socket, so this is the host before start");
+        return findings.ok(
+            "daemon",
+            "none answers on the admin socket, so doctor checks the backends itself",
+        );
     };
     findings.ok("daemon", format!("version {} is running as pid {}", status.version, status.pid));
     for problem in &status.problems {

@@ -168,11 +168,12 @@ fn rival(
         _ if shared => {
             "if that is the other balancer, both are master: let VRRP through the firewall, and compare their settings"
         }
+        Some(own) if own == address => "that is the backend's own address; choose an unused one",
         Some(_) => {
             "remove the address from that backend, and use `fairlead receiver up` for the direct modes"
         }
         None => {
-            "stop that host from using the address, or choose another; two balancers need a `vrrp` group"
+            "stop that host from using the address, or choose another; two balancers need a `vrrp` group. If that is the balancer, run doctor there"
         }
     };
     findings.add(Level::Fail, "vips", format!("{who} answers for {address}"), fix);

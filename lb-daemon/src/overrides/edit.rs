@@ -25,7 +25,15 @@ pub fn apply(
         )));
     }
     let current = merge(service, entries);
-    let found = find(service, &current, members, backend);
+    let found = if entries.get(backend).is_some_and(Entry::is_gone) {
+        Err(Refusal::NotFound(format!(
+            "backend {} was removed from service {}; `fairlead backend add` brings it back",
+            quote(backend),
+            quote(&service.name)
+        )))
+    } else {
+        find(service, &current, members, backend)
+    };
     match change {
         BackendChange::Add { address, port, weight, maxconn, backup } => {
             let bare = address.is_none()
@@ -35,10 +43,7 @@ pub fn apply(
                 && !backup;
             let in_file =
                 service.backends.iter().any(|known| known.name == backend) || backend.contains('@');
-            match entries
-                .get_mut(backend)
-                .filter(|entry| bare && in_file && entry.removed && entry.added.is_none())
-            {
+            match entries.get_mut(backend).filter(|entry| bare && in_file && entry.is_gone()) {
                 Some(entry) => entry.removed = false,
                 None => {
                     let added = Added {
@@ -52,8 +57,7 @@ pub fn apply(
                 }
             }
         }
-        BackendChange::Remove
-            if entries.get(backend).is_some_and(|e| e.removed && e.added.is_none()) => {}
+        BackendChange::Remove if entries.get(backend).is_some_and(Entry::is_gone) => {}
         BackendChange::Remove => {
             let name = found?;
             let removed =

@@ -73,6 +73,11 @@ impl Overrides {
             .map_or_else(|| service.backends.clone(), |entries| merge(service, entries))
     }
 
+    pub fn removed(&self, service: &str) -> Vec<String> {
+        let entries = self.services.get(service).into_iter().flatten();
+        entries.filter(|(_, entry)| entry.is_gone()).map(|(name, _)| name.clone()).collect()
+    }
+
     /// `entry` is the configured name, and `member` the name in the status.
     pub fn adjustment(&self, service: &str, entry: &str, member: &str) -> Adjustment {
         let Some(entries) = self.services.get(service) else { return Adjustment::default() };
@@ -86,7 +91,7 @@ impl Overrides {
             [(added, "added"), (drain, "drain"), (disable, "disable"), (force_up, "force-up")];
         let labels = flags.into_iter().filter(|(set, _)| *set).map(|(_, label)| label.to_owned());
         Adjustment {
-            removed: layers().any(|layer| layer.removed && layer.added.is_none()),
+            removed: layers().any(Entry::is_gone),
             labels: labels.chain(weight.map(|weight| format!("weight={weight}"))).collect(),
             drain,
             disable,

@@ -41,6 +41,13 @@ pub struct Entry {
     pub force_up: Option<bool>,
 }
 
+impl Entry {
+    /// Removed, with nothing added in its place.
+    pub fn is_gone(&self) -> bool {
+        self.removed && self.added.is_none()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Added {
     pub address: String,

@@ -1,10 +1,11 @@
-//! Which VIPs have too few backends to stay.
+//! Which VIPs must not be announced.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::model::{Config, VipGate};
+use crate::model::{Config, Location, VipGate};
 use crate::roster::{Family, Roster};
+use crate::topology::Host;
 
 pub fn withheld(config: &Config, roster: &Roster) -> BTreeMap<IpAddr, String> {
     // For each VIP, how many services have a say, and what those that fall short lack.
@@ -36,4 +37,24 @@ pub fn withheld(config: &Config, roster: &Roster) -> BTreeMap<IpAddr, String> {
         .filter(|(_, (services, short))| fails(*services, short))
         .map(|(vip, (_, short))| (vip, short.join("; ")))
         .collect()
+}
+
+/// Announcing a backend's address would cut that server off. Only this host can be both.
+pub fn refuse_backends_as_vips(config: &Config, host: &Host) -> anyhow::Result<()> {
+    let (vips, own) = (config.vips(), host.own_addresses());
+    for service in &config.services {
+        for backend in &service.backends {
+            if let Location::Address(address) = backend.location
+                && vips.contains(&address)
+                && !own.contains(&address)
+            {
+                anyhow::bail!(
+                    "service \"{}\": backend {address} is also a VIP, and is not this host's own \
+                     address; choose an unused address as the VIP, and list each backend by its own",
+                    service.name
+                );
+            }
+        }
+    }
+    Ok(())
 }

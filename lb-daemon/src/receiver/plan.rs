@@ -73,6 +73,8 @@ impl Plan {
                 Forward::Gue => receiver::Service::GUE,
                 _ => 0,
             };
+            let is_listed = host.own_addresses().into_iter().any(|own| lists(service, own))
+                || service.backends.iter().any(|it| matches!(it.location, Location::Host(_)));
             for &vip in &service.vips {
                 let candidates = || {
                     host.addresses_on(link.index)
@@ -92,7 +94,8 @@ impl Plan {
                     ));
                     continue;
                 };
-                summary.push(format!("{place} arrives at {node}"));
+                let note = if is_listed { "" } else { ", but this host is not among its backends" };
+                summary.push(format!("{place} arrives at {node}{note}"));
                 for (port, free) in blocks(service.ports) {
                     entries.insert((vip, protocol, port, free), (node, tunnel));
                     entries.entry((node, protocol, port, free)).or_insert((node, 0));

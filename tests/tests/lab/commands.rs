@@ -118,6 +118,8 @@ fn changes_outlive_a_reload_a_crash_and_a_stop_until_reset() {
     let assert_in_force = |daemon: &Daemon| {
         daemon.wait_state("web", "b3", "up");
         let status = daemon.wait_state("web", "b4", "up");
+        assert!(daemon.cli("status").success().contains("removed at run time: b1"));
+        assert!(daemon.cli("backend enable web b1").stderr.contains("`fairlead backend add`"));
         let changes: Vec<_> =
             status.backends("web").iter().map(|it| json!([it["name"], it["overrides"]])).collect();
         assert_eq!(

@@ -82,3 +82,12 @@ fn no_request_fails_while_reloads_run(case: Case) {
         }
     });
 }
+
+#[test]
+fn another_hosts_address_is_never_taken_as_a_vip() {
+    let (site, daemon) = Case::NAT.start("");
+    daemon.write_config(&Case::NAT.services(&site, &["name: web, port: 80, vips: [198.18.0.11]"]));
+    let refusal = daemon.cli("reload").stderr;
+    assert!(refusal.contains("backend 198.18.0.11 is also a VIP"), "{refusal}");
+    assert!(!site.balancer.ip("address show").contains("198.18.0.11"));
+}

@@ -221,6 +221,7 @@ function drawService(card, service, backends) {
     service.backends.length ? "" : "No backends",
     service.refused ? `${counted(service.refused, "connection")} refused` : "",
     service.denied ? `${counted(service.denied, "packet")} denied by the allow list` : "",
+    service.removed.length ? `Removed at run time: ${service.removed.join(", ")}` : "",
     vacant ? `${count(vacant)} of its subnets' addresses never answered` : "",
   ].filter(Boolean);
   fill(card, {
@@ -345,7 +346,7 @@ async function refresh() {
     const [status, access] = /** @type {[Status, Access]} */ (await Promise.all([call("GET", "status"), call("GET", "access")]));
     if (request !== lastRequest) return;
     document.body.classList.toggle("may-change", access.may_change);
-    byId("unlock").hidden = access.may_change || !access.token_accepted;
+    byId("unlock").hidden = access.may_change || !access.takes_token;
     latest = status;
     record(status);
     draw();

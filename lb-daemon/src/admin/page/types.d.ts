@@ -30,6 +30,7 @@ interface Service {
   min_backends: number;
   refused: number;
   denied: number;
+  removed: string[];
   backends: Backend[];
 }
 
@@ -56,7 +57,7 @@ interface Status {
 
 interface Access {
   may_change: boolean;
-  token_accepted: boolean;
+  takes_token: boolean;
 }
 
 /** One line of a list in the side column. */
