@@ -59,6 +59,9 @@ pub async fn run(
 ) -> Option<Duration> {
     let tracked = Arc::new(Notify::new());
     let first = orders.borrow_and_update().clone();
+    if first.leave.is_some() {
+        orders.mark_changed();
+    }
     let mut trackers = Trackers::start(&first.group.track, &tracked);
     let mut socket = None;
     let machine =

@@ -1,12 +1,16 @@
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
+use tokio::sync::watch;
 
 use super::commands::effect;
 use super::machine::{Inheritance, Machine, Settings};
 use super::packet::{Advert, Reject, accept};
+use super::task::{self, Orders};
 use crate::model::VrrpGroup;
+use crate::presence::Leave;
 use crate::presence::checksum;
 use crate::presence::datagram::Envelope;
 use crate::presence::host::Address;
@@ -334,5 +338,21 @@ proptest! {
                 prop_assert_eq!(Advert::decode(&advert.encode(envelope().source, envelope().destination), envelope()), Ok(advert));
             }
         }
+    }
+}
+
+#[tokio::test]
+async fn group_that_is_dismissed_before_it_runs_still_ends() {
+    for leave in [Leave::Stop, Leave::Restart] {
+        let (_orders, receiver) = watch::channel(Orders {
+            group: group("priority: 100"),
+            attachment: Err("no interface".into()),
+            fault: None,
+            waiting: true,
+            settle: Duration::ZERO,
+            leave: Some(leave),
+        });
+        let run = task::run(receiver, Inheritance::Nothing, watch::channel(None).0, Arc::default());
+        assert_eq!(tokio::time::timeout(Duration::from_secs(30), run).await, Ok(None));
     }
 }
