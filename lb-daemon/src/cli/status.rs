@@ -182,6 +182,7 @@ fn peers(status: &Status) -> [String; 3] {
     });
     let sync = status.sync.iter().map(|peer| {
         let reason = peer.reason.clone() + &labelled("; rejected: ", &peer.rejected, "");
+        let reason = reason.trim_start_matches("; ").to_owned();
         [
             peer.address.to_string(),
             peer.state.clone(),

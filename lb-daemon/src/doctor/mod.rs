@@ -7,6 +7,7 @@ pub mod fuzz;
 mod kernel;
 mod links;
 mod neighbours;
+mod ports;
 mod ruleset;
 mod tools;
 mod wire;
@@ -87,6 +88,9 @@ pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> V
     daemon(&mut findings, status);
     kernel::examine(&mut findings, pin_dir);
     let Some(config) = configuration(&mut findings, config_file) else { return findings.0 };
+    if status.is_none() {
+        ports::examine(&mut findings, &config);
+    }
     let links = tools::links().map_err(|cause| {
         findings.add(
             Level::Skip,

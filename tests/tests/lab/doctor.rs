@@ -155,3 +155,10 @@ fn firewall_in_the_way_is_named_and_the_fix_works() {
     }
     assert_eq!(faults(host, config), [""; 0]);
 }
+
+#[test]
+fn port_that_another_program_holds_is_named() {
+    let site = Site::new();
+    let _held = site.balancer.enter(|| std::net::TcpListener::bind("0.0.0.0:8404")).unwrap();
+    assert_finds(&site.balancer, &site.config(V4, ""), &["127.0.0.1:8404, which `http.listen`"]);
+}

@@ -166,6 +166,7 @@ impl Speaker {
             status: sender,
             status_changed: self.status_changed.clone(),
             was_established: false,
+            objection: None,
         };
         Running {
             peering,

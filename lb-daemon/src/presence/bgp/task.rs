@@ -49,6 +49,8 @@ pub struct Task {
     pub status: watch::Sender<NeighborStatus>,
     pub status_changed: Arc<Notify>,
     pub was_established: bool,
+    /// Why the last attempt was refused in so many words. A router may then hang up for a while.
+    pub objection: Option<String>,
 }
 
 impl Task {
@@ -88,7 +90,9 @@ impl Task {
         }
         let mut session = Session::new(settings, Instant::now());
         let Err(reason) = self.exchange(&stream, &mut session).await;
-        self.was_established |= session.state() == State::Established;
+        if session.state() == State::Established {
+            (self.was_established, self.objection) = (true, None);
+        }
         // Closing with data unread would send a reset, which may overtake the NOTIFICATION.
         let parting = async {
             stream.write_all(&session.output).await?;
@@ -96,7 +100,7 @@ impl Task {
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         };
         let _ = tokio::time::timeout(PARTING, parting).await;
-        reason
+        self.objection.clone().unwrap_or(reason)
     }
 
     async fn exchange(
@@ -119,7 +123,9 @@ impl Task {
                     "the neighbour closed the connection; is this address in its configuration?"
                         .into(),
                 ),
-                Ok(length) => session.handle_bytes(&buffer[..length], now)?,
+                Ok(length) => session
+                    .handle_bytes(&buffer[..length], now)
+                    .inspect_err(|reason| self.objection = Some(reason.clone()))?,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => return Err(broken(error)),
             }

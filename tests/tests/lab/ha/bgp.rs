@@ -225,3 +225,20 @@ fn external_mode_feeds_the_hosts_frr_and_replies_go_through_the_gateway() {
     wait_paths(&site, 0);
     assert!(!site.balancer.run("ip rule").contains("198.18.9.100"));
 }
+
+#[test]
+fn routers_objection_stays_in_view_while_it_refuses_to_talk() {
+    let site = small_site();
+    let protocol = "protocol bgp { local as 65000; neighbor 198.18.0.2 as 64512; ipv4 { import all; export none; }; }";
+    let _bird = Bird::start(&site.router, protocol);
+    let bgp = "bgp: {asn: 64513, neighbors: [{address: 198.18.0.1}]}";
+    let daemon = site.start(&(service(&site, VIPS, "") + bgp));
+    daemon.wait_log("wrong AS number");
+    let accepted = || site.router.run("nstat -asz TcpPassiveOpens");
+    for _ in 0..2 {
+        let before = accepted();
+        wait_until("it has tried again", || accepted() != before);
+    }
+    let status = daemon.status();
+    assert!(status["bgp"][0]["reason"].as_str().unwrap().contains("wrong AS number"));
+}
