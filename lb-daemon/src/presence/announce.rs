@@ -35,7 +35,6 @@ struct Entry {
 #[derive(Default)]
 pub struct Schedule {
     entries: BTreeMap<IpAddr, Entry>,
-    settle: Duration,
 }
 
 impl Schedule {
@@ -47,7 +46,6 @@ impl Schedule {
         settle: Duration,
         now: Instant,
     ) {
-        self.settle = settle;
         let mut old = std::mem::take(&mut self.entries);
         for (address, claim) in claims {
             let entry = match old.remove(&address) {
@@ -60,13 +58,6 @@ impl Schedule {
                 kept => kept.map(|entry| Entry { claim, ..entry }),
             };
             self.entries.insert(address, entry.unwrap_or(Entry { claim, sent: 0, due: now }));
-        }
-    }
-
-    /// After this node has stood still, another may have the traffic, as after a partition.
-    pub fn hold_back(&mut self, now: Instant) {
-        for entry in self.entries.values_mut().filter(|entry| entry.sent >= BURST) {
-            entry.due = entry.due.max(now + self.settle);
         }
     }
 
@@ -136,9 +127,6 @@ fn address_is_announced_at_once_then_ever_less_often_and_afresh_when_contested()
         times.push((now - start).as_millis());
     }
     assert_eq!(times, [0, 50, 250, 1000, 2000, 5000, 35_000, 65_000]);
-    let woken = now + Duration::from_secs(60);
-    schedule.hold_back(woken);
-    assert_eq!(schedule.deadline(), Some(woken + settle));
     schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), settle, now);
     assert_eq!(schedule.deadline(), Some(now + settle));
 }

@@ -85,16 +85,16 @@ impl Keeper {
                     return;
                 }
                 () = sleep_until(renewal.into()), if !self.leases.is_empty() && self.is_current() => {
-                    if renewal.elapsed() > RENEWAL {
-                        self.schedule.hold_back(Instant::now());
-                    }
                     renew(&self.reconciler, &self.leases, |_| Some(VRRP_LIFETIME)).await;
                     renewal = Instant::now() + RENEWAL;
                     continue;
                 }
                 () = sleep_until(announcement.unwrap_or(recheck).into()), if announcement.is_some() && self.is_current() => {
-                    self.announce();
+                    // Paces a burst, and after a stall lets the groups first hear who is master.
                     tokio::time::sleep(Duration::from_millis(1)).await;
+                    if self.is_current() {
+                        self.announce();
+                    }
                     continue;
                 }
                 () = self.role_changed.notified() => {}

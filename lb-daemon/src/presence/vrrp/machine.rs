@@ -9,6 +9,10 @@ const RESTART_INTERVAL: Duration = Duration::from_secs(4);
 const RESIGNATION_WINDOW: Duration = Duration::from_millis(100);
 /// The longest that a stopping master waits for its successor.
 const HANDOVER: Duration = Duration::from_secs(1);
+/// Long enough to read the adverts that came during a stall.
+const AFTER_STALL: Duration = Duration::from_millis(10);
+/// How long a master that was replaced during a stall leaves its successor alone, to learn its flows.
+const CATCH_UP: Duration = Duration::from_secs(3);
 const OWNER: u8 = 255;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,6 +100,7 @@ impl Machine {
     }
 
     pub fn configure(&mut self, settings: Settings, now: Instant) {
+        self.notice_stall(now);
         let old = std::mem::replace(&mut self.settings, settings);
         self.preempt_from = self.preempt_from.max(now + old.settle);
         match (self.state, self.settings.fault.is_some()) {
@@ -118,6 +123,7 @@ impl Machine {
     }
 
     pub fn handle_advert(&mut self, from: IpAddr, priority: u8, interval: Duration, now: Instant) {
+        self.notice_stall(now);
         let ours = self.settings.priority;
         let follow = State::Backup { takeover: now + self.settings.master_down(interval) };
         match self.state {
@@ -162,6 +168,7 @@ impl Machine {
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.notice_stall(now);
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return;
         }
@@ -172,6 +179,16 @@ impl Machine {
                 self.transitions += 1;
                 self.advertise(now);
             }
+        }
+    }
+
+    /// A master that has been silent for three intervals, as when it was frozen, may have a successor.
+    fn notice_stall(&mut self, now: Instant) {
+        if let State::Master { next_advert } = self.state
+            && now >= next_advert + 2 * self.settings.interval
+        {
+            self.preempt_from = now + CATCH_UP;
+            self.enter(State::Listening { until: now + AFTER_STALL });
         }
     }
 

@@ -172,6 +172,32 @@ fn healed_partition_leaves_one_master_that_knows_to_announce_again() {
 }
 
 #[test]
+fn frozen_master_yields_to_its_successor_and_preempts_once_it_has_caught_up() {
+    let mut segment = Segment::pair();
+    let frozen = segment.nodes.remove(0);
+    segment.in_flight.clear();
+    segment.run(2000);
+    segment.nodes.insert(0, frozen);
+    // What the successor sent meanwhile is waiting in the socket.
+    let successor = segment.nodes[1].0.source;
+    segment.nodes[0].1.handle_timeout(segment.now);
+    segment.nodes[0].1.handle_advert(successor, 100, 100 * MS, segment.now);
+    assert_eq!((segment.holders(), segment.nodes[0].1.poll_transmit()), (vec![1], None));
+    assert!((3000..3500).contains(&segment.until_holders(&[0])));
+}
+
+#[test]
+fn frozen_master_with_no_successor_keeps_its_vips() {
+    let mut segment = Segment::new([settings(2, 200)]);
+    segment.now += 2000 * MS;
+    for _ in 0..20 {
+        segment.run(1);
+        assert_eq!(segment.holders(), [0]);
+    }
+    assert_eq!(segment.nodes[0].1.describe().0, "master");
+}
+
+#[test]
 fn stopping_master_serves_until_its_successor_is_heard() {
     let slow = |it| Settings { interval: 1000 * MS, ..it };
     let mut segment = Segment::new([settings(2, 200), settings(3, 100)].map(slow));

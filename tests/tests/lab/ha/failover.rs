@@ -104,7 +104,9 @@ fn returning_master_resets_no_idle_connection_and_refuses_no_new_one() {
 
     site.lan.mend(&master.host);
     wait_until("the VIP is back", || {
-        site.client.spread(vip, 1);
+        // A handshake that is under way as the VIP moves may be reset.
+        let error = site.client.ask(vip).err().map(|error| error.kind());
+        assert!(matches!(error, None | Some(ErrorKind::ConnectionReset)), "{error:?}");
         !backup.host.has_address(vip.0)
     });
     site.client.spread(vip, 3);
