@@ -84,7 +84,7 @@ impl Controller {
         let loaded = config::load(&self.config_file)
             .map_err(|errors| Refusal::Invalid(errors.to_string()))?;
         let refused = |error: anyhow::Error| Refusal::Invalid(format!("{error:#}"));
-        self.network.distrust_links();
+        self.network.invalidate();
         self.network.read_host().await.map_err(refused)?;
         self.datapath.check_interfaces(&loaded.config, &self.network.host).map_err(refused)?;
         gate::refuse_backends_as_vips(&loaded.config, &self.network.host).map_err(refused)?;

@@ -182,10 +182,9 @@ impl Network {
         self.host_stale = true;
     }
 
-    /// Makes the next call read all anew.
+    /// Makes the next pass look at the links and their programs anew. Routes are kept.
     pub fn invalidate(&mut self) {
-        self.distrust();
-        self.next_reroute = Instant::now();
+        (self.host_stale, self.hooks_stale) = (true, true);
     }
 
     /// Brings the ways to `wanted` up to date, leaving by the `listed` interfaces.

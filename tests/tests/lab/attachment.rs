@@ -90,6 +90,15 @@ fn generic_xdp_forwards_too(case: Case) {
 }
 
 #[test]
+fn reload_changes_the_xdp_mode() {
+    let (site, daemon) = Case::NAT.start("");
+    for mode in ["generic", "native"] {
+        daemon.reload(&format!("xdp: {mode}\n{}", Case::NAT.config(&site, "")));
+        assert_eq!(daemon.status()["interfaces"][0]["xdp"], mode);
+    }
+}
+
+#[test]
 fn interface_without_native_xdp_falls_back_and_says_so() {
     let site = Site::new();
     site.balancer
