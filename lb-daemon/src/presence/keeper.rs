@@ -89,12 +89,10 @@ impl Keeper {
                     renewal = Instant::now() + RENEWAL;
                     continue;
                 }
-                () = sleep_until(announcement.unwrap_or(recheck).into()), if announcement.is_some() && self.is_current() => {
+                () = sleep_until(announcement.unwrap_or(recheck).into()), if announcement.is_some() => {
                     // Paces a burst, and after a stall lets the groups first hear who is master.
                     tokio::time::sleep(Duration::from_millis(1)).await;
-                    if self.is_current() {
-                        self.announce();
-                    }
+                    self.announce();
                     continue;
                 }
                 () = self.role_changed.notified() => {}
@@ -148,8 +146,10 @@ impl Keeper {
         let claims = plan.addresses.iter().filter_map(|(address, wanted)| {
             let link =
                 host.link_at(wanted.link).filter(|link| link.running && link.index != LOOPBACK)?;
-            let round = wanted.group.map_or(0, |group| roles[group].contests);
-            Some((*address, Claim { link: link.index, mac: link.mac?, round }))
+            let role = wanted.group.map(|group| &roles[group]);
+            let round = role.map_or(0, |role| role.contests);
+            let claim = Claim { link: link.index, mac: link.mac?, round };
+            role.is_none_or(|role| role.announces).then_some((*address, claim))
         });
         // Only another Fairlead goes on forwarding after it has yielded.
         let settle = wish.config.sync.as_ref().map_or(Duration::ZERO, |_| wish.recovery_time());
@@ -179,7 +179,11 @@ impl Keeper {
     }
 
     fn announce(&mut self) {
-        for (address, claim) in self.schedule.take_due(Instant::now()) {
+        let roles = self.groups.roles();
+        let lost = |lease: &&Wanted| lease.group.is_some_and(|group| !roles[group].announces);
+        let lost: Vec<_> = self.leases.iter().filter(lost).map(|lease| lease.net.addr()).collect();
+        let due = self.schedule.take_due(Instant::now());
+        for (address, claim) in due.into_iter().filter(|(address, _)| !lost.contains(address)) {
             if let Err(error) = self.sender.send(address, claim) {
                 debug!("cannot announce {address}: {error}");
             }

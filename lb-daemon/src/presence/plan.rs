@@ -17,6 +17,8 @@ pub const GATEWAY_TABLE: u32 = 17996;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Role {
     pub holds: bool,
+    /// It holds them beyond doubt, and so may draw their traffic here.
+    pub announces: bool,
     /// How often another node has claimed the VIPs meanwhile.
     pub contests: u64,
     pub reason: String,

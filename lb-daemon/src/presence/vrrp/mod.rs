@@ -92,10 +92,16 @@ impl Groups {
             Some(Standing { status, holds, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
-                Role { holds: *holds, contests: *contests, reason }
+                Role {
+                    holds: *holds,
+                    announces: status.state == "master",
+                    contests: *contests,
+                    reason,
+                }
             }
             None => Role {
                 holds: running.inheritance != Inheritance::Nothing,
+                announces: false,
                 contests: 0,
                 reason: "starting".into(),
             },

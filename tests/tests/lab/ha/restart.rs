@@ -7,7 +7,7 @@ use std::thread;
 use aya::maps::{Array, Map, MapData};
 use lb_tests::{Daemon, Family, Host, Signal, Site, binary, wait_until};
 
-use super::{STEADY, SYNC, wait_role, wait_synced};
+use super::{STEADY, SYNC, wait_role, wait_synced, wait_vip_moves};
 
 fn xdp_program_id(host: &Host) -> Option<u64> {
     let link: serde_json::Value =
@@ -126,6 +126,36 @@ fn version_3_master_resumes_its_role() {
 #[test]
 fn version_2_master_resumes_its_role() {
     master_resumes_its_role("version: 2, interval: 2s");
+}
+
+#[test]
+fn crashed_master_that_finds_its_vip_still_there_does_not_draw_its_successors_traffic() {
+    let (site, vip) = (Site::new(), Site::vip(Family::V4));
+    let config = site.config(Family::V4, "")
+        + &format!("vrrp: [{{id: 51, vips: [{vip}], preempt: false, {STEADY}}}]");
+    let mut master = site.start(&config);
+    let backup = Daemon::start(&site.neighbour("second", 3), &config);
+    wait_role(&backup, "backup");
+    site.client.spread((vip, 80), 1);
+    master.process.stop(Signal::SIGKILL);
+    wait_vip_moves(Family::V4, &backup.host, &master.host);
+    let macs = [&master, &backup].map(|daemon| daemon.host.interface(0).mac_text());
+    wait_until("the router is told", || {
+        site.router.ip(&format!("neigh show {vip}")).contains(&macs[1])
+    });
+
+    let monitor = site.router.spawn(site.router.command("ip").args(["monitor", "neigh"]));
+    // The last of its lease, with Fairlead's mark.
+    master
+        .host
+        .ip(&format!("address add {vip}/32 dev eth0 metric 17996 valid_lft 1 preferred_lft 1"));
+    master.restart(Signal::SIGKILL);
+    wait_role(&master, "backup");
+    let log = monitor.log();
+    assert!(
+        !log.lines().any(|it| it.starts_with(&vip.to_string()) && it.contains(&macs[0])),
+        "{log}"
+    );
 }
 
 #[test]
