@@ -272,8 +272,12 @@ impl Record {
     /// Whether a reset with this sequence number can be from the client of a NAT flow.
     #[inline(always)]
     pub fn believes_reset(&self, sequence: u32) -> bool {
-        self.answered == 0
-            || self.received() == 0
+        if self.answered == 0 {
+            // Any other answers a backend that has these ports in TIME_WAIT. That ends the wait, so
+            // the client's next SYN must find the same port.
+            return sequence == self.sequence.wrapping_add(1);
+        }
+        self.received() == 0
             || sequence == self.question()
             || sequence.wrapping_sub(self.received()) < Self::RESET_WINDOW
     }

@@ -76,3 +76,16 @@ fn a_forged_fin_and_syn_do_not_take_a_connection_over(case: Case) {
     connection.send(ACK, CLIENT_ISN + 1);
     assert_eq!(open_connections(&rig), before + 1);
 }
+
+cases!(syn_keeps_its_port_when_the_backend_had_it_in_time_wait: nat_v4 nat_v6);
+fn syn_keeps_its_port_when_the_backend_had_it_in_time_wait(case: Case) {
+    let rig = Rig::new(case);
+    let syn = rig.tcp(TCP, SYN);
+    let output = rig.run(&rig.arriving(syn.clone()).bytes()).1;
+    let ends = Frame::parse(&output).unwrap().packet.ends();
+    let connection = Connection { rig: &rig, client: syn.ends().0, ends };
+    // The backend acknowledges the old connection, and the client resets that (RFC 9293, 3.5.1).
+    rig.run(&rig.sent_by_backend(connection.acknowledgement(3 << 30)));
+    connection.send(RST, 3 << 30);
+    connection.send(SYN, CLIENT_ISN);
+}
