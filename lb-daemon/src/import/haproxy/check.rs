@@ -150,7 +150,7 @@ impl Rules {
         };
         self.method = Some((line.place.clone(), method.into()));
         self.set_uri(uri);
-        // Headers used to be smuggled in after the version; since 3.1 the host may follow it.
+        // Old files put headers after the version; from 3.1 the host may follow it.
         let version = request.get(2).copied().unwrap_or_default();
         for header in version.lines().skip(1).filter(|header| !header.is_empty()) {
             let (name, value) = header.split_once(':').unwrap_or((header, ""));

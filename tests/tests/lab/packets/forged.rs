@@ -80,7 +80,7 @@ fn a_forged_fin_and_syn_do_not_take_a_connection_over(case: Case) {
 cases!(syn_keeps_its_port_when_the_backend_had_it_in_time_wait: nat_v4 nat_v6);
 fn syn_keeps_its_port_when_the_backend_had_it_in_time_wait(case: Case) {
     let rig = Rig::new(case);
-    let syn = rig.tcp(TCP, SYN);
+    let syn = rig.tcp(COUNTED, SYN);
     let output = rig.run(&rig.arriving(syn.clone()).bytes()).1;
     let ends = Frame::parse(&output).unwrap().packet.ends();
     let connection = Connection { rig: &rig, client: syn.ends().0, ends };
