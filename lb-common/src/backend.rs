@@ -34,7 +34,7 @@ pub mod flag {
     pub const LOCAL: u8 = 1;
     pub const UDP: u8 = 2;
     pub const LOG_CONNECTIONS: u8 = 4;
-    /// The next sweep removes its flows.
+    /// Each of its flows goes with its next packet, or the next sweep.
     pub const CUT: u8 = 8;
 }
 
@@ -64,7 +64,7 @@ pub struct Backend {
     /// The longest packet that fits through `path`.
     pub room: u16,
     pub path: u8,
-    /// `path` when the hop is known, remote and untagged; otherwise 0.
+    /// `path` when the hop is known, remote and untagged, and its flows may stay; otherwise 0.
     pub plain_path: u8,
     /// 0 keeps the client's.
     pub port: u16,

@@ -111,7 +111,8 @@ pub fn encode(
             (record.hop, record.vlan) = (Hop::new(mac(next), mac(own_mac), ifindex), vlan);
             record.mtu = mtu.try_into().unwrap_or(u16::MAX);
             record.room = record.mtu.saturating_sub(path::overhead(record.path) as u16);
-            record.plain_path = if vlan == 0 { record.path } else { 0 };
+            let is_plain = vlan == 0 && record.flags & flag::CUT == 0;
+            record.plain_path = if is_plain { record.path } else { 0 };
         }
         Some(_) => {}
     }

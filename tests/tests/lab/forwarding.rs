@@ -58,14 +58,13 @@ fn udp_flows_spread_and_each_stays_on_its_backend(case: Case) {
     assert_eq!(used(&tally(first.iter().map(|it| it.backend.clone()))), [true; 3]);
     site.backends[0].set_ready(false);
     daemon.wait_state("dns", "b1", "down");
-    let on_healthy = |answers: Vec<lb_tests::Answer>| {
-        answers
-            .into_iter()
-            .zip(&first)
-            .filter(|(_, first)| first.backend != "b1")
-            .all(|(a, b)| a == *b)
-    };
-    assert!(on_healthy(ask_all()));
+    for (before, after) in first.iter().zip(ask_all()) {
+        if before.backend == "b1" {
+            assert_ne!(after.backend, "b1", "a datagram went to a backend that is down");
+        } else {
+            assert_eq!(after, *before);
+        }
+    }
 }
 
 cases!(backends_may_be_behind_a_router: nat_v4 nat_v6 ipip_v4 ipip_6in4 gue_v6 gue_4in6);

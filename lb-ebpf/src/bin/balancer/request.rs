@@ -38,6 +38,10 @@ subprogram! {
         if work.packet.is_icmp_error() {
             return onward(work);
         }
+        // The sweep would be too late for this packet, or cut the flow before its answer came.
+        if backend.flags & flag::CUT != 0 && table::evict(work.slot, work.word, cause::CUT) {
+            return verdict::PASS;
+        }
         if work.packet.is_syn() {
             let state = work.word.state();
             let waiting = state == State::HalfOpen && record.answered == 0;
@@ -52,12 +56,12 @@ subprogram! {
             // On an open flow the backend is asked: if the connection is stale, its answer makes
             // the client reset it. A forged SYN thus ends nothing.
             } else if waiting || !matches!(state, State::HalfOpen | State::Established | State::ClientClosed) || backend.weight == 0 {
-                let removed = table::remove(work.slot.0, work.word.0, cause::REPLACED.into());
-                if removed == DONE {
+                let gone = table::evict(work.slot, work.word, cause::REPLACED);
+                if gone {
                     return verdict::PASS;
                 }
             }
-        } else if is_successor(work, record) && table::remove(work.slot.0, work.word.0, cause::REPLACED.into()) == DONE {
+        } else if is_successor(work, record) && table::evict(work.slot, work.word, cause::REPLACED) {
             return verdict::PASS;
         }
         if work.word.has(Word::NAT) && work.packet.vlan_tags <= 1 {

@@ -197,6 +197,13 @@ pub fn recycle(slot: Slot, word: Word) -> u32 {
     remove(slot.0, word.0, cause::RECYCLED.into())
 }
 
+/// Removes a flow, and says whether it is gone, which the sweep may have seen to first.
+#[inline(always)]
+pub fn evict(slot: Slot, word: Word, cause: u8) -> bool {
+    remove(slot.0, word.0, cause.into()) == DONE
+        || word_at(slot).is_some_and(|shared| !Word(shared.load()).has_tag_of(word.0))
+}
+
 /// What a flow in `state` adds to its backend's `Load::counts`.
 #[inline(always)]
 pub fn weight_of(state: State) -> u64 {
