@@ -11,6 +11,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use crate::host::Host;
 use crate::http::{self, Stream};
 use crate::tls::{SERVER_NAME, TLS};
+use crate::wait::uninterrupted;
 
 /// Allows for three retransmissions of a SYN.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,13 +61,13 @@ struct Shared(Arc<TcpStream>);
 
 impl io::Read for Shared {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        (&*self.0).read(buffer)
+        uninterrupted(|| (&*self.0).read(buffer))
     }
 }
 
 impl io::Write for Shared {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        (&*self.0).write(buffer)
+        uninterrupted(|| (&*self.0).write(buffer))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -141,6 +142,14 @@ impl Connection {
     fn receive(&mut self) -> io::Result<(u16, Vec<u8>)> {
         let response = http::read(&mut self.stream)?;
         Ok((response.second_word().parse().map_err(io::Error::other)?, response.body))
+    }
+
+    /// Sends nothing, and waits for the other side's FIN. A reset or a time-out is an error.
+    pub fn wait_closed(&self) -> io::Result<()> {
+        match io::Read::read(&mut Shared(Arc::clone(&self.socket)), &mut [0])? {
+            0 => Ok(()),
+            _ => Err(io::Error::other("data came where the end was due")),
+        }
     }
 
     /// Closes with a reset in place of a FIN.
@@ -231,7 +240,7 @@ impl Host {
     pub fn ask_on(socket: &UdpSocket) -> io::Result<Answer> {
         let mut buffer = [0; 256];
         socket.send(b"who?")?;
-        let length = socket.recv(&mut buffer)?;
+        let length = uninterrupted(|| socket.recv(&mut buffer))?;
         Answer::parse(&buffer[..length])
     }
 

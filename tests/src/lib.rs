@@ -33,4 +33,4 @@ pub use nix::sys::signal::Signal;
 pub use process::{Outcome, Process};
 pub use scope::clean_up_on_signal;
 pub use site::Site;
-pub use wait::{PATIENCE, wait_for, wait_for_within, wait_until, wait_until_within};
+pub use wait::{PATIENCE, uninterrupted, wait_for, wait_for_within, wait_until, wait_until_within};

@@ -1,7 +1,7 @@
 //! Waiting for a condition, with a deadline.
 
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 /// Long enough for a loaded machine. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -26,6 +26,17 @@ pub fn wait_for_within<T>(limit: Duration, what: &str, attempt: impl FnMut() -> 
     match poll(limit, attempt) {
         Some(value) => value,
         None => panic!("gave up after {limit:?} of waiting until {what}"),
+    }
+}
+
+/// For every call that blocks on a socket with a time-out. The kernel never restarts one, and the
+/// end of another test's child process can interrupt it.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
     }
 }
 

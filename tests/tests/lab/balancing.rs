@@ -1,6 +1,6 @@
 //! Which backend a new connection gets.
 
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::thread;
 use std::time::Duration;
 
@@ -169,7 +169,7 @@ fn on_down_reset_ends_only_the_failed_backends_connections(case: Case) {
     daemon.wait_flows("web", 6);
     // They send nothing, as a watch does not.
     for (connection, _) in &held.take("b1").0 {
-        assert_eq!(failure(connection.socket().read(&mut [0])), Some(ErrorKind::ConnectionReset));
+        assert_eq!(failure(connection.wait_closed()), Some(ErrorKind::ConnectionReset));
     }
     assert_eq!(held.survivors(), 6);
 }

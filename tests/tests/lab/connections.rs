@@ -66,7 +66,7 @@ fn open_count_follows_fins_and_resets(case: Case) {
     wait_counts([0, 0, 10]);
     site.backends[2].close_connections();
     for (connection, _) in &held.0 {
-        assert_eq!(connection.socket().read(&mut [0]).unwrap(), 0);
+        connection.wait_closed().unwrap();
     }
     drop(held);
     assert_eq!(wait_counts([0, 0, 0]).total("web", "connections"), 30);

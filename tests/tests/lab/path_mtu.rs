@@ -1,6 +1,6 @@
 //! Paths that are narrower than the packets sent along them.
 
-use lb_tests::{Family, Host, Site, address, pattern, wait_until};
+use lb_tests::{Family, Host, Site, address, pattern, uninterrupted, wait_until};
 
 use crate::cases::{Case, assert_megabyte_echoes, cases};
 
@@ -47,7 +47,7 @@ fn packet_too_big_to_wrap_teaches_its_sender_the_mtu(case: Case) {
     });
     let socket = site.client.udp(case.at(5353)).unwrap();
     socket.send(&vec![0; mtu - header(case.vip) - 8]).unwrap();
-    socket.recv(&mut [0; 256]).expect("a packet of that size is answered");
+    uninterrupted(|| socket.recv(&mut [0; 256])).expect("a packet of that size is answered");
 }
 
 cases!(receiver_clamps_the_mss_so_uploads_need_no_icmp: tunnels);

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::unix::fs::PermissionsExt;
 
-use lb_tests::{Daemon, Family, Host, PATIENCE, Site, wait_for};
+use lb_tests::{Daemon, Family, Host, PATIENCE, Site, uninterrupted, wait_for};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::cases::failure;
@@ -80,7 +80,7 @@ fn bfd_hears_only_its_neighbour_and_only_from_one_hop_away() {
     neighbour.set_read_timeout(Some(PATIENCE)).unwrap();
     let receive = || {
         let mut packet = [0; 24];
-        neighbour.recv(&mut packet).expect("the daemon sends BFD");
+        uninterrupted(|| neighbour.recv(&mut packet)).expect("the daemon sends BFD");
         packet
     };
     let theirs = receive();

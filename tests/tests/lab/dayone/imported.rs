@@ -1,6 +1,5 @@
 //! A real HAProxy on a fixture, and Fairlead on its import, given the same traffic and failures.
 
-use std::io::Read;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -141,7 +140,7 @@ fn addresses_ports_and_rules_lead_to_the_same_servers() {
     for mut connection in impatient {
         // HAProxy closes it, and Fairlead forgets it and resets the next request.
         connection.set_timeout(Duration::from_secs(1));
-        let _ = connection.socket().read(&mut [0]);
+        let _ = connection.wait_closed();
         rivals.daemon.wait_flows("impatient", 0);
         connection.set_timeout(PATIENCE);
         assert!(connection.ask().is_err(), "a quiet connection outlived `timeout client`");
