@@ -93,8 +93,7 @@ impl Controller {
         let mut network = Network::start().await?;
         let mut datapath = Datapath::open(&options.pin_dir, config.max_flows, &network.host)?;
         let parts = (|| {
-            datapath.check_interfaces(&config, &network.host)?;
-            gate::refuse_backends_as_vips(&config, &network.host)?;
+            check_fit(&config, &datapath, &network)?;
             let admin = admin::Server::start(&options.socket, handle)?;
             let overrides = Overrides::open(&options.state_dir)?;
             let presence = Presence::start(&options.state_dir)?;
@@ -252,4 +251,10 @@ impl Controller {
             Leave::Restart => self.datapath.bequeath(),
         }
     }
+}
+
+/// Refuses a configuration that is valid, but not for this host.
+fn check_fit(config: &Config, datapath: &Datapath, network: &Network) -> Result<()> {
+    datapath.check_interfaces(config, &network.host)?;
+    gate::refuse_backends_as_vips(config, &network.host)
 }

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::Controller;
+use super::{Controller, check_fit};
 use crate::config;
 use crate::control::{BackendChange, Refusal, Request};
 use crate::model::Config;
-use crate::plan::gate;
 
 fn failed(error: std::io::Error) -> Refusal {
     Refusal::Failed(format!("cannot read the datapath: {error}"))
@@ -86,8 +85,7 @@ impl Controller {
         let refused = |error: anyhow::Error| Refusal::Invalid(format!("{error:#}"));
         self.network.invalidate();
         self.network.read_host().await.map_err(refused)?;
-        self.datapath.check_interfaces(&loaded.config, &self.network.host).map_err(refused)?;
-        gate::refuse_backends_as_vips(&loaded.config, &self.network.host).map_err(refused)?;
+        check_fit(&loaded.config, &self.datapath, &self.network).map_err(refused)?;
         let before = self.config.clone();
         let applied = self.switch_config(Arc::new(loaded.config)).await;
         if applied.is_ok() {

@@ -179,6 +179,7 @@ impl Keeper {
     }
 
     fn announce(&mut self) {
+        // A group may have lost its role since the step that made the schedule.
         let roles = self.groups.roles();
         let lost = |lease: &&Wanted| lease.group.is_some_and(|group| !roles[group].announces);
         let lost: Vec<_> = self.leases.iter().filter(lost).map(|lease| lease.net.addr()).collect();

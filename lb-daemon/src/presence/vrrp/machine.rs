@@ -234,16 +234,16 @@ impl Machine {
         matches!(self.state, State::Master { .. } | State::Listening { .. } | State::Leaving { .. })
     }
 
+    pub fn is_master(&self) -> bool {
+        matches!(self.state, State::Master { .. })
+    }
+
     pub fn is_gone(&self) -> bool {
         self.state == State::Gone
     }
 
     pub fn master(&self) -> Option<IpAddr> {
-        if matches!(self.state, State::Master { .. }) {
-            Some(self.settings.source)
-        } else {
-            self.master
-        }
+        if self.is_master() { Some(self.settings.source) } else { self.master }
     }
 
     pub fn priority(&self) -> u8 {

@@ -89,15 +89,10 @@ impl Groups {
 
     pub fn roles(&self) -> Vec<Role> {
         let role = |running: &Running| match &*running.standing.borrow() {
-            Some(Standing { status, holds, contests, .. }) => {
+            Some(Standing { status, holds, is_master, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
-                Role {
-                    holds: *holds,
-                    announces: status.state == "master",
-                    contests: *contests,
-                    reason,
-                }
+                Role { holds: *holds, announces: *is_master, contests: *contests, reason }
             }
             None => Role {
                 holds: running.inheritance != Inheritance::Nothing,

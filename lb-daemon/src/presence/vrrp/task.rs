@@ -37,6 +37,7 @@ pub struct Orders {
 pub struct Standing {
     pub status: VrrpStatus,
     pub holds: bool,
+    pub is_master: bool,
     pub contests: u64,
     pub problems: Vec<String>,
 }
@@ -213,6 +214,7 @@ impl Task {
                 rejected: self.rejected.clone(),
             },
             holds: self.machine.holds(),
+            is_master: self.machine.is_master(),
             contests: self.machine.contests(),
             problems: problems
                 .map(|problem| format!("VRRP group {id} on {interface}: {problem}"))
