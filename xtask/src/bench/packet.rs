@@ -54,21 +54,18 @@ impl Contestant {
         Self::new(BASELINE, family, services, |_, _| Ok(Kind::Baseline(verdict_only(Verdict::Tx)?)))
     }
 
-    fn replay(
-        &self,
-        traffic: &Traffic,
-        steps: &[Step],
-        flows: Range<u32>,
-        packets: u32,
-    ) -> Result<Run> {
-        let replay = match &self.kind {
+    fn harness(&self, traffic: &Traffic, steps: &[Step]) -> Result<Replay> {
+        Ok(match &self.kind {
             Kind::Baseline(program) | Kind::Katran(Katran { program, .. }) => {
                 Replay::new(program, traffic, steps)
             }
             Kind::Fairlead { daemon, .. } => Replay::new(&daemon.program(), traffic, steps),
-        }?;
+        }?)
+    }
+
+    fn run(&self, harness: &Replay, flows: Range<u32>, packets: u32) -> Result<Run> {
         let Rig { balancer, ifindex, .. } = &self.rig;
-        on_cpu(self.cpu, || Ok(balancer.enter(|| replay.run(*ifindex, flows, packets))?))
+        on_cpu(self.cpu, || Ok(balancer.enter(|| harness.run(*ifindex, flows, packets))?))
     }
 
     fn is_baseline(&self) -> bool {
@@ -92,7 +89,8 @@ impl Contestant {
     fn handshakes(&self, nat: bool, flows: Range<u32>) -> Result<Run> {
         let steps = Step::handshake(nat && !matches!(self.kind, Kind::Katran(_)));
         let count = flows.len() as u32;
-        let run = self.replay(&self.traffic, steps, flows, count * steps.len() as u32)?;
+        let harness = self.harness(&self.traffic, steps)?;
+        let run = self.run(&harness, flows, count * steps.len() as u32)?;
         self.check_forwarded(&run, 2 * count)?;
         Ok(run)
     }
@@ -128,18 +126,11 @@ impl Contestant {
 
     /// Nanoseconds for a packet of one of `flows` established flows.
     fn established(&self, flows: u32, packets: u32) -> Result<f64> {
-        let pass = |packets| self.replay(&self.traffic, &[Step::Tcp(ACK)], 0..flows, packets);
-        let misses = self.misses()?;
+        let harness = self.harness(&self.traffic, &[Step::Tcp(ACK)])?;
         // Brings back what the last contestant pushed out of the caches.
-        pass(flows)?;
-        let run = pass(packets)?;
+        self.run(&harness, 0..flows, flows)?;
+        let run = self.run(&harness, 0..flows, packets)?;
         self.check_forwarded(&run, packets)?;
-        let misses = self.misses()? - misses;
-        ensure!(
-            misses <= u64::from(packets) / 100,
-            "{} missed its table {misses} times",
-            self.name
-        );
         Ok(nanoseconds(&run, packets))
     }
 }
@@ -169,7 +160,6 @@ fn field(options: &Options, mode: &str, with_katran: bool) -> Result<Vec<Contest
     Ok(field)
 }
 
-/// Alternates the field, and reports each contestant less the baseline that comes before it.
 fn race(
     (options, report): (&Options, &mut Report),
     field: &[Contestant],
@@ -178,6 +168,44 @@ fn race(
     measure: impl FnMut(&Contestant, u32) -> Result<f64>,
 ) -> Result<()> {
     let all = alternate(&work(&field[0]), options.rounds(), field, measure)?;
+    report_net(report, field, work, unit, all);
+    Ok(())
+}
+
+/// A round is cut into turns as short as keep the caches warm, since a shared machine changes its
+/// speed many times a second, by more than these contestants differ.
+fn race_established(
+    (options, report): (&Options, &mut Report),
+    field: &[Contestant],
+    work: impl Fn(&Contestant) -> String,
+    flows: u32,
+    packets: u32,
+) -> Result<()> {
+    const PASSES_A_TURN: u32 = 128;
+    let turns = (packets / flows / PASSES_A_TURN).max(1);
+    let before = field.iter().map(Contestant::misses).collect::<Result<Vec<_>>>()?;
+    let all = alternate(&work(&field[0]), options.rounds() * turns, field, |it, _| {
+        it.established(flows, packets / turns)
+    })?;
+    for (contestant, before) in field.iter().zip(before) {
+        let (name, misses) = (&contestant.name, contestant.misses()? - before);
+        let allowed = u64::from(options.rounds()) * u64::from(packets) / 100;
+        ensure!(misses <= allowed, "{name} missed its table {misses} times");
+    }
+    let mean = |round: &[f64]| round.iter().sum::<f64>() / f64::from(turns);
+    let rounds = all.iter().map(|samples| samples.chunks(turns as usize).map(mean).collect());
+    report_net(report, field, work, UNIT, rounds.collect());
+    Ok(())
+}
+
+/// Reports each contestant less the baseline that comes before it.
+fn report_net(
+    report: &mut Report,
+    field: &[Contestant],
+    work: impl Fn(&Contestant) -> String,
+    unit: &'static str,
+    all: Vec<Vec<f64>>,
+) {
     let mut baseline = Vec::new();
     for (contestant, mut samples) in field.iter().zip(all) {
         if contestant.is_baseline() {
@@ -187,7 +215,6 @@ fn race(
         }
         report.add(&work(contestant), &contestant.name, unit, samples);
     }
-    Ok(())
 }
 
 pub fn by_mode(options: &Options, report: &mut Report) -> Result<()> {
@@ -212,9 +239,7 @@ fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> 
         progress(&format!("{mode}: opening {work}"));
         field.iter().try_for_each(|it| it.establish(held..flows))?;
         held = flows;
-        race((options, report), &field, named(mode, &work), UNIT, |it, _| {
-            it.established(flows, packets)
-        })?;
+        race_established((options, report), &field, named(mode, &work), flows, packets)?;
         // Katran has no NAT, and stands beside ours on the first row only.
         field.retain(|it| mode == "ipip" || it.name != katran::NAME);
     }
@@ -223,7 +248,7 @@ fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> 
     }
     race((options, report), &field, named(mode, "not for a VIP"), UNIT, |it, _| {
         let ssh = Traffic { vip: (it.rig.balancer.address(it.family), 22).into(), ..it.traffic };
-        let run = it.replay(&ssh, &[Step::Tcp(ACK)], 0..1024, packets)?;
+        let run = it.run(&it.harness(&ssh, &[Step::Tcp(ACK)])?, 0..1024, packets)?;
         ensure!(
             it.is_baseline() || run.last_verdict == Verdict::Pass,
             "{} kept it from the host",
@@ -256,7 +281,8 @@ fn new_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> {
     let count = options.size(if mode == "ipip" { 1 << 22 } else { 1 << 20 }, 1 << 16);
     race((options, report), &field, named(mode, "SYN flood"), UNIT, |it, round| {
         let first = (1 << 20) + round * count;
-        let run = it.replay(&it.traffic, &[Step::Tcp(SYN)], first..first + count, count)?;
+        let harness = it.harness(&it.traffic, &[Step::Tcp(SYN)])?;
+        let run = it.run(&harness, first..first + count, count)?;
         if mode == "nat" {
             // It refuses a SYN for which it finds nothing to recycle.
             let most = run.forwarded >= u64::from(count) * 9 / 10;
@@ -283,13 +309,7 @@ pub fn by_services(options: &Options, report: &mut Report) -> Result<()> {
     }
     field.iter().try_for_each(|it| it.establish(0..FLOWS))?;
     let packets = options.size(1 << 22, 1 << 16);
-    race(
-        (options, report),
-        &field,
-        |_| PER_PACKET.to_owned(),
-        UNIT,
-        |it, _| it.established(FLOWS, packets),
-    )
+    race_established((options, report), &field, |_| PER_PACKET.to_owned(), FLOWS, packets)
 }
 
 pub fn flood_with_clients(options: &Options, report: &mut Report) -> Result<()> {
