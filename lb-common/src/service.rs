@@ -43,13 +43,14 @@ pub struct Settings {
     /// For IPv6, then IPv4.
     pub nat_sources: [NatSources; 2],
     pub interfaces: [Interface; MAX_INTERFACES],
-    /// A bit for each port that any service has, by its value in network byte order.
+    /// A bit for each port that any service has, in host byte order so that a range is dense.
     pub service_ports: [u64; 1024],
 }
 
 impl Settings {
     #[inline(always)]
     pub const fn may_serve(&self, port: u16) -> bool {
+        let port = u16::from_be(port);
         self.service_ports[port as usize >> 6] >> (port & 63) & 1 != 0
     }
 }

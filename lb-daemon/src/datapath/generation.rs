@@ -177,9 +177,7 @@ fn settings(meta: &Meta, layout: &Layout, slots: &HashMap<IpAddr, u16>) -> Box<S
         sources.slots[sources.count as usize] = slots[source];
         sources.count += 1;
     }
-    for port in
-        layout.pools.iter().flat_map(|pool| pool.ports.first..=pool.ports.last).map(u16::to_be)
-    {
+    for port in layout.pools.iter().flat_map(|pool| pool.ports.first..=pool.ports.last) {
         settings.service_ports[usize::from(port >> 6)] |= 1 << (port & 63);
     }
     settings
