@@ -93,6 +93,10 @@ pub struct Backend {
     pub spare: [u64; 5],
 }
 
+/// For each id, the id of a record that forwards alike, or else its own. Services that list the
+/// same server thus keep one record in the cache, however many they are.
+pub type StandIns = [u32; BACKEND_IDS as usize];
+
 /// Shared by all CPUs, and changed atomically.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -119,14 +123,27 @@ impl Load {
     }
 }
 
-/// One for each CPU.
+/// What has gone one way.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Traffic {
-    pub packets_in: u64,
-    pub bytes_in: u64,
-    pub packets_out: u64,
-    pub bytes_out: u64,
+    pub packets: u64,
+    pub bytes: u64,
 }
+
+impl Traffic {
+    #[inline(always)]
+    pub fn add_packet(&mut self, bytes: u32) {
+        self.packets += 1;
+        self.bytes += u64::from(bytes);
+    }
+}
+
+pub const IDS_A_BLOCK: u32 = 256;
+pub const TRAFFIC_BLOCKS: u32 = BACKEND_IDS / IDS_A_BLOCK;
+
+/// One for each CPU. The kernel reaches each entry of such a map through a pointer, and with one
+/// for every backend the pointers would miss the cache too.
+pub type TrafficBlock = [Traffic; IDS_A_BLOCK as usize];
 
 const _: () = assert!(size_of::<Backend>() == 128 && size_of::<Load>() == 32);

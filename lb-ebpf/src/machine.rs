@@ -3,7 +3,7 @@
 use core::arch::asm;
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_loop};
+use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_loop, bpf_map_lookup_elem};
 use aya_ebpf::maps::{Array, PerCpuArray};
 
 /// Hides a value from the optimiser, so that a bounds check on it stays where the verifier needs it.
@@ -123,6 +123,16 @@ macro_rules! entries {
 }
 
 entries!(Array, PerCpuArray);
+
+/// The entry for an index that is in memory already. [`Entries::entry`] would pass it through the
+/// stack, and the packet would wait for that.
+#[inline(always)]
+pub fn entry_named_by<T: bytemuck::Pod>(map: &Array<T>, index: &u32) -> Option<&'static T> {
+    let (map, index) = (core::ptr::from_ref(map).cast_mut(), core::ptr::from_ref(index));
+    // SAFETY: an `Array` is its definition, which names the map, and its keys are `u32`. The entry
+    // is valid as in `entry`.
+    unsafe { bpf_map_lookup_elem(map.cast(), index.cast()).cast::<T>().as_ref() }
+}
 
 /// What a step of [`repeat`] returns.
 pub const GO_ON: u32 = 0;

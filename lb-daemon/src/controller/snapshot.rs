@@ -87,7 +87,7 @@ impl Controller {
         &self,
         service: &Service,
         member: &Member,
-        Usage { load, traffic, weight }: Usage,
+        Usage { load, traffic_in, traffic_out, weight }: Usage,
     ) -> BackendStatus {
         let (said, checks) = self
             .monitor
@@ -112,10 +112,10 @@ impl Controller {
             overrides: member.adjustment.labels.clone(),
             connections: load.connections,
             redispatches: load.redispatches,
-            packets_in: traffic.packets_in,
-            bytes_in: traffic.bytes_in,
-            packets_out: traffic.packets_out,
-            bytes_out: traffic.bytes_out,
+            packets_in: traffic_in.packets,
+            bytes_in: traffic_in.bytes,
+            packets_out: traffic_out.packets,
+            bytes_out: traffic_out.bytes,
             checks,
         }
     }

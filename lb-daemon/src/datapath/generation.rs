@@ -11,6 +11,7 @@ use aya::Ebpf;
 use ipnet::IpNet;
 use lb_common::Meta;
 use lb_common::address::{Addr, MAC_MASK};
+use lb_common::backend::StandIns;
 use lb_common::flow::cell;
 use lb_common::service::{AllowKey, Page, Pool, PoolCounts, Role, Settings};
 
@@ -36,8 +37,10 @@ pub struct Generation {
     pools: Map<u32, Pool>,
     pool_counts: Map<u32, PoolCounts>,
     backend_hosts: Map<Addr, u8>,
+    stand_ins: Map<u32, StandIns>,
     written_pools: HashMap<u32, (PoolPlan, Vec<u16>)>,
     written_hosts: HashSet<IpAddr>,
+    written_stand_ins: Option<Vec<(u16, u16)>>,
     _log: Option<LogTask>,
 }
 
@@ -116,8 +119,10 @@ impl Generation {
             pools: object::map(&object, "pools")?,
             pool_counts: object::map(&object, "pool_counts")?,
             backend_hosts: object::map(&object, "backend_hosts")?,
+            stand_ins: object::map(&object, "stand_ins")?,
             written_pools: HashMap::new(),
             written_hosts: HashSet::new(),
+            written_stand_ins: None,
             _log: debug.then(|| LogTask::start(&mut object)).transpose()?,
         })
     }
@@ -146,6 +151,18 @@ impl Generation {
         for &new in &(hosts - &self.written_hosts) {
             writes.set(&self.backend_hosts, &new.into(), &1)?;
             self.written_hosts.insert(new);
+        }
+        Ok(())
+    }
+
+    /// Every id that `pairs` gives no stand-in stands for itself.
+    pub fn write_stand_ins(&mut self, pairs: Vec<(u16, u16)>, writes: &Writes) -> Result<()> {
+        if self.written_stand_ins.as_ref() != Some(&pairs) {
+            let mut table: Box<StandIns> = bytemuck::zeroed_box();
+            (0..).zip(table.iter_mut()).for_each(|(id, entry)| *entry = id);
+            pairs.iter().for_each(|&(id, stand_in)| table[usize::from(id)] = stand_in.into());
+            writes.set(&self.stand_ins, &0, &table)?;
+            self.written_stand_ins = Some(pairs);
         }
         Ok(())
     }

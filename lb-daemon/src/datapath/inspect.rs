@@ -21,7 +21,8 @@ use crate::topology::{Host, mac_text};
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub load: Load,
-    pub traffic: Traffic,
+    pub traffic_in: Traffic,
+    pub traffic_out: Traffic,
     pub weight: u16,
 }
 
@@ -52,18 +53,12 @@ impl Table {
             .map(|(&id, entry)| (usize::from(id), entry.key, entry.record.weight))
             .collect();
         let count = known.last().map_or(0, |&(id, ..)| id as u32 + 1);
-        let (loads, traffic) =
-            (self.maps.loads.range(0, count)?, self.maps.traffic.range(0, count)?);
-        let cpus = self.maps.traffic.copies();
+        let (loads, traffic) = (self.maps.loads.range(0, count)?, self.maps.traffic.read(count)?);
+        let cpus = self.maps.counters.copies();
         let mut readings = Readings::default();
         for (id, key, weight) in known {
-            let mut usage = Usage { load: loads[id], weight, ..Usage::default() };
-            for copy in &traffic[id * cpus..][..cpus] {
-                usage.traffic.packets_in += copy.packets_in;
-                usage.traffic.bytes_in += copy.bytes_in;
-                usage.traffic.packets_out += copy.packets_out;
-                usage.traffic.bytes_out += copy.bytes_out;
-            }
+            let [traffic_in, traffic_out] = traffic[id];
+            let usage = Usage { load: loads[id], traffic_in, traffic_out, weight };
             readings.flow_table.entries += u64::from(usage.load.entries());
             readings.backends.insert(key, usage);
         }

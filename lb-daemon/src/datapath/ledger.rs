@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use lb_common::address::{ADDRESS_REACH, ADDRESS_SLOTS, Addr, VACATED};
-use lb_common::backend::{BACKEND_IDS, Backend, Load, Traffic};
+use lb_common::backend::{BACKEND_IDS, Backend, Load};
 
 use super::pins::{StateMaps, random};
 use super::writes::Writes;
@@ -98,7 +98,6 @@ impl Ledger {
                     &id,
                     &Load { port_cursor: random::<u32>().into(), ..Load::default() },
                 )?;
-                writes.set(&maps.traffic, &id, &Traffic::default())?;
                 self.first_free
             }
         };
@@ -123,13 +122,15 @@ impl Ledger {
             if !retired || load()?.entries() != 0 {
                 entry.unused_since = None;
             } else if now >= *entry.unused_since.get_or_insert(now) + QUARANTINE {
-                free.push((id, entry.key));
+                free.push(id);
             }
         }
-        for (id, key) in free {
+        maps.traffic.write_off(&free, writes)?;
+        for id in free {
             writes.set(&maps.backends, &id.into(), &Backend::default())?;
-            self.backends.remove(&id);
-            self.ids.remove(&key);
+            if let Some(entry) = self.backends.remove(&id) {
+                self.ids.remove(&entry.key);
+            }
             self.first_free = self.first_free.min(id);
         }
         Ok(waiting)

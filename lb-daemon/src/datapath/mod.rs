@@ -11,6 +11,7 @@ pub mod object;
 mod pins;
 mod store;
 mod table;
+mod traffic;
 mod writes;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -204,6 +205,11 @@ impl Datapath {
             .iter()
             .map(|pool| pool.members.iter().map(|(key, _)| ledger.ids[key]).collect())
             .collect();
+        let stand_ins = plan
+            .stand_ins
+            .iter()
+            .map(|(key, other)| (ledger.ids[key], ledger.ids[other]))
+            .collect();
         let current = self.generation.as_mut().filter(|generation| generation.layout == layout);
         let slots = if current.is_some() { HashMap::new() } else { ledger.slots.clone() };
         drop(inner);
@@ -217,6 +223,8 @@ impl Datapath {
             generation.write_pool(position, pool, ids, writes)?;
         }
         generation.write_hosts(&hosts, writes)?;
+        // Before `collect`, so that no id is freed while it stands in for another.
+        generation.write_stand_ins(stand_ins, writes)?;
         let control = generation.programs.control.clone();
         if let Some(fresh) = fresh {
             self.switch_to(fresh, config)?;

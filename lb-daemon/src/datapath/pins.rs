@@ -11,12 +11,13 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::{Array, IterableMap};
 use bytemuck::{Pod, Zeroable};
 use lb_common::address::{ADDRESS_SLOTS, Addr};
-use lb_common::backend::{BACKEND_IDS, Backend, Load, Traffic};
+use lb_common::backend::{BACKEND_IDS, Backend, Load, TRAFFIC_BLOCKS};
 use lb_common::counters::COUNTER_SLOTS;
 use lb_common::flow::{Bucket, FLOWS_PER_BUCKET, Record, WAYS, cell};
 use lb_common::{LAYOUT_VERSION, Meta};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
+use super::traffic::{self, TrafficMaps};
 use crate::sys::{self, Map};
 
 const META: &str = "meta";
@@ -72,7 +73,7 @@ pub struct StateMaps {
     pub addresses: Map<u32, Addr>,
     pub backends: Map<u32, Backend>,
     pub loads: Map<u32, Load>,
-    pub traffic: Map<u32, Traffic>,
+    pub traffic: TrafficMaps,
     pub counters: Map<u32, u64>,
 }
 
@@ -134,11 +135,19 @@ impl Pins {
     fn discard_if_incomplete(&self) -> Result<()> {
         const LINKED: [&str; 6] =
             ["flow_index", "flow_records", "nat_cells", "addresses", "backends", "loads"];
-        let Some(missing) = LINKED.into_iter().find(|name| !self.path(name).exists()) else {
-            return Ok(());
-        };
-        tracing::warn!("{} is missing, so starting with no flows", self.path(missing).display());
-        LINKED.into_iter().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
+        let is_missing = |name: &&str| !self.path(name).exists();
+        let mut discarded = Vec::new();
+        if let Some(missing) = LINKED.into_iter().find(is_missing) {
+            tracing::warn!(
+                "{} is missing, so starting with no flows",
+                self.path(missing).display()
+            );
+            discarded.extend(LINKED);
+        }
+        if !discarded.is_empty() || traffic::PINS.iter().any(is_missing) {
+            discarded.extend(traffic::PINS);
+        }
+        discarded.into_iter().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
     }
 
     fn create_meta(&self) -> Result<()> {
@@ -172,7 +181,7 @@ impl Pins {
     }
 
     /// The name and number of entries of every pinned map that the programs use.
-    pub fn sizes(&self) -> [(&'static str, u32); 9] {
+    pub fn sizes(&self) -> [(&'static str, u32); 11] {
         let buckets = self.meta.buckets;
         [
             ("flow_index", buckets),
@@ -181,7 +190,9 @@ impl Pins {
             ("addresses", ADDRESS_SLOTS),
             ("backends", BACKEND_IDS),
             ("loads", BACKEND_IDS),
-            ("traffic", BACKEND_IDS),
+            ("traffic_in", TRAFFIC_BLOCKS),
+            ("traffic_out", TRAFFIC_BLOCKS),
+            ("traffic_spent", BACKEND_IDS),
             ("counters", COUNTER_SLOTS),
             (EVENTS, EVENT_BYTES),
         ]
@@ -212,7 +223,10 @@ impl Pins {
             addresses: self.map("addresses")?,
             backends: self.map("backends")?,
             loads: self.map("loads")?,
-            traffic: self.map("traffic")?,
+            traffic: TrafficMaps {
+                counted: [self.map("traffic_in")?, self.map("traffic_out")?],
+                spent: self.map("traffic_spent")?,
+            },
             counters: self.map("counters")?,
         })
     }

@@ -23,6 +23,8 @@ pub struct Plan {
     pub backends: HashMap<BackendKey, Terms>,
     /// In the order of [`layout::pools`].
     pub pools: Vec<PoolPlan>,
+    /// Backends, each with an earlier one whose record forwards alike.
+    pub stand_ins: Vec<(BackendKey, BackendKey)>,
 }
 
 impl Plan {
@@ -62,8 +64,24 @@ impl Plan {
                 members.iter().any(|(key, _)| is_local(key) || backends[key].maxconn.is_some());
             pools.push(PoolPlan::new(service, members, limited));
         }
-        Self { backends, pools }
+        Self { backends, pools, stand_ins: stand_ins(config, roster) }
     }
+}
+
+/// A record that may come to say `CUT` must be read itself, so health never changes this list.
+fn stand_ins(config: &Config, roster: &Roster) -> Vec<(BackendKey, BackendKey)> {
+    let mut firsts = HashMap::new();
+    (0..config.services.len())
+        .filter(|&index| !cuts_flows(&config.services[index]))
+        .flat_map(|index| roster.pool(index).iter().filter_map(|member| member.key))
+        .map(|key| (key, *firsts.entry((key.forward, key.address, key.port)).or_insert(key)))
+        .filter(|(key, first)| key != first)
+        .collect()
+}
+
+/// A UDP flow has no end of its own, so it would stay on a dead backend for as long as it sends.
+fn cuts_flows(service: &Service) -> bool {
+    service.protocol == Protocol::Udp || service.on_down == OnDown::Reset
 }
 
 /// The members that take new connections: backups only when no other can.
@@ -80,10 +98,8 @@ fn in_service<'a>(service: &Service, members: &'a [Member], family: Family) -> V
 
 fn terms(service: &Service, member: &Member) -> Terms {
     let mut terms = Terms::idle(service);
-    // A UDP flow has no end of its own, so it would stay on a dead backend for as long as it sends.
-    let udp = service.protocol == Protocol::Udp;
-    let cut = member.has_failed() && (udp || service.on_down == OnDown::Reset);
-    if cut || udp && member.state == BackendState::Disabled {
+    let moves_off = service.protocol == Protocol::Udp && member.state == BackendState::Disabled;
+    if cuts_flows(service) && (member.has_failed() || moves_off) {
         terms.flags |= flag::CUT;
     }
     Terms {

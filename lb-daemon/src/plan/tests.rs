@@ -59,6 +59,31 @@ fn flows_of_a_failed_backend_are_cut_on_request_and_always_for_udp() {
 }
 
 #[test]
+fn services_share_a_record_only_if_they_forward_alike_and_never_cut() {
+    let shares = |first: &str, second: &str| {
+        let text = format!(
+            "interface: eth0\ndefaults: {{vips: 198.18.0.100, backends: [198.18.0.11], check: {{type: tcp, port: 80}}}}\n\
+             services:\n- {{name: one, port: 1, {first}}}\n- {{name: two, port: 2, {second}}}"
+        );
+        let config = crate::config::parse(&text, "test.yaml").unwrap().config;
+        let [healthy, failed] =
+            [&[][..], &[0]].map(|failing| planned(&config, failing).0.stand_ins);
+        assert_eq!(healthy, failed);
+        !healthy.is_empty()
+    };
+    assert!(shares("", "weight: 7, maxconn: 9"));
+    for keys in [
+        "forward: dsr",
+        "backend_port: 8080",
+        "backends: [198.18.0.12]",
+        "on_down: reset",
+        "protocol: udp",
+    ] {
+        assert!(!shares("", keys) && !shares(keys, ""), "{keys}");
+    }
+}
+
+#[test]
 fn vip_gate_counts_any_or_all_of_the_services_with_a_say() {
     let is_withheld = |gate, failing| {
         let text = format!(

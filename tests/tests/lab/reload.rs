@@ -28,6 +28,36 @@ fn connections_stay_on_their_backends_through_any_pool_change(case: Case) {
     }
 }
 
+cases!(backend_that_takes_a_freed_id_inherits_no_traffic: nat_v4 dsr_v4);
+fn backend_that_takes_a_freed_id_inherits_no_traffic(case: Case) {
+    let site = Site::new();
+    let config = |api_backends: &str| {
+        let api = format!("name: api, port: 6443, backends: [{api_backends}]");
+        case.services(&site, &[&api, "name: web, port: 80, backends: [198.18.0.11]"])
+    };
+    // `api` is first, so its record of the server stands in for that of `web`.
+    let daemon = site.start(&config("198.18.0.11"));
+    let mut held = site.client.hold(case.web(), 10);
+    site.client.hold(case.at(6443), 1).0.remove(0).0.reset();
+    assert!(daemon.status().total("api", "packets_in") > 0);
+
+    daemon.reload(&config("198.18.0.13"));
+    daemon.wait_serving();
+    let writes = daemon.status().counter("map_writes");
+    daemon.wait_status("the reset flow is gone, and then its backend's id", |status| {
+        status["flow_table"]["entries"] == 10 && status.counter("map_writes") >= writes + 2
+    });
+    daemon.reload(&config("198.18.0.13, 198.18.0.12"));
+    daemon.wait_serving();
+
+    assert_eq!(held.survivors(), 10);
+    let status = daemon.status();
+    assert!(status.total("web", "packets_in") >= 30);
+    for counter in ["packets_in", "bytes_in", "packets_out", "bytes_out"] {
+        assert_eq!(status.total("api", counter), 0, "{counter}");
+    }
+}
+
 #[test]
 fn sighup_adds_and_removes_services_and_their_vips() {
     let (site, daemon) = Case::NAT.start("");

@@ -10,12 +10,14 @@ use lb_common::flow::{Bucket, MAX_AGE, Slot, State, WAYS, Word, preferred_way};
 use lb_common::hash;
 use lb_common::service::{Pool, Role};
 use lb_ebpf::frame::{Frame, Window, Xdp, checked};
-use lb_ebpf::machine::{Entries, Shared, opaque};
+use lb_ebpf::machine::{Entries, Shared, entry_named_by, item, opaque};
 use lb_ebpf::translate::{address_change, port_change};
 use lb_ebpf::wire::{ethernet, ip_header_len, ipv4, ipv6, protocol, tcp, udp};
 
 use crate::direct::{self, Inner};
-use crate::maps::{ADDRESSES, BACKENDS, INDEX, POOLS, RECORDS, ROLES, settings};
+use crate::maps::{
+    ADDRESSES, BACKENDS, INDEX, POOLS, RECORDS, ROLES, STAND_INS, TRAFFIC_IN, settings,
+};
 use crate::ports::{self, Pair};
 use crate::work::DONE;
 use crate::{act, choose, flood, lifecycle, listener, reply, report, table};
@@ -155,7 +157,8 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
 
     #[inline(always)]
     fn direct(self, id: u32, entropy: u64) -> Option<u32> {
-        let backend = BACKENDS.entry(id)?;
+        let traffic = report::traffic(&TRAFFIC_IN, id)?;
+        let backend = way_to(id)?;
         let path = backend.plain_path;
         if path < path::DSR || self.length > backend.room.into() {
             return None;
@@ -177,7 +180,7 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
             report::count_drop(Reason::NoRoom);
             return Some(XDP_DROP);
         }
-        report::to_backend(id, self.length);
+        traffic.add_packet(self.length);
         Some(act::leave_by(self.frame, backend.hop.ifindex))
     }
 
@@ -196,7 +199,8 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
     #[inline(always)]
     fn nat_request(self, slot: Slot, id: u32) -> Option<u32> {
         let record = RECORDS.entry(slot.record())?;
-        let backend: &Backend = BACKENDS.entry(id)?;
+        let traffic = report::traffic(&TRAFFIC_IN, id)?;
+        let backend = way_to(id)?;
         let source = ADDRESSES.entry(record.nat_source.into())?;
         let tuple = self.tuple();
         if record.client != tuple.source
@@ -210,7 +214,7 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         }
         self.translate(&tuple, &ports::outbound(record, backend, source))?;
         self.head.set_macs(&backend.hop);
-        report::to_backend(id, self.length);
+        traffic.add_packet(self.length);
         Some(act::leave_by(self.frame, backend.hop.ifindex))
     }
 
@@ -266,6 +270,12 @@ impl<const V4: bool, const N: usize> Plain<V4, N> {
         self.head.set(Self::TRANSPORT, new.ports.0);
         Some(())
     }
+}
+
+/// A record that says how to reach backend `id`. Its weight and limits may be another's.
+#[inline(always)]
+fn way_to(id: u32) -> Option<&'static Backend> {
+    entry_named_by(&BACKENDS, item(STAND_INS.entry(0)?, id)?)
 }
 
 /// The way and word in `bucket` with the tag of `hash`.

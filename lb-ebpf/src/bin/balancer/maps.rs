@@ -4,7 +4,9 @@ use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf};
 use lb_common::address::{ADDRESS_SLOTS, Addr};
-use lb_common::backend::{BACKEND_IDS, Backend, Load, Traffic};
+use lb_common::backend::{
+    BACKEND_IDS, Backend, Load, StandIns, TRAFFIC_BLOCKS, Traffic, TrafficBlock,
+};
 use lb_common::counters::COUNTER_SLOTS;
 use lb_common::flow::{Bucket, Record};
 use lb_common::service::{AllowKey, Page, Pool, PoolCounts, Role, Settings};
@@ -36,8 +38,16 @@ pub static BACKENDS: Array<Backend> = Array::with_max_entries(BACKEND_IDS, ALIGN
 #[map(name = "loads")]
 pub static LOADS: Array<Load> = Array::with_max_entries(BACKEND_IDS, 0);
 
-#[map(name = "traffic")]
-pub static TRAFFIC: PerCpuArray<Traffic> = PerCpuArray::with_max_entries(BACKEND_IDS, 0);
+#[map(name = "traffic_in")]
+pub static TRAFFIC_IN: PerCpuArray<TrafficBlock> = PerCpuArray::with_max_entries(TRAFFIC_BLOCKS, 0);
+
+#[map(name = "traffic_out")]
+pub static TRAFFIC_OUT: PerCpuArray<TrafficBlock> =
+    PerCpuArray::with_max_entries(TRAFFIC_BLOCKS, 0);
+
+/// Only the daemon uses it.
+#[map(name = "traffic_spent")]
+static TRAFFIC_SPENT: Array<[Traffic; 2]> = Array::with_max_entries(BACKEND_IDS, 0);
 
 #[map(name = "counters")]
 pub static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(COUNTER_SLOTS, 0);
@@ -64,6 +74,9 @@ pub static POOL_COUNTS: PerCpuArray<PoolCounts> = PerCpuArray::with_max_entries(
 
 #[map(name = "allow")]
 pub static ALLOW: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(1, BPF_F_NO_PREALLOC);
+
+#[map(name = "stand_ins")]
+pub static STAND_INS: Array<StandIns> = Array::with_max_entries(1, 0);
 
 /// The address of every backend.
 #[map(name = "backend_hosts")]

@@ -1,15 +1,18 @@
 //! Counters, events and the debug log.
 
+use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 use lb_common::address::Addr;
-use lb_common::backend::flag;
+use lb_common::backend::{IDS_A_BLOCK, Traffic, TrafficBlock, flag};
 use lb_common::control::{Event, cause, event};
 use lb_common::counters::{Counter, Reason};
 use lb_common::flow::{Slot, State, Word};
-use lb_ebpf::machine::{Entries, item};
+use lb_ebpf::machine::{Entries, item, opaque, prefetch};
 use lb_ebpf::subprogram;
 
-use crate::maps::{ADDRESSES, BACKENDS, COUNTERS, EVENTS, POOL_COUNTS, RECORDS, TRAFFIC, settings};
+use crate::maps::{
+    ADDRESSES, BACKENDS, COUNTERS, EVENTS, POOL_COUNTS, RECORDS, TRAFFIC_IN, TRAFFIC_OUT, settings,
+};
 use crate::work::{DONE, FAILED, Work};
 
 #[inline(always)]
@@ -29,19 +32,26 @@ fn bump(index: u32) {
     }
 }
 
+/// A backend's counters in `TRAFFIC_IN` or `TRAFFIC_OUT`, on their way into the cache.
+#[inline(always)]
+pub fn traffic(map: &PerCpuArray<TrafficBlock>, backend: u32) -> Option<&'static mut Traffic> {
+    let place = opaque(backend.into()) as u32 % IDS_A_BLOCK;
+    let traffic = &mut map.entry(backend / IDS_A_BLOCK)?[place as usize];
+    prefetch(&traffic.packets);
+    Some(traffic)
+}
+
 #[inline(always)]
 pub fn to_backend(backend: u32, bytes: u32) {
-    if let Some(traffic) = TRAFFIC.entry(backend) {
-        traffic.packets_in += 1;
-        traffic.bytes_in += u64::from(bytes);
+    if let Some(traffic) = traffic(&TRAFFIC_IN, backend) {
+        traffic.add_packet(bytes);
     }
 }
 
 #[inline(always)]
 pub fn from_backend(backend: u32, bytes: u32) {
-    if let Some(traffic) = TRAFFIC.entry(backend) {
-        traffic.packets_out += 1;
-        traffic.bytes_out += u64::from(bytes);
+    if let Some(traffic) = traffic(&TRAFFIC_OUT, backend) {
+        traffic.add_packet(bytes);
     }
 }
 
