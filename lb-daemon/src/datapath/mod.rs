@@ -241,8 +241,10 @@ impl Datapath {
         leaving.into_iter().try_for_each(|(key, record)| {
             inner.ledger.write(key, record, maps, writes).map(drop)
         })?;
-        self.has_leftovers =
-            inner.ledger.collect(|key| plan.backends.contains_key(key), maps, writes)?;
+        // An old program that could not be replaced may still name any id.
+        let is_current = |it: &Generation| self.hooks.all_run(it.programs.xdp.as_fd());
+        self.has_leftovers = !self.generation.as_ref().is_some_and(is_current)
+            || inner.ledger.collect(|key| plan.backends.contains_key(key), maps, writes)?;
         if let (Some(keeper), Some(generation)) = (&self.keeper, &self.generation) {
             if cuts {
                 keeper.sweep_soon();
