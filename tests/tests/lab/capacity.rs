@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 
 use lb_tests::bpf::{Replay, Step};
-use lb_tests::{Daemon, Site};
+use lb_tests::{Connections, Daemon, Site};
 
 use crate::cases::{Case, cases, failure, used};
 
@@ -89,8 +89,16 @@ fn syn_flood_evicts_nobody_and_clients_still_connect(case: Case) {
         let config = case.config(&site, &format!("balance: {balance}"));
         let daemon = site.start(&format!("max_flows: 65536\n{config}"));
         let mut before = site.client.hold(case.web(), 100);
-        let (mut during, _) =
-            site.during_flood(&daemon, case.web(), 500_000, || site.client.hold(case.web(), 30));
+        let (opened, _) = site.during_flood(&daemon, case.web(), 500_000, || {
+            let open = |_| site.client.connect(case.web()).and_then(|mut it| Ok((it.ask()?, it)));
+            (0..31).map(open).collect::<Vec<_>>()
+        });
+        // A handshake under way looks like the flood's own, and once in a long while is recycled.
+        let (opened, lost): (Vec<_>, Vec<_>) = opened.into_iter().partition(Result::is_ok);
+        let lost: Vec<_> = lost.into_iter().filter_map(failure).collect();
+        assert!(lost.len() <= 1, "{balance}: {lost:?}");
+        let opened = opened.into_iter().flatten().map(|(answer, connection)| (connection, answer));
+        let mut during = Connections(opened.take(30).collect());
         site.backends[0].set_ready(false);
         daemon.wait_state("web", "b1", "down");
         assert_eq!((before.survivors(), during.survivors()), (100, 30), "{balance}");

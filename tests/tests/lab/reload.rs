@@ -38,12 +38,13 @@ fn backend_that_takes_a_freed_id_inherits_no_traffic(case: Case) {
     // `api` is first, so its record of the server stands in for that of `web`.
     let daemon = site.start(&config("198.18.0.11"));
     let mut held = site.client.hold(case.web(), 10);
-    site.client.hold(case.at(6443), 1).0.remove(0).0.reset();
+    let (api_connection, _) = site.client.hold(case.at(6443), 1).0.remove(0);
     assert!(daemon.status().total("api", "packets_in") > 0);
 
     daemon.reload(&config("198.18.0.13"));
     daemon.wait_serving();
     let writes = daemon.status().counter("map_writes");
+    api_connection.reset();
     daemon.wait_status("the reset flow is gone, and then its backend's id", |status| {
         status["flow_table"]["entries"] == 10 && status.counter("map_writes") >= writes + 2
     });

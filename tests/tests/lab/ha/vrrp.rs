@@ -1,9 +1,9 @@
 //! VRRP, against keepalived and against another Fairlead.
 
 use std::fs;
-use std::time::Duration;
+use std::net::IpAddr;
 
-use lb_tests::{Daemon, Family, Host, Signal, Site, address, wait_until, wait_until_within};
+use lb_tests::{Daemon, Family, Host, Signal, Site, address, wait_until};
 
 use super::peers::keepalived;
 use super::{STEADY, service, small_site, wait_role, wait_vip_moves};
@@ -85,6 +85,13 @@ fn shares_ipv6_unicast_with_keepalived() {
     shares_a_group_with_keepalived(Family::V6, "interval: 200ms, peers: ['2001:db8::3']", theirs);
 }
 
+/// How long until the kernel removes the address; 0 if it is gone.
+fn seconds_left(host: &Host, address: IpAddr) -> u32 {
+    let shown = host.run(&format!("ip -o address show to {address}"));
+    let lifetime = shown.split_whitespace().skip_while(|word| *word != "valid_lft").nth(1);
+    lifetime.map_or(0, |it| it.trim_end_matches("sec").parse().expect("a limited lifetime"))
+}
+
 #[test]
 fn keepalived_waits_through_a_restart_that_is_longer_than_its_timer() {
     let site = small_site();
@@ -97,9 +104,7 @@ fn keepalived_waits_through_a_restart_that_is_longer_than_its_timer() {
     wait_until("keepalived is backup", || keepalived.log().contains("Entering BACKUP STATE"));
     daemon.process.stop(Signal::SIGUSR2);
     // The lifetime counts down from 11 s, so this is 3 s on.
-    wait_until("the VIP has aged", || {
-        site.balancer.run("ip -o address show to 198.18.0.100").contains("valid_lft 8sec")
-    });
+    wait_until("the VIP has aged", || seconds_left(&site.balancer, Site::vip(Family::V4)) <= 8);
     assert_eq!(site.client.ask((Site::vip(Family::V4), 80)).unwrap().backend, "b1");
     daemon.restart(Signal::SIGUSR2);
     assert_eq!(wait_role(&daemon, "master")["vrrp"][0]["transitions"], 0);
@@ -165,9 +170,8 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
     });
 
     daemons[0].process.stop(Signal::SIGKILL);
-    wait_until_within(Duration::from_secs(2), "the dead daemon's VIPs go", || {
-        on(first) == [false; 3]
-    });
+    assert!(vips.iter().all(|&vip| seconds_left(first, vip) <= 1));
+    wait_until("the dead daemon's VIPs go", || on(first) == [false; 3]);
     wait_until("the survivor holds everything", || on(&second) == [true; 3]);
 }
 
