@@ -12,6 +12,7 @@ use super::report::{FAIRLEAD, Report, alternate};
 
 pub const GAP: &str = "gap in service";
 pub const SURVIVORS: &str = "connections that survive";
+pub const SYNC_DELAY: &str = "from connecting to the peer's table";
 const RIVAL: &str = "HAProxy and keepalived";
 
 fn fairlead(site: &Site, host: &Host, peer: &Host, priority: u8) -> Daemon {
@@ -22,6 +23,33 @@ fn fairlead(site: &Site, host: &Host, peer: &Host, priority: u8) -> Daemon {
         site.config(Family::V4, "forward: nat")
     );
     Daemon::start(host, &config)
+}
+
+fn synced_pair(site: &Site, standby: &Host) -> [Daemon; 2] {
+    let master = &site.balancer;
+    let pair = [fairlead(site, master, standby, 150), fairlead(site, standby, master, 100)];
+    for daemon in &pair {
+        daemon.wait_backends_up();
+        daemon.wait_status("the pair is in sync", |status| status["sync"][0]["state"] == "synced");
+    }
+    pair
+}
+
+/// Milliseconds for each connection, with the time that it takes to ask the standby.
+fn sync_delays(connections: u64) -> Result<Vec<f64>> {
+    let site = Site::new();
+    let [master, standby] = synced_pair(&site, &site.neighbour("standby", 3));
+    master.wait_serving();
+    let (mut held, mut delays) = (Vec::new(), Vec::new());
+    for count in 1..=connections {
+        let start = Instant::now();
+        held.push(site.client.connect((Site::vip(Family::V4), 80))?);
+        while standby.status()["flow_table"]["entries"].as_u64() < Some(count) {
+            ensure!(start.elapsed() < PATIENCE, "a flow did not reach the standby");
+        }
+        delays.push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    Ok(delays)
 }
 
 fn haproxy_and_keepalived(site: &Site, host: &Host, priority: u8) -> Box<dyn Any> {
@@ -47,14 +75,7 @@ fn pull_the_cable(contestant: &str, connections: usize) -> Result<(f64, f64)> {
     let (master, standby) = (&site.balancer, &site.neighbour("standby", 3));
     let vip = Site::vip(Family::V4);
     let _running: Box<dyn Any> = if contestant == FAIRLEAD {
-        let pair = [fairlead(&site, master, standby, 150), fairlead(&site, standby, master, 100)];
-        for daemon in &pair {
-            daemon.wait_backends_up();
-            daemon.wait_status("the pair is in sync", |status| {
-                status["sync"][0]["state"] == "synced"
-            });
-        }
-        Box::new(pair)
+        Box::new(synced_pair(&site, standby))
     } else {
         Box::new(
             [(master, 150), (standby, 100)]
@@ -90,5 +111,6 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
         let survivors = results.iter().map(|it| it.1).collect();
         report.add_noted(SURVIVORS, name, "%", survivors, format!("of {connections}"));
     }
+    report.add(SYNC_DELAY, FAIRLEAD, "ms", sync_delays(options.size(200, 10))?);
     Ok(())
 }

@@ -94,5 +94,7 @@ pub fn judge(report: &Report) -> Vec<Target> {
     targets.push(at_most("failover: gap in ms", median(failover::GAP, FAIRLEAD), 500.0));
     let survivors = report.find(failover::SURVIVORS, FAIRLEAD).map(|it| it.min);
     targets.push(at_least("failover: % of connections that survive", survivors, 100.0));
+    let slowest = worst(failover::SYNC_DELAY, FAIRLEAD);
+    targets.push(at_most("sync: ms until the slowest flow is on the peer", slowest, 100.0));
     targets
 }
