@@ -212,10 +212,15 @@ impl Demo {
         self.site.lan.mend(&self.site.balancer);
         self.settle();
         heading("The cable is back in, and the lab is yours. In another terminal:");
-        let client = format!("sudo ip netns exec {}", self.site.client.namespace());
+        // A user who began as root may have no sudo.
+        let (sudo, edit) = match env::var_os("SUDO_USER") {
+            Some(_) => ("sudo ", "sudoedit"),
+            None => ("", "${EDITOR:-vi}"),
+        };
+        let client = format!("{sudo}ip netns exec {}", self.site.client.namespace());
         let (program, socket) = (binary(), self.master.host.admin_socket());
         let alias =
-            format!("alias fairlead='sudo {} --socket {}'", program.display(), socket.display());
+            format!("alias fairlead='{sudo}{} --socket {}'", program.display(), socket.display());
         let file = self.master.host.dir().join("fairlead.yaml");
         for line in [
             &format!("{client} curl http://198.18.0.100/"),
@@ -223,8 +228,10 @@ impl Demo {
             &alias,
             "fairlead status",
             "fairlead backend drain ingress-http b1",
+            "fairlead backend enable ingress-http b1",
+            "fairlead flows",
             "fairlead trace 198.18.1.20 198.18.0.100:80",
-            &format!("sudoedit {} && fairlead reload", file.display()),
+            &format!("{edit} {} && fairlead reload", file.display()),
         ] {
             say(line);
         }
