@@ -184,15 +184,19 @@ fn race_established(
     const PASSES_A_TURN: u32 = 128;
     let turns = (packets / flows / PASSES_A_TURN).max(1);
     let before = field.iter().map(Contestant::misses).collect::<Result<Vec<_>>>()?;
-    let all = alternate(&work(&field[0]), options.rounds() * turns, field, |it, _| {
-        it.established(flows, packets / turns)
+    let all = alternate(&work(&field[0]), options.rounds() * turns, field, |it, turn| {
+        let time = it.established(flows, packets / turns)?;
+        let ends_round = (turn + 1).is_multiple_of(turns);
+        Ok((time, ends_round.then(|| it.misses()).transpose()?))
     })?;
-    for (contestant, before) in field.iter().zip(before) {
-        let (name, misses) = (&contestant.name, contestant.misses()? - before);
-        let allowed = u64::from(options.rounds()) * u64::from(packets) / 100;
-        ensure!(misses <= allowed, "{name} missed its table {misses} times");
+    for ((contestant, mut before), samples) in field.iter().zip(before).zip(&all) {
+        for after in samples.iter().filter_map(|&(_, misses)| misses) {
+            let (name, misses) = (&contestant.name, after - before);
+            ensure!(misses <= u64::from(packets) / 100, "{name} missed its table {misses} times");
+            before = after;
+        }
     }
-    let mean = |round: &[f64]| round.iter().sum::<f64>() / f64::from(turns);
+    let mean = |round: &[(f64, _)]| round.iter().map(|it| it.0).sum::<f64>() / f64::from(turns);
     let rounds = all.iter().map(|samples| samples.chunks(turns as usize).map(mean).collect());
     report_net(report, field, work, UNIT, rounds.collect());
     Ok(())

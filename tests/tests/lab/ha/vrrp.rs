@@ -104,7 +104,9 @@ fn keepalived_waits_through_a_restart_that_is_longer_than_its_timer() {
     wait_until("keepalived is backup", || keepalived.log().contains("Entering BACKUP STATE"));
     daemon.process.stop(Signal::SIGUSR2);
     // The lifetime counts down from 11 s, so this is 3 s on.
-    wait_until("the VIP has aged", || seconds_left(&site.balancer, Site::vip(Family::V4)) <= 8);
+    wait_until("the VIP has aged", || {
+        (6..=8).contains(&seconds_left(&site.balancer, Site::vip(Family::V4)))
+    });
     assert_eq!(site.client.ask((Site::vip(Family::V4), 80)).unwrap().backend, "b1");
     daemon.restart(Signal::SIGUSR2);
     assert_eq!(wait_role(&daemon, "master")["vrrp"][0]["transitions"], 0);
