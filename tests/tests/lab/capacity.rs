@@ -89,16 +89,18 @@ fn syn_flood_evicts_nobody_and_clients_still_connect(case: Case) {
         let config = case.config(&site, &format!("balance: {balance}"));
         let daemon = site.start(&format!("max_flows: 65536\n{config}"));
         let mut before = site.client.hold(case.web(), 100);
-        let (opened, _) = site.during_flood(&daemon, case.web(), 500_000, || {
-            let open = |_| site.client.connect(case.web()).and_then(|mut it| Ok((it.ask()?, it)));
-            (0..31).map(open).collect::<Vec<_>>()
+        let (mut during, mut lost) = (Connections(Vec::new()), Vec::new());
+        site.during_flood(&daemon, case.web(), 500_000, || {
+            for _ in 0..31 {
+                match site.client.connect(case.web()).and_then(|mut it| Ok((it.ask()?, it))) {
+                    Ok((answer, connection)) => during.0.push((connection, answer)),
+                    Err(error) => lost.push(error.kind()),
+                }
+            }
         });
         // A handshake under way looks like the flood's own, and once in a long while is recycled.
-        let (opened, lost): (Vec<_>, Vec<_>) = opened.into_iter().partition(Result::is_ok);
-        let lost: Vec<_> = lost.into_iter().filter_map(failure).collect();
         assert!(lost.len() <= 1, "{balance}: {lost:?}");
-        let opened = opened.into_iter().flatten().map(|(answer, connection)| (connection, answer));
-        let mut during = Connections(opened.take(30).collect());
+        during.0.truncate(30);
         site.backends[0].set_ready(false);
         daemon.wait_state("web", "b1", "down");
         assert_eq!((before.survivors(), during.survivors()), (100, 30), "{balance}");
