@@ -9,9 +9,8 @@ use sd_notify::NotifyState;
 use socket2::{Domain, Socket, Type};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config;
 use crate::controller::Controller;
-use crate::presence::Leave;
+use crate::ha::Leave;
 
 pub struct Options {
     pub config: PathBuf,
@@ -37,7 +36,7 @@ async fn serve(options: &Options) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut restart = signal(SignalKind::user_defined2())?;
 
-    let loaded = config::load(&options.config)?;
+    let loaded = lb_config::load(&options.config)?;
     for warning in &loaded.warnings {
         tracing::warn!("{}", warning.to_string().trim_start_matches("warning: "));
     }

@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 use serde::Serialize;
 
 use super::reply::Rejection;
-use crate::model::Http;
+use lb_core::model::Http;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Client {

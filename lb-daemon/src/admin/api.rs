@@ -14,12 +14,13 @@ use super::Shared;
 use super::access::{Access, Client};
 use super::listen::READ_TIMEOUT;
 use super::reply::{self, Rejection, Response};
-use crate::config::limits::MAX_REQUEST_BYTES;
-use crate::config::values::{self, Problem, quote};
-use crate::control::{self, BackendChange, FlowFilter, TraceQuery};
-use crate::diagnostic::nearest;
-use crate::model::Protocol;
-use crate::status::{BackendStatus, ServiceStatus, Status};
+use crate::command::{self, BackendChange};
+use lb_config::values::{self, Problem, quote};
+use lb_core::diagnostic::nearest;
+use lb_core::limits::MAX_REQUEST_BYTES;
+use lb_core::model::Protocol;
+use lb_core::status::{BackendStatus, ServiceStatus, Status};
+use lb_core::status::{FlowFilter, TraceQuery};
 
 const MAX_FLOWS: usize = 1_000_000;
 const FLOW_STATES: [&str; 4] = ["half_open", "established", "closing", "closed"];
@@ -95,13 +96,13 @@ impl Call<'_> {
                     &self
                         .shared
                         .controller
-                        .ask(|reply| control::Request::Trace(query, reply))
+                        .ask(|reply| command::Request::Trace(query, reply))
                         .await?,
                 )
             }
             ["reload"] => {
                 only("POST").and(self.access.require_change())?;
-                let warnings = self.shared.controller.ask(control::Request::Reload).await?;
+                let warnings = self.shared.controller.ask(command::Request::Reload).await?;
                 self.shared.forget_status().await;
                 reply::json(&Reloaded { warnings })
             }
@@ -179,7 +180,7 @@ impl Call<'_> {
         change: BackendChange,
     ) -> Result<Response, Rejection> {
         find_service(&*self.shared.fresh_status().await?, service)?;
-        let request = |reply| control::Request::Backend {
+        let request = |reply| command::Request::Backend {
             service: service.into(),
             backend: backend.into(),
             change,
@@ -217,7 +218,7 @@ impl Call<'_> {
             find_service(&*self.status().await?, service)?;
         }
         reply::json(
-            &self.shared.controller.ask(|reply| control::Request::Flows(filter, reply)).await?,
+            &self.shared.controller.ask(|reply| command::Request::Flows(filter, reply)).await?,
         )
     }
 }

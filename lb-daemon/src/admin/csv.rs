@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use crate::diagnostic::printable;
-use crate::model::{BackendState, CheckKind};
-use crate::status::{BackendStatus, ServiceStatus, Status};
+use lb_core::diagnostic::printable;
+use lb_core::model::{BackendState, CheckKind};
+use lb_core::status::{BackendStatus, ServiceStatus, Status};
 
 const COLUMNS: &str = "pxname,svname,qcur,qmax,scur,smax,slim,stot,bin,bout,dreq,dresp,ereq,econ,eresp,wretr,wredis,\
     status,weight,act,bck,chkfail,chkdown,lastchg,downtime,qlimit,pid,iid,sid,throttle,lbtot,tracked,type,rate,\

@@ -6,11 +6,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 use super::access::Client;
 use super::{Role, Shared, listen};
-use crate::config;
-use crate::control::{Handle, Refusal, Request};
+use crate::command::{Handle, Refusal, Request};
 use crate::fuzz::{Target, block_on};
-use crate::model::Http;
-use crate::status::Status;
+use lb_core::model::Http;
+use lb_core::status::Status;
 
 const TOKEN: &str = "sesame";
 
@@ -40,7 +39,7 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn request(bytes: &[u8]) -> bool {
     static HTTP: LazyLock<Http> = LazyLock::new(|| {
-        config::parse(&format!("http: {{token: {TOKEN}}}"), "f").unwrap().config.http
+        lb_config::parse(&format!("http: {{token: {TOKEN}}}"), "f").unwrap().config.http
     });
     let (controller, mut requests) = Handle::channel();
     let http = RwLock::new(Some(HTTP.clone()));

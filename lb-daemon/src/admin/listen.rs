@@ -21,7 +21,7 @@ use tokio::task::AbortHandle;
 
 use super::access::Client;
 use super::{Role, Shared, routes};
-use crate::config::limits::{MAX_HTTP_CONNECTIONS, MAX_REQUEST_BYTES};
+use lb_core::limits::{MAX_HTTP_CONNECTIONS, MAX_REQUEST_BYTES};
 
 /// For a request's head, and again for its body.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(10);

@@ -2,8 +2,8 @@
 
 use std::fmt::{Display, Write};
 
-use crate::model::{BackendState, Choice};
-use crate::status::{BackendStatus, ServiceStatus, Status};
+use lb_core::model::{BackendState, Choice};
+use lb_core::status::{BackendStatus, ServiceStatus, Status};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -168,7 +168,7 @@ fn services(page: &mut Page, status: &Status) {
 }
 
 fn vrrp(page: &mut Page, status: &Status) {
-    let readings: [Reading<crate::status::VrrpStatus>; 5] = [
+    let readings: [Reading<lb_core::status::VrrpStatus>; 5] = [
         ("vrrp_master", "1 when this balancer is the group's master.", |g| {
             (g.state == "master").into()
         }),

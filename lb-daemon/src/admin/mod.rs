@@ -24,10 +24,10 @@ pub use api::{AddBody, Backends, Reloaded, SetBody};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::control::{self, Refusal, Request};
-use crate::model::{Config, Http};
-use crate::status::Status;
-use crate::worker::Worker;
+use crate::command::{self, Refusal, Request};
+use crate::runtime::worker::Worker;
+use lb_core::model::{Config, Http};
+use lb_core::status::Status;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -46,7 +46,7 @@ enum Role {
 }
 
 struct Shared {
-    controller: control::Handle,
+    controller: command::Handle,
     http: RwLock<Option<Http>>,
     /// A status, and until when it may be reused.
     recent: Mutex<Option<(Arc<Status>, Instant)>>,
@@ -54,7 +54,7 @@ struct Shared {
 
 impl Server {
     /// Binds the admin socket, replacing a stale one and refusing a live one.
-    pub fn start(socket: &Path, handle: control::Handle) -> anyhow::Result<Self> {
+    pub fn start(socket: &Path, handle: command::Handle) -> anyhow::Result<Self> {
         let shared = Arc::new(Shared {
             controller: handle,
             http: RwLock::default(),

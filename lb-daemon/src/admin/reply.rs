@@ -6,7 +6,7 @@ use hyper::body::Bytes;
 use hyper::header::{self, HeaderName, HeaderValue};
 use serde::Serialize;
 
-use crate::control::Refusal;
+use crate::command::Refusal;
 
 pub type Response = hyper::Response<Full<Bytes>>;
 

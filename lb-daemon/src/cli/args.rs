@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::logging;
+use crate::runtime::logging;
 
 /// An eBPF/XDP layer-4 load balancer for bare-metal OpenShift and Kubernetes
 #[derive(Parser)]
@@ -280,9 +280,9 @@ pub enum Backend {
 }
 
 fn duration(text: &str) -> Result<std::time::Duration, String> {
-    Ok(crate::config::values::duration(
+    Ok(lb_config::values::duration(
         text,
-        std::time::Duration::ZERO..=crate::config::limits::MAX_IDLE_TIMEOUT,
+        std::time::Duration::ZERO..=lb_core::limits::MAX_IDLE_TIMEOUT,
     )?)
 }
 

@@ -11,9 +11,9 @@ use super::client::Client;
 use super::table::{age, counted};
 use super::{note, print, print_json, status};
 use crate::admin::{AddBody, Backends, SetBody};
-use crate::diagnostic::printable;
-use crate::model::BackendState;
-use crate::status::ServiceStatus;
+use lb_core::diagnostic::printable;
+use lb_core::model::BackendState;
+use lb_core::status::ServiceStatus;
 
 fn encode(name: &str) -> String {
     utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()

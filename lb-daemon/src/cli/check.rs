@@ -5,15 +5,15 @@ use std::path::Path;
 
 use super::table::{self, counted, joined};
 use super::{note, print, print_json};
-use crate::config::{self, Loaded};
-use crate::model::{Config, Placement};
+use lb_config::Loaded;
+use lb_core::model::{Config, Placement};
 
 pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
-    let Loaded { config, mut warnings } = config::load(path)?;
-    warnings.extend(crate::advice::on(&config, &path.to_string_lossy()));
+    let Loaded { config, mut warnings } = lb_config::load(path)?;
+    warnings.extend(lb_config::lint::on(&config, &path.to_string_lossy()));
     warnings.iter().for_each(|warning| note(&format!("{warning}\n")));
     if json {
-        return print_json(&config::to_json(&config));
+        return print_json(&lb_config::to_json(&config));
     }
     let vips = config.vips();
     let rows = vips.iter().map(|vip| {

@@ -10,7 +10,7 @@ use super::client::Client;
 use super::table::{Tone, counted, paint};
 use super::{print, print_json};
 use crate::doctor::{self, Finding, Level};
-use crate::status::Status;
+use lb_core::status::Status;
 
 pub fn run(config: Option<PathBuf>, json: bool, global: &Global) -> anyhow::Result<ExitCode> {
     let status: Option<Status> = Client::new(&global.socket)?.get("status").ok();

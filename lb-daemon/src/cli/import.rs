@@ -10,10 +10,10 @@ use clap::Args;
 
 use super::init::flag;
 use super::{note, print};
-use crate::config::limits::MAX_FILE_BYTES;
-use crate::config::values::{self, Problem};
-use crate::diagnostic::{Diagnostic, Diagnostics};
-use crate::import::{self, Input, Options};
+use lb_config::import::{self, Input, Options};
+use lb_config::values::{self, Problem};
+use lb_core::diagnostic::{Diagnostic, Diagnostics};
+use lb_core::limits::MAX_FILE_BYTES;
 
 #[derive(Args)]
 #[command(after_help = "What is not carried over is reported on standard error. The exit status \

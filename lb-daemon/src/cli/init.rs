@@ -7,11 +7,11 @@ use clap::{Args, Subcommand};
 use ipnet::IpNet;
 
 use super::{note, print};
-use crate::config::dns;
-use crate::config::values::{self, Problem};
-use crate::draft::{self, Printed};
-use crate::init::{self, Cluster, Kubeadm, Node, Openshift};
-use crate::model::{Bfd, Bgp, Dns, Forward, Neighbor, PeerAsn, Speaker, VrrpGroup};
+use lb_config::dns;
+use lb_config::init::{self, Cluster, Kubeadm, Node, Openshift};
+use lb_config::values::{self, Problem};
+use lb_config::writer::{self, Printed};
+use lb_core::model::{Bfd, Bgp, Dns, Forward, Neighbor, PeerAsn, Speaker, VrrpGroup};
 
 /// Makes a flag's parser of one of the configuration's.
 pub fn flag<T>(
@@ -122,10 +122,10 @@ fn cluster(shared: Shared, extras: Extras) -> Cluster {
         vrrp: extras.vrrp_id.map(|id| VrrpGroup {
             priority: extras.vrrp_priority.unwrap_or(100),
             peers: extras.vrrp_peer,
-            ..draft::group(id, "")
+            ..writer::group(id, "")
         }),
         bgp: extras.bgp_asn.map(|asn| Bgp {
-            speaker: Some(Speaker { neighbors, ..draft::speaker(asn) }),
+            speaker: Some(Speaker { neighbors, ..writer::speaker(asn) }),
             reply_via_gateway: false,
         }),
         dns: extras.domain.map(|domain| Dns {

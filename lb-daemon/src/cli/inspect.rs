@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::client::Client;
 use super::table::{self, Tone, age, counted, or_dash, paint};
 use super::{args, note, print, print_json};
-use crate::control::FlowList;
-use crate::status::Trace;
+use lb_core::status::FlowList;
+use lb_core::status::Trace;
 
 fn path(name: &str, parameters: &[(&str, Option<&str>)]) -> String {
     let given = parameters.iter().filter_map(|(name, value)| Some((name, (*value)?)));

@@ -8,6 +8,7 @@ mod doctor;
 mod import;
 mod init;
 mod inspect;
+mod receiver;
 mod status;
 mod table;
 
@@ -21,8 +22,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::Serialize;
 
 use crate::admin::Reloaded;
-use crate::diagnostic::{Diagnostics, printable};
-use crate::{config, daemon, logging, receiver};
+use crate::daemon;
+use crate::runtime::logging;
+use lb_core::diagnostic::{Diagnostics, printable};
 
 pub fn main() -> ExitCode {
     let Cli { command, global } = Cli::parse();
@@ -97,12 +99,11 @@ fn receive(command: Receiver, global: &Global) -> anyhow::Result<()> {
     let _flush = logging::start(global.log_format, global.log_level.into())?;
     let outcome = match command {
         Receiver::Up { config, interface } => {
-            receiver::up(&config::load_for_receiver(&config.path)?.config, interface.as_deref())?
+            receiver::up(&lb_config::load_for_receiver(&config.path)?.config, interface.as_deref())?
         }
-        Receiver::Down { config, interface } => {
+        Receiver::Down { interface, .. } => {
             // Undoing must work even when the file has gone or is broken.
-            let config = config::load_for_receiver(&config.path).ok().map(|loaded| loaded.config);
-            receiver::down(config.as_ref(), interface.as_deref())?
+            receiver::down(interface.as_deref())?
         }
     };
     print(&format!("{}\n", outcome.trim_end()))

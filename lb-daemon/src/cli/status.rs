@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::client::Client;
 use super::table::{self, Tone, age, joined, or_dash, paint};
 use super::{describe, print, print_json};
-use crate::status::{BackendStatus, ServiceStatus, Status};
+use lb_core::status::{BackendStatus, ServiceStatus, Status};
 
 pub fn run(client: &Client, json: bool, watch: bool, all: bool) -> anyhow::Result<()> {
     if !watch {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use crate::diagnostic::printable;
+use lb_core::diagnostic::printable;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tone {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Controller;
-use crate::datapath::Notice;
+use crate::health::path_probe::{self, PathId};
 use crate::health::{Change, Target};
-use crate::model::{BackendState, Check, CheckKind, Forward, Service};
-use crate::path_probe::{self, PathId};
-use crate::resolver::Resolution;
-use crate::roster::{Family, Listing, Member, Origin};
-use crate::topology::{Host, Way};
+use crate::sources::resolver::Resolution;
+use lb_core::backends::{Family, Listing, Member, Origin};
+use lb_core::model::{BackendState, Check, CheckKind, Forward, Service};
+use lb_core::topology::{Host, Way};
+use lb_kernel::Notice;
 
 #[derive(PartialEq)]
 pub struct Watch {
@@ -32,7 +32,7 @@ impl Controller {
             .collect();
         let mut own: BTreeSet<_> = self.network.host.own_addresses();
         own.extend(self.config.vips().into_iter().chain(self.config.nat_sources.iter().copied()));
-        let adjust = |service: &Service, backend: &crate::model::Backend, member: &str| {
+        let adjust = |service: &Service, backend: &lb_core::model::Backend, member: &str| {
             self.overrides.adjustment(&service.name, &backend.name, member)
         };
         self.roster.rebuild(&listings, &own, adjust, Instant::now());

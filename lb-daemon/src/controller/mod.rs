@@ -5,6 +5,8 @@ mod backends;
 mod reconcile;
 mod requests;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -14,20 +16,22 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tokio::sync::{mpsc, watch};
 
-use crate::control::{Handle, Request};
+use crate::admin;
+use crate::command::{Handle, Request};
 use crate::daemon::Options;
-use crate::datapath::{self, Datapath, Notice};
+use crate::dns;
+use crate::ha::{Leave, Presence, Wish};
+use crate::health::path_probe::Prober;
 use crate::health::{Change, Monitor};
-use crate::known_names::KnownNames;
-use crate::model::Config;
-use crate::network::Network;
-use crate::overrides::Overrides;
-use crate::path_probe::Prober;
-use crate::plan::gate;
-use crate::presence::{Leave, Presence, Wish};
-use crate::resolver::{Resolution, Resolver};
-use crate::roster::{BackendKey, Roster};
-use crate::{admin, dns, sync};
+use crate::netlink::Network;
+use crate::sources::known_names::KnownNames;
+use crate::sources::overrides::Overrides;
+use crate::sources::resolver::{Resolution, Resolver};
+use crate::sync;
+use lb_core::backends::{BackendKey, Roster};
+use lb_core::desired::gate;
+use lb_core::model::Config;
+use lb_kernel::{Datapath, Notice};
 
 /// The longest that a starting daemon waits for its first checks before it takes a role.
 const FIRST_CHECKS: Duration = Duration::from_secs(6);
@@ -98,14 +102,14 @@ impl Controller {
             let overrides = Overrides::open(&options.state_dir)?;
             let presence = Presence::start(&options.state_dir)?;
             let sync = sync::Service::start(datapath.table.clone(), presence.held());
-            let notices = datapath.start_keeper(sync.feed())?;
+            let notices = datapath.start_keeper(Box::new(sync.feed()))?;
             anyhow::Ok((
                 admin,
                 overrides,
                 presence,
                 sync,
                 notices,
-                Prober::open(datapath::random())?,
+                Prober::open(lb_kernel::random())?,
                 dns::Server::start()?,
             ))
         })();
@@ -113,7 +117,7 @@ impl Controller {
             Ok(parts) => parts,
             Err(error) => {
                 if !datapath.was_adopted() {
-                    let _ = datapath.remove(&mut network).await;
+                    let _ = remove(datapath, &mut network).await;
                 }
                 return Err(error);
             }
@@ -247,10 +251,16 @@ impl Controller {
         self.datapath.stop_keeper();
         self.sync.stop().await;
         match leave {
-            Leave::Stop => self.datapath.remove(&mut self.network).await,
+            Leave::Stop => remove(self.datapath, &mut self.network).await,
             Leave::Restart => self.datapath.bequeath(),
         }
     }
+}
+
+async fn remove(datapath: Datapath, network: &mut Network) -> Result<()> {
+    network.invalidate();
+    let _ = network.read_host().await;
+    datapath.remove(&network.host, &network.handle).await
 }
 
 /// Refuses a configuration that is valid, but not for this host.

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::{Controller, FIRST_CHECKS};
-use crate::model::BackendState;
-use crate::network::Interest;
-use crate::plan::{Plan, gate};
-use crate::presence::Wish;
+use crate::ha::Wish;
+use crate::netlink::{Interest, Network};
+use lb_core::desired::{Plan, gate};
+use lb_core::model::BackendState;
 
 /// How soon a failure is tried again, or a leftover looked at.
 const RETRY: Duration = Duration::from_secs(1);
@@ -77,7 +77,12 @@ impl Controller {
         self.watch_paths(now);
         self.assess(now);
         let plan = Plan::new(&self.config, &self.roster, self.network.ways.reaches(), now);
-        let applied = self.datapath.apply(&plan, &self.config, &self.network);
+        let applied = self.datapath.apply(
+            &plan,
+            &self.config,
+            &self.network.host,
+            self.network.ways.reaches(),
+        );
         self.report_cuts();
         if let Err(error) = applied {
             self.relist |= relisted;
@@ -95,7 +100,13 @@ impl Controller {
                 })
             }));
         }
-        failures.extend(self.datapath.attach(&self.config, &mut self.network).await);
+        let tampered = self.network.take_hooks_stale();
+        let Network { host, handle, .. } = &self.network;
+        let unattached = self.datapath.attach(&self.config, host, handle, tampered).await;
+        if !unattached.is_empty() {
+            self.network.distrust_links();
+        }
+        failures.extend(unattached);
         failures
     }
 

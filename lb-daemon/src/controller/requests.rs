@@ -5,9 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::{Controller, check_fit};
-use crate::config;
-use crate::control::{BackendChange, Refusal, Request};
-use crate::model::Config;
+use crate::command::{BackendChange, Refusal, Request};
+use lb_core::model::Config;
 
 fn failed(error: std::io::Error) -> Refusal {
     Refusal::Failed(format!("cannot read the datapath: {error}"))
@@ -43,7 +42,7 @@ impl Controller {
         let index = self.config.services.iter().position(|service| service.name == name);
         let index =
             index.ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
-        let limit = config::limits::MAX_BACKENDS;
+        let limit = lb_core::limits::MAX_BACKENDS;
         if matches!(change, BackendChange::Add { .. }) && self.roster.members().count() >= limit {
             return Err(Refusal::Invalid(format!(
                 "there are already {limit} backends, which is the limit"
@@ -80,7 +79,7 @@ impl Controller {
     }
 
     async fn try_reload(&mut self) -> Result<Vec<String>, Refusal> {
-        let loaded = config::load(&self.config_file)
+        let loaded = lb_config::load(&self.config_file)
             .map_err(|errors| Refusal::Invalid(errors.to_string()))?;
         let refused = |error: anyhow::Error| Refusal::Invalid(format!("{error:#}"));
         self.network.invalidate();

@@ -4,11 +4,11 @@ use std::io;
 
 use super::Controller;
 use super::backends::is_vacant;
-use crate::datapath::inspect::Usage;
-use crate::logging;
-use crate::model::{BackendState, Service};
-use crate::roster::{Member, WEIGHT_SCALE};
-use crate::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
+use crate::runtime::logging;
+use lb_core::backends::{Member, WEIGHT_SCALE};
+use lb_core::model::{BackendState, Service};
+use lb_core::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
+use lb_kernel::Usage;
 
 impl Controller {
     pub(super) fn snapshot(&self) -> io::Result<Status> {

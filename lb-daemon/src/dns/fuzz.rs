@@ -8,7 +8,6 @@ use hickory_proto::rr::{Name, RecordType};
 use super::host;
 use super::message::{self, Step, Transport, Verdict};
 use super::zone::Zone;
-use crate::config;
 use crate::fuzz::{Target, texts};
 
 const ID: u16 = 77;
@@ -42,7 +41,7 @@ pub const RESOLV_CONF: Target = Target {
 static ZONE: LazyLock<Zone> = LazyLock::new(|| {
     let file = "dns: {listen: 198.18.0.2, domain: lab.test, \
                 records: {api: 198.18.0.11, '*.apps': [198.18.0.101, '2001:db8::101']}}";
-    Zone::new(&config::parse(file, "f").unwrap().config.dns.unwrap())
+    Zone::new(&lb_config::parse(file, "f").unwrap().config.dns.unwrap())
 });
 
 fn about(name: &str, kind: MessageType) -> Vec<u8> {

@@ -43,6 +43,6 @@ pub fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
 /// Whether a query sent to `upstream` would come back to one of `listen`.
 pub fn is_ourselves(upstream: SocketAddr, listen: &[SocketAddr], own: &[IpAddr]) -> bool {
     let local = upstream.ip().is_loopback() || own.contains(&upstream.ip());
-    let takes = |listener: &SocketAddr| crate::model::Dns::overlap(*listener, upstream);
+    let takes = |listener: &SocketAddr| lb_core::model::Dns::overlap(*listener, upstream);
     listen.contains(&upstream) || local && listen.iter().any(takes)
 }

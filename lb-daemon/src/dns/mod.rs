@@ -21,8 +21,8 @@ use listen::{Listener, Sockets};
 use responder::Responder;
 use tokio::sync::Mutex;
 
-use crate::model::{Config, Dns};
-use crate::worker::Worker;
+use crate::runtime::worker::Worker;
+use lb_core::model::{Config, Dns};
 
 /// Serves until it is dropped.
 pub struct Server {

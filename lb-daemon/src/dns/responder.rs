@@ -11,7 +11,7 @@ use super::forward::Forwarder;
 use super::host;
 use super::message::{self, Step, Transport};
 use super::zone::Zone;
-use crate::model::Dns;
+use lb_core::model::Dns;
 
 /// How stale the host's networks and resolvers may be.
 const REFRESH: Duration = Duration::from_secs(5);

@@ -11,8 +11,7 @@ use proptest::test_runner::RngSeed;
 use super::message::{self, Step, Transport, Verdict};
 use super::zone::Zone;
 use super::{Server, host};
-use crate::config;
-use crate::model::Config;
+use lb_core::model::Config;
 
 const RECORDS: &str = "{api: 198.18.0.11, '*.apps': 198.18.0.101, x.y.apps: 198.18.0.102, \
     Node: [198.18.0.11, '2001:db8::11'], a.rack: 198.18.0.12}";
@@ -20,7 +19,7 @@ const RECORDS: &str = "{api: 198.18.0.11, '*.apps': 198.18.0.101, x.y.apps: 198.
 fn configuration(listen: &str, keys: &str) -> Config {
     let text =
         format!("dns: {{listen: [{listen}], domain: Lab.Test., records: {RECORDS}, {keys}}}");
-    config::parse(&text, "test").unwrap().config
+    lb_config::parse(&text, "test").unwrap().config
 }
 
 fn zone() -> Zone {
@@ -134,7 +133,7 @@ fn faults_in_the_section_are_refused_by_name() {
     ];
     for (keys, part) in cases {
         let errors =
-            config::parse(&format!("dns: {{domain: a.test, {keys}}}"), "test").unwrap_err();
+            lb_config::parse(&format!("dns: {{domain: a.test, {keys}}}"), "test").unwrap_err();
         assert!(errors.to_string().contains(part), "{errors}");
     }
 }

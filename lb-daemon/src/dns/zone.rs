@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use hickory_proto::rr::rdata::{PTR, SOA};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 
-use crate::model::Dns;
+use lb_core::model::Dns;
 
 /// As OpenShift's own CoreDNS. It also bounds how long an absence is remembered.
 pub const TTL: u32 = 30;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Findings, Level, Patient};
 use crate::health::{Monitor, Target};
-use crate::model::{BackendState, CheckKind, Location, Service};
+use lb_core::model::{BackendState, CheckKind, Location, Service};
 
 /// The most backends of one service that are named.
 const MOST_NAMED: usize = 10;
@@ -43,7 +43,7 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
     let (mut members, mut waiting, mut longest) = (Vec::new(), 0, Duration::ZERO);
     for service in &patient.config.services {
         // One result each: nothing rises or falls while the slowest is awaited.
-        let check = Arc::new(crate::model::Check {
+        let check = Arc::new(lb_core::model::Check {
             rise: u32::MAX,
             fall: u32::MAX,
             ..service.check.clone()

@@ -6,7 +6,7 @@ use std::path::Path;
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::{Findings, Level};
-use crate::datapath::features;
+use lb_kernel::features;
 
 const SYS_ADMIN: u32 = 21;
 /// Each with its bit, and whether CAP_SYS_ADMIN stands in for it.

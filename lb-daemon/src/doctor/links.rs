@@ -2,8 +2,8 @@
 
 use super::tools::{self, Link};
 use super::{Findings, Level, Patient};
-use crate::diagnostic::nearest;
-use crate::model::{Forward, XdpChoice};
+use lb_core::diagnostic::nearest;
+use lb_core::model::{Forward, XdpChoice};
 
 /// Drivers that have native XDP in Linux 6.1, and vmxnet3, which has it from 6.6.
 const NATIVE_DRIVERS: [&str; 22] = [

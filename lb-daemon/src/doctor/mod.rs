@@ -16,9 +16,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::config::{self, Loaded};
-use crate::model::Config;
-use crate::status::Status;
+use lb_config::Loaded;
+use lb_core::model::Config;
+use lb_core::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -111,7 +111,7 @@ pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> V
 }
 
 fn configuration(findings: &mut Findings, path: &Path) -> Option<Config> {
-    let (level, diagnostics, config) = match config::load(path) {
+    let (level, diagnostics, config) = match lb_config::load(path) {
         Ok(Loaded { config, warnings }) => (Level::Warn, warnings, Some(config)),
         Err(errors) => (Level::Fail, errors.0, None),
     };

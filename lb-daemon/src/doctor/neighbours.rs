@@ -7,7 +7,7 @@ use super::backends::Member;
 use super::tools::{self, Link, Route};
 use super::wire::{self, Answers, Mac};
 use super::{Findings, Level, Patient};
-use crate::model::{Config, Forward, Placement};
+use lb_core::model::{Config, Forward, Placement};
 
 /// Each costs a process and a few frames.
 const MOST_ADDRESSES: usize = 512;

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 
 use super::{Findings, Level};
-use crate::model::Config;
+use lb_core::model::Config;
 
 pub fn examine(findings: &mut Findings, config: &Config) {
     let anywhere = |port| SocketAddr::from((Ipv4Addr::UNSPECIFIED, port));

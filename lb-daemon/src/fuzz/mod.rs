@@ -1,10 +1,19 @@
 //! A target for each parser. The tests here feed them seeded damage, and `cargo xtask fuzz` runs
 //! them under libFuzzer. A release has none of this.
 
+mod config;
+mod import;
 #[cfg(test)]
 mod tests;
 
-use crate::{admin, config, dns, doctor, health, import, known_names, overrides, presence, sync};
+use crate::admin;
+use crate::dns;
+use crate::doctor;
+use crate::ha;
+use crate::health;
+use crate::sources::known_names;
+use crate::sources::overrides;
+use crate::sync;
 
 pub struct Target {
     pub name: &'static str,
@@ -15,19 +24,19 @@ pub struct Target {
 }
 
 const TARGETS: &[Target] = &[
-    config::fuzz::CONFIG,
-    config::fuzz::VALUES,
-    import::fuzz::HAPROXY,
-    import::fuzz::KEEPALIVED,
-    import::fuzz::ROUTED_LB,
-    import::fuzz::INSTALL_CONFIG,
+    config::CONFIG,
+    config::VALUES,
+    import::HAPROXY,
+    import::KEEPALIVED,
+    import::ROUTED_LB,
+    import::INSTALL_CONFIG,
     overrides::fuzz::OVERRIDES,
     known_names::FUZZ,
     admin::fuzz::REQUEST,
     health::fuzz::CHECK_REPLY,
-    presence::VRRP,
-    presence::BFD,
-    presence::BGP,
+    ha::VRRP,
+    ha::BFD,
+    ha::BGP,
     sync::fuzz::RECORDS,
     sync::fuzz::FRAMES,
     dns::fuzz::QUERY,

@@ -7,7 +7,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::time::Instant;
 
 use super::probe;
-use crate::config;
 use crate::fuzz::{Target, block_on, texts};
 
 pub const CHECK_REPLY: Target = Target {
@@ -26,7 +25,7 @@ fn reply(bytes: &[u8]) -> bool {
     static CHECKED: LazyLock<super::Target> = LazyLock::new(|| {
         let file = "interface: e\nservices: [{name: a, vips: 198.18.0.1, port: 1, \
                     check: {type: http, expect_status: 200, expect_body: ok}}]";
-        let check = Arc::new(config::parse(file, "f").unwrap().config.services.remove(0).check);
+        let check = Arc::new(lb_config::parse(file, "f").unwrap().config.services.remove(0).check);
         let address = ([198, 18, 0, 11], 1).into();
         super::Target { address, server_name: None, check, initial: None }
     });

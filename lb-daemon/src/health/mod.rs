@@ -2,6 +2,7 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod path_probe;
 mod probe;
 mod state;
 mod tls;
@@ -21,8 +22,8 @@ use state::{Finding, Health};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{self, AbortHandle};
 
-use crate::model::Check;
-use crate::worker::Worker;
+use crate::runtime::worker::Worker;
+use lb_core::model::Check;
 
 /// First probes are this far apart, so that 10,000 new targets are not one burst.
 const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);

@@ -18,9 +18,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::state::Finding;
 use super::{Target, tls};
-use crate::config::limits::{MAX_CHECK_BYTES, MAX_REPLY_BYTES};
-use crate::config::values::show_duration;
-use crate::model::{Check, CheckKind};
+use lb_config::values::show_duration;
+use lb_core::limits::{MAX_CHECK_BYTES, MAX_REPLY_BYTES};
+use lb_core::model::{Check, CheckKind};
 
 /// Keeps the datapath from balancing a probe whose backend is also a VIP.
 const UNBALANCED_MARK: u32 = 0x464c;

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::model::Check;
-use crate::status::CheckStatus;
+use lb_core::model::Check;
+use lb_core::status::CheckStatus;
 
 /// What one probe found.
 #[derive(Clone, Debug, PartialEq)]

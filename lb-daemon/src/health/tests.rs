@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use super::*;
-use crate::config::limits::MAX_REPLY_BYTES;
+use lb_core::limits::MAX_REPLY_BYTES;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -14,7 +14,7 @@ fn check(keys: &str) -> Check {
     let text = format!(
         "interface: e\nservices: [{{name: a, vips: 198.18.0.1, port: 1, check: {{{keys}}}}}]"
     );
-    crate::config::parse(&text, "f").unwrap().config.services.remove(0).check
+    lb_config::parse(&text, "f").unwrap().config.services.remove(0).check
 }
 
 fn target(address: SocketAddr, keys: &str) -> Target {

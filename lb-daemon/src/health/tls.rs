@@ -10,8 +10,6 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use crate::config;
-
 type Loaded = (Option<SystemTime>, Arc<ClientConfig>);
 
 /// One set of settings for each CA file, and one for none.
@@ -50,7 +48,7 @@ fn build(ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, String> {
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| error.to_string())?;
     let builder = match ca_file {
-        Some(path) => builder.with_root_certificates(config::load_ca(path)?),
+        Some(path) => builder.with_root_certificates(lb_config::load_ca(path)?),
         None => {
             builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(schemes)))
         }

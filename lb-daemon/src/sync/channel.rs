@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
 use super::seal::{self, HELLO_LENGTH, NodeId, Reject, Seal, Side};
-use crate::model::Secret;
+use lb_core::model::Secret;
 
 /// Each side sends a frame at least this often, if only an empty one.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link, Peer};
-use crate::model::Protocol;
+use lb_core::flow::{Flow, FlowKey};
+use lb_core::model::Protocol;
 
 const CALM: Duration = Duration::from_secs(4);
 /// A flow that is less idle than this has had a packet during the calm.

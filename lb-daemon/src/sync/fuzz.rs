@@ -6,7 +6,7 @@ use super::record::{Listing, Record};
 use super::seal::{HELLO_LENGTH, Hello, Seal, Side, agree, hello};
 use super::{Flow, FlowKey};
 use crate::fuzz::Target;
-use crate::model::Protocol;
+use lb_core::model::Protocol;
 
 const KEY: &str = "at-least-sixteen-characters";
 

@@ -9,10 +9,10 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::channel::Failure;
-use super::flow::{Flow, FlowKey, FlowStore};
 use super::outbox::{Closures, Outbox};
 use super::seal::NodeId;
-use crate::status::SyncPeerStatus;
+use lb_core::flow::{Flow, FlowKey, FlowStore};
+use lb_core::status::SyncPeerStatus;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Link {

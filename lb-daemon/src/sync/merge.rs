@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::flow::Flow;
+use lb_core::flow::Flow;
 
 /// The table's times are in whole seconds, and a listing takes a moment to arrive.
 const SLACK: Duration = Duration::from_secs(2);

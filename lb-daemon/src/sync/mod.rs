@@ -5,7 +5,6 @@
 
 mod channel;
 mod doubts;
-mod flow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod hub;
@@ -30,10 +29,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
-use crate::model;
-use crate::status::SyncPeerStatus;
-pub use flow::{Flow, FlowKey, FlowStore};
 use hub::{Hub, Link, Peer};
+pub use lb_core::flow::{Flow, FlowKey, FlowStore};
+use lb_core::model;
+use lb_core::status::SyncPeerStatus;
 use subscriber::Subscriber;
 
 /// How long a starting node waits for a peer that does not answer.
@@ -63,24 +62,20 @@ struct Running {
 #[derive(Clone)]
 pub struct Feed(Arc<Hub>);
 
-impl Feed {
-    /// A flow became established here, or a packet arrived for a copy.
-    pub fn opened(&self, flow: Flow) {
+impl lb_core::flow::FlowEvents for Feed {
+    fn opened(&self, flow: Flow) {
         self.0.opened(flow);
     }
 
-    /// The client or the backend ended a flow of ours.
-    pub fn closed(&self, key: FlowKey) {
+    fn closed(&self, key: FlowKey) {
         self.0.closed(key);
     }
 
-    /// This node gave up an open flow of its own accord: it expired, or its backend was cut.
-    pub fn dropped(&self, key: FlowKey) {
+    fn dropped(&self, key: FlowKey) {
         self.0.dropped(key);
     }
 
-    /// Events were lost, so everything is sent again.
-    pub fn lost(&self) {
+    fn lost(&self) {
         self.0.lock().peers.values_mut().for_each(Peer::relist);
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::flow::{Flow, FlowKey};
 use super::record::Record;
+use lb_core::flow::{Flow, FlowKey};
 
 /// The most entries in each collection. Past it a complete listing makes good what is dropped.
 pub const LIMIT: usize = 1 << 16;

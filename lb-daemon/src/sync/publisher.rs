@@ -13,12 +13,12 @@ use tokio::task::{AbortHandle, JoinSet};
 use tracing::{debug, warn};
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
-use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link};
 use super::outbox::LIMIT;
 use super::record::{Listing, Record};
 use super::seal::Side;
-use crate::model::Secret;
+use lb_core::flow::{Flow, FlowKey};
+use lb_core::model::Secret;
 
 /// Records of each of the two kinds in a frame: few enough that news never waits long for a listing.
 const BATCH: usize = 256;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::flow::{Flow, FlowKey};
-use crate::model::Protocol;
+use lb_core::flow::{Flow, FlowKey};
+use lb_core::model::Protocol;
 
 const OPENED: u8 = 1;
 const GIVEN_UP: u8 = 2;

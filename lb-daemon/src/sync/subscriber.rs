@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use tokio::net::TcpStream;
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
-use super::flow::{Flow, FlowKey};
 use super::hub::{Hub, Link};
 use super::merge::{self, Holders, Past};
 use super::record::{Listing, Record};
 use super::seal::{Reject, Side};
-use crate::model::Secret;
+use lb_core::flow::{Flow, FlowKey};
+use lb_core::model::Secret;
 
 const RETRY: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a healed link is soon found.

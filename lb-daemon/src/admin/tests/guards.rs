@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
-use crate::config::limits::MAX_REQUEST_BYTES;
+use lb_core::limits::MAX_REQUEST_BYTES;
 
 const DRAIN: &str = "POST /api/v1/services/api/backends/a/drain";
 const STATUS: &str = "GET /api/v1/status";

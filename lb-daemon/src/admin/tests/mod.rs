@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use serde_json::Value;
 
 use super::*;
-use crate::control::BackendChange;
+use crate::command::BackendChange;
 
 fn sample() -> Status {
     serde_json::from_str(include_str!("status.json")).unwrap()
@@ -31,16 +31,16 @@ struct Bench {
 impl Bench {
     /// `keys` are more keys of the `http` section.
     fn new(keys: &str) -> Self {
-        let (handle, mut requests) = control::Handle::channel();
+        let (handle, mut requests) = command::Handle::channel();
         let (record, changes) = mpsc::channel();
         std::thread::spawn(move || {
             while let Some(request) = requests.blocking_recv() {
                 match request {
                     Request::Status(reply) => drop(reply.send(Ok(sample()))),
                     Request::Reload(reply) => drop(reply.send(Ok(Vec::new()))),
-                    Request::Flows(_, reply) => {
-                        drop(reply.send(Ok(control::FlowList { flows: Vec::new(), total: 0 })))
-                    }
+                    Request::Flows(_, reply) => drop(
+                        reply.send(Ok(lb_core::status::FlowList { flows: Vec::new(), total: 0 })),
+                    ),
                     Request::Trace(_, reply) => {
                         drop(reply.send(Err(Refusal::Conflict("no program".into()))))
                     }
@@ -59,7 +59,7 @@ impl Bench {
     }
 
     fn configure(&mut self, text: &str) -> anyhow::Result<()> {
-        let config = crate::config::parse(text, "f").unwrap().config;
+        let config = lb_config::parse(text, "f").unwrap().config;
         tokio::runtime::Builder::new_current_thread()
             .build()
             .unwrap()
@@ -92,7 +92,7 @@ fn socket_is_private_refuses_a_second_daemon_and_goes_with_the_server() {
     let Bench { server, _directory, .. } = Bench::new("");
     let socket = server.socket.clone();
     assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let second = Server::start(&socket, control::Handle::channel().0);
+    let second = Server::start(&socket, command::Handle::channel().0);
     assert!(format!("{:#}", second.err().unwrap()).contains("another daemon is running"));
     assert!(socket.exists());
     drop(server);
@@ -105,8 +105,8 @@ fn stale_socket_is_replaced_but_a_file_is_not() {
     let (stale, file) = (directory.path().join("stale"), directory.path().join("file"));
     drop(std::os::unix::net::UnixListener::bind(&stale).unwrap());
     std::fs::write(&file, "precious").unwrap();
-    assert!(Server::start(&stale, control::Handle::channel().0).is_ok());
-    assert!(Server::start(&file, control::Handle::channel().0).is_err());
+    assert!(Server::start(&stale, command::Handle::channel().0).is_ok());
+    assert!(Server::start(&file, command::Handle::channel().0).is_err());
     assert_eq!(std::fs::read_to_string(file).unwrap(), "precious");
 }
 

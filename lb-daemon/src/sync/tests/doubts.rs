@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::flow;
-use crate::model::Protocol;
 use crate::sync::Flow;
 use crate::sync::doubts::Suspects;
+use lb_core::model::Protocol;
 
 fn asked(flows: impl IntoIterator<Item = Flow>, holds_vip: bool) -> Vec<u16> {
     let held = BTreeSet::from_iter(holds_vip.then_some(flow(0, 0, 0).key.vip.ip()));

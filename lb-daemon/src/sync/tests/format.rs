@@ -7,10 +7,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::{at, flow};
-use crate::model::Protocol;
 use crate::sync::record::{Listing, Record};
 use crate::sync::seal::{Reject, Seal, Side, agree, hello};
 use crate::sync::{Flow, FlowKey};
+use lb_core::model::Protocol;
 
 const KEY: &str = "at-least-sixteen-characters";
 

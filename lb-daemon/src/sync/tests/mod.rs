@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::{Flow, FlowKey};
-use crate::model::Protocol;
+use lb_core::model::Protocol;
 
 fn at(text: &str) -> SocketAddr {
     text.parse().unwrap()

@@ -12,12 +12,12 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::{at, flow};
-use crate::model::{self, Secret};
 use crate::sync::hub::{Hub, Link, Peer};
 use crate::sync::merge::{Holders, Past, adds};
 use crate::sync::outbox::{LIMIT, Outbox};
 use crate::sync::subscriber::Subscriber;
 use crate::sync::{Flow, FlowKey, FlowStore, Service, publisher};
+use lb_core::model::{self, Secret};
 
 const LOCAL: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const KEY: &str = "at-least-sixteen-characters";

@@ -1,0 +1,231 @@
+//! The recommended configuration for a new cluster.
+
+mod nodes;
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use ipnet::IpNet;
+pub use nodes::Node;
+use nodes::Pool;
+
+use crate::config::values::Problem;
+use crate::lint::{API_PORT, MACHINE_CONFIG_PORT};
+use crate::writer::{self, Draft};
+use lb_core::model::{Balance, Bgp, Check, CheckKind, Dns, Forward, Service, VrrpGroup};
+
+/// What every kind of cluster has.
+#[derive(Default)]
+pub struct Cluster {
+    pub interfaces: Vec<String>,
+    pub api_vips: Vec<IpAddr>,
+    pub masters: Vec<Node>,
+    pub workers: Vec<Node>,
+    /// Its VIPs, version and interface are filled in.
+    pub vrrp: Option<VrrpGroup>,
+    pub bgp: Option<Bgp>,
+    /// Its records are filled in. With no listener, it takes the API's VIPs.
+    pub dns: Option<Dns>,
+}
+
+#[derive(Default)]
+pub struct Openshift {
+    pub cluster: Cluster,
+    /// Empty to share the API's.
+    pub ingress_vips: Vec<IpAddr>,
+    pub ingress_forward: Option<Forward>,
+    pub bootstrap: Vec<Node>,
+    /// Empty to let in the nodes alone.
+    pub machine_networks: Vec<IpNet>,
+}
+
+pub struct Kubeadm {
+    pub cluster: Cluster,
+    pub port: u16,
+    pub backend_port: u16,
+}
+
+fn probe(kind: CheckKind, port: Option<u16>, path: &str) -> Check {
+    Check { port, path: path.into(), ..writer::check(kind) }
+}
+
+fn api(draft: &mut Draft, vips: &[IpAddr], pool: &Pool) -> Service {
+    draft.comment_on("api", "slowstart", "An API server that has just started has cold caches.");
+    draft.comment_on("api", "check", "A stopping API server fails /readyz while it still serves.");
+    Service {
+        balance: Balance::RoundRobin,
+        slowstart: Some(Duration::from_secs(60)),
+        check: probe(CheckKind::Https, None, "/readyz"),
+        ..pool.serve("api", vips, API_PORT)
+    }
+}
+
+pub fn openshift(plan: Openshift) -> Result<Draft, Problem> {
+    let Openshift { cluster, ingress_vips, .. } = &plan;
+    let ingress_vips = if ingress_vips.is_empty() { &cluster.api_vips } else { ingress_vips };
+    let vips = [cluster.api_vips.as_slice(), ingress_vips].concat();
+    let bootstrap = Pool::new(&plan.bootstrap, "bootstrap", &vips);
+    let masters = Pool::new(&cluster.masters, "master", &vips);
+    let workers = Pool::new(&cluster.workers, "worker", &vips);
+    let control = masters.with_backup(&bootstrap);
+    let mut draft = Draft::default();
+
+    let api = api(&mut draft, &cluster.api_vips, &control);
+    draft.comment_on("api", "name", "The Kubernetes API.");
+    let machine_config = Service {
+        balance: Balance::RoundRobin,
+        allow: Some(machine_networks(&plan, &mut draft)?),
+        min_backends: Some(0),
+        check: probe(CheckKind::Https, None, "/healthz"),
+        ..control.serve("machine-config", &cluster.api_vips, MACHINE_CONFIG_PORT)
+    };
+    let name = &machine_config.name;
+    draft.comment_on(name, "name", "New nodes fetch their configuration and credentials here.");
+    draft.comment_on(name, "min_backends", "A healthy 22623 must not keep a dead API's VIP.");
+    if !plan.bootstrap.is_empty() {
+        let text = "Remove bootstrap and reload once `openshift-install wait-for bootstrap-complete` says so.";
+        ["api", name].iter().for_each(|service| draft.comment_on(service, "backends", text));
+    }
+    draft.config.services = vec![api, machine_config];
+
+    let routers = if cluster.workers.is_empty() { &masters } else { &workers };
+    let shares_vip = ingress_vips.iter().any(|vip| cluster.api_vips.contains(vip));
+    for (name, port) in [("ingress-http", 80), ("ingress-https", 443)] {
+        draft.config.services.push(Service {
+            forward: plan.ingress_forward.unwrap_or(Forward::Nat),
+            balance: Balance::Source,
+            min_backends: (shares_vip && cluster.bgp.is_some()).then_some(0),
+            check: probe(CheckKind::Http, Some(1936), "/healthz/ready"),
+            ..routers.serve(name, ingress_vips, port)
+        });
+    }
+    let place = match cluster.workers.is_empty() {
+        true => "With no workers, the routers run on the control plane.",
+        false => "The routers. A worker that runs none stays down, which is normal.",
+    };
+    draft.comment_on("ingress-http", "name", place);
+    let text = "The API alone decides whether the shared VIP is announced.";
+    draft.comment_on("ingress-http", "min_backends", text);
+    let text = "Run `fairlead receiver up` with this file on each router node.";
+    draft.comment_on("ingress-http", "forward", text);
+
+    let mut records = openshift_records(&cluster.api_vips, ingress_vips);
+    records.extend([bootstrap, masters, workers].into_iter().flat_map(|pool| pool.records));
+    finish(draft, plan.cluster, records)
+}
+
+pub fn openshift_records(api: &[IpAddr], ingress: &[IpAddr]) -> Vec<(String, Vec<IpAddr>)> {
+    let names = [("api", api), ("api-int", api), ("*.apps", ingress)];
+    let known = names.into_iter().filter(|(_, addresses)| !addresses.is_empty());
+    known.map(|(name, addresses)| (name.into(), addresses.into())).collect()
+}
+
+fn machine_networks(plan: &Openshift, draft: &mut Draft) -> Result<Vec<IpNet>, Problem> {
+    let nodes = || plan.bootstrap.iter().chain(&plan.cluster.masters).chain(&plan.cluster.workers);
+    if plan.machine_networks.is_empty() {
+        let known: Option<Vec<_>> = nodes().map(Node::network).collect();
+        let known = known.filter(|known| !known.is_empty()).ok_or_else(|| {
+            let message =
+                "22623 must be closed to all but the nodes, and their addresses are not known";
+            Problem::new(message, "add `--machine-network CIDR`")
+        })?;
+        let text = "Only these nodes. Write the machine network here, or a new node cannot join.";
+        draft.comment_on("machine-config", "allow", text);
+        return Ok(IpNet::aggregate(&known));
+    }
+    let inside = |node: &IpNet| {
+        plan.machine_networks.iter().any(|net| net.contains(node) || node.contains(net))
+    };
+    if let Some(outside) = nodes().filter_map(Node::network).find(|node| !inside(node)) {
+        let message =
+            format!("{outside} is outside the machine network, so it could not reach 22623");
+        return Err(Problem::new(
+            message,
+            "correct it, or add its network with `--machine-network`",
+        ));
+    }
+    draft.comment_on("machine-config", "allow", "The host's firewall does not see this traffic.");
+    Ok(plan.machine_networks.clone())
+}
+
+pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<Draft, Problem> {
+    let vips = &cluster.api_vips;
+    let masters = Pool::new(&cluster.masters, "control-plane", vips);
+    let workers = Pool::new(&cluster.workers, "worker", vips);
+    let mut draft = Draft::default();
+
+    let mut api = api(&mut draft, vips, &masters);
+    (api.ports.first, api.ports.last) = (port, port);
+    api.backend_port = (backend_port != port).then_some(backend_port);
+    api.backends.iter_mut().for_each(|backend| backend.port = api.backend_port);
+    let endpoint = match (&cluster.dns, vips.first()) {
+        (Some(dns), _) => format!("api.{}:{port}", dns.domain),
+        (None, vip) => vip.map(|vip| SocketAddr::new(*vip, port).to_string()).unwrap_or_default(),
+    };
+    let text =
+        format!("Create the cluster with `kubeadm init --control-plane-endpoint {endpoint}`.");
+    draft.comment_on("api", "name", text);
+    draft.config.services.push(api);
+
+    if !cluster.workers.is_empty() {
+        let mut node_ports = Service {
+            min_backends: cluster.bgp.is_some().then_some(0),
+            check: probe(CheckKind::Http, Some(10256), "/healthz"),
+            ..workers.serve("node-ports", vips, 30000)
+        };
+        node_ports.ports.last = 32767;
+        draft.comment_on("node-ports", "name", "Every TCP NodePort, checked through kube-proxy.");
+        draft.config.services.push(node_ports);
+    }
+    let mut records = vec![("api".into(), vips.clone())];
+    records.extend(masters.records.into_iter().chain(workers.records));
+    finish(draft, cluster, records)
+}
+
+fn finish(
+    mut draft: Draft,
+    cluster: Cluster,
+    records: Vec<(String, Vec<IpAddr>)>,
+) -> Result<Draft, Problem> {
+    let Cluster { interfaces, api_vips, vrrp, bgp, mut dns, masters, workers } = cluster;
+    let vips = draft.config.vips();
+    let is_vip = |node: &IpNet| vips.iter().any(|vip| IpNet::from(*vip) == *node);
+    let shared = masters.iter().chain(&workers).filter_map(Node::network).find(is_vip);
+    if let Some(node) = shared.filter(|_| vrrp.is_some() || bgp.is_some()) {
+        let message = format!("{} is both a VIP and a node", node.addr());
+        return Err(Problem::new(message, "give the VIP an address that no machine has"));
+    }
+    if let Some(mut group) = vrrp {
+        group.vips = vips.into_iter().map(IpNet::from).collect();
+        group.version = 3;
+        group.interface = interfaces.first().cloned().unwrap_or_default();
+        draft.config.vrrp.push(group);
+        let text = "Use this file on each balancer, with its own priority. Add `sync` to keep connections through a failover.";
+        draft.comment("vrrp", text);
+    }
+    if let Some(dns) = &mut dns {
+        if dns.listen.is_empty() && bgp.is_some() {
+            let message = "a routed VIP is absent until the API is up, so DNS cannot listen on it";
+            return Err(Problem::new(message, "add `--dns-listen ADDRESS`, with this host's own"));
+        }
+        if dns.listen.is_empty() {
+            dns.listen = api_vips.iter().map(|vip| SocketAddr::new(*vip, 53)).collect();
+        }
+        for (name, addresses) in records {
+            match dns.records.iter_mut().find(|(other, _)| *other == name) {
+                Some((_, known)) if *known == addresses => {}
+                Some(_) => {
+                    let message = format!("two different hosts are named {name}");
+                    return Err(Problem::new(message, "name each node: NAME=ADDRESS"));
+                }
+                None => dns.records.push((name, addresses)),
+            }
+        }
+        draft.comment(
+            "dns",
+            "Give the nodes this address as their resolver. Other names are forwarded.",
+        );
+    }
+    (draft.config.interfaces, draft.config.bgp, draft.config.dns) = (interfaces, bgp, dns);
+    Ok(draft)
+}

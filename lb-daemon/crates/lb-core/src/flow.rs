@@ -1,0 +1,67 @@
+//! A connection as balancers share it, and the table that holds them.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::model::Protocol;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FlowKey {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    pub key: FlowKey,
+    pub backend: SocketAddr,
+    pub nat_source: Option<SocketAddr>,
+    /// Where NAT replies go.
+    pub last_hop: [u8; 6],
+    pub vlan: u16,
+    /// A position in the interface list.
+    pub interface: u8,
+    pub age: Duration,
+    pub idle: Duration,
+    /// The client has closed its side: not counted, but its entry lasts while packets arrive.
+    pub closing: bool,
+}
+
+/// A flow is *ours* if its last packet came here, and a *copy* if a peer told us of it.
+///
+/// Half-open and closed entries are not flows: `scan` and `get` leave them out.
+pub trait FlowStore: Send + Sync {
+    /// The flag is true for a copy. `visit` may wait for a peer, so no lock may be held across it.
+    fn scan(&self, visit: &mut dyn FnMut(Flow, bool)) -> io::Result<()>;
+
+    /// The flag is true for a copy.
+    fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
+
+    /// An entry of ours that is closing or has just closed. The flag is true if it has closed.
+    fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
+
+    /// Stores a copy. Fails with `NotFound` for a service that this node does not have.
+    fn upsert(&self, flow: &Flow) -> io::Result<()>;
+
+    fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()>;
+
+    /// Makes a TCP flow's client send a packet: a reset, if it no longer has the connection.
+    fn ask_client(&self, key: &FlowKey);
+}
+
+/// Told of each change to a flow that a peer could carry on.
+pub trait FlowEvents: Send {
+    /// A flow became established here, or a packet arrived for a copy.
+    fn opened(&self, flow: Flow);
+
+    /// The client or the backend ended a flow of ours.
+    fn closed(&self, key: FlowKey);
+
+    /// This node gave up an open flow of its own accord: it expired, or its backend was cut.
+    fn dropped(&self, key: FlowKey);
+
+    /// Some changes went untold.
+    fn lost(&self);
+}

@@ -1,0 +1,12 @@
+//! The model and the decisions of the control plane, with no socket, map or file.
+
+pub mod backends;
+pub mod desired;
+pub mod diagnostic;
+pub mod flow;
+pub mod limits;
+pub mod maglev;
+pub mod model;
+pub mod round_robin;
+pub mod status;
+pub mod topology;

@@ -1,0 +1,235 @@
+//! The one snapshot that the table, the JSON, the page and the metrics are drawn from.
+//!
+//! Field names are a released interface: add to them, never rename.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{BackendState, Balance, CheckKind, Forward, Protocol};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: u64,
+    /// The absolute path that `reload` reads.
+    pub config_file: String,
+    /// What the daemon could not apply and keeps retrying. Empty when all is well.
+    pub problems: Vec<String>,
+    pub interfaces: Vec<InterfaceStatus>,
+    pub vips: Vec<VipStatus>,
+    pub services: Vec<ServiceStatus>,
+    pub flow_table: FlowTableStatus,
+    /// Packets dropped or refused, by reason.
+    pub drops: BTreeMap<String, u64>,
+    /// Things that the datapath did and that lose no packet, by name.
+    pub counters: BTreeMap<String, u64>,
+    pub vrrp: Vec<VrrpStatus>,
+    pub bgp: Vec<NeighborStatus>,
+    pub sync: Vec<SyncPeerStatus>,
+    /// The most recent, oldest first.
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InterfaceStatus {
+    pub name: String,
+    /// `native`, `generic`, or `detached` while the interface is missing or taken.
+    pub xdp: String,
+    pub up: bool,
+    pub mtu: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VipStatus {
+    pub address: IpAddr,
+    pub present: bool,
+    /// `interface`, `host`, `vrrp` or `routed`.
+    pub placement: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub name: String,
+    pub vips: Vec<IpAddr>,
+    /// One port, or `FIRST-LAST`.
+    pub port: String,
+    pub protocol: Protocol,
+    pub forward: Forward,
+    pub balance: Balance,
+    pub check: CheckKind,
+    /// Backends that are up, backups included.
+    pub up: u32,
+    pub min_backends: u32,
+    pub monitor_port: Option<u16>,
+    /// New connections refused for want of a backend, a port or room.
+    pub refused: u64,
+    /// Packets that `allow` dropped.
+    pub denied: u64,
+    /// The names of the file's backends that were removed at run time.
+    pub removed: Vec<String>,
+    pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackendStatus {
+    pub name: String,
+    /// `None` for a host name that has not resolved.
+    pub address: Option<IpAddr>,
+    pub port: Option<u16>,
+    pub state: BackendState,
+    pub reason: String,
+    /// Seconds in this state.
+    pub state_seconds: u64,
+    /// Open connections.
+    pub flows: u64,
+    pub weight: u16,
+    /// The weight that new connections see: less in slow start, 0 when it gets none.
+    pub effective_weight: u16,
+    pub backup: bool,
+    pub maxconn: Option<u32>,
+    /// An address of a subnet that has never answered.
+    pub vacant: bool,
+    /// Run-time changes in force, such as `drain`, `weight=5` or `added`.
+    pub overrides: Vec<String>,
+    pub connections: u64,
+    pub redispatches: u64,
+    pub packets_in: u64,
+    pub bytes_in: u64,
+    /// Replies, which only `nat` sees.
+    pub packets_out: u64,
+    pub bytes_out: u64,
+    pub checks: CheckStatus,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CheckStatus {
+    /// The last result as HAProxy names it, such as `L4OK` or `L7STS`; empty before the first.
+    pub code: String,
+    pub http_status: Option<u16>,
+    pub duration_ms: Option<u64>,
+    pub failures: u64,
+    /// Changes from up to down.
+    pub downs: u64,
+    pub downtime_seconds: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FlowTableStatus {
+    pub capacity: u64,
+    /// Half-open and recently closed entries included.
+    pub entries: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VrrpStatus {
+    pub id: u8,
+    pub interface: String,
+    /// `init`, `backup`, `master` or `fault`.
+    pub state: String,
+    pub reason: String,
+    pub priority: u8,
+    pub master: Option<IpAddr>,
+    pub transitions: u64,
+    /// Senders that use our id for other VIPs.
+    pub clashes: Vec<IpAddr>,
+    /// Adverts rejected, by reason.
+    pub rejected: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NeighborStatus {
+    pub address: IpAddr,
+    /// The session's state in lower case, such as `established`.
+    pub state: String,
+    pub reason: String,
+    pub asn: Option<u32>,
+    /// `admin_down`, `down`, `init` or `up`; `None` without BFD.
+    pub bfd: Option<String>,
+    pub announced: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SyncPeerStatus {
+    pub address: IpAddr,
+    /// `down`, `joining` or `synced`.
+    pub state: String,
+    pub reason: String,
+    pub flows_sent: u64,
+    pub flows_received: u64,
+    /// Messages rejected, by reason.
+    pub rejected: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// Seconds since the Unix epoch.
+    pub time: u64,
+    /// `info`, `warn` or `error`.
+    pub level: String,
+    pub message: String,
+}
+
+/// One entry of the flow table.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowStatus {
+    pub service: String,
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+    pub backend: String,
+    pub backend_address: SocketAddr,
+    /// What the backend sees as the client, for a NAT flow.
+    pub nat_source: Option<SocketAddr>,
+    /// `half_open`, `established`, `closing` or `closed`.
+    pub state: String,
+    pub age_seconds: u64,
+    pub idle_seconds: u64,
+    /// Learned from another balancer.
+    pub synced: bool,
+}
+
+/// Where the loaded program would send a connection.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trace {
+    /// `forward`, `refuse`, `drop`, or `pass` to the host.
+    pub verdict: String,
+    pub reason: String,
+    pub service: Option<String>,
+    pub backend: Option<String>,
+    pub backend_address: Option<SocketAddr>,
+    pub forward: Option<Forward>,
+    /// The flow table already holds this connection.
+    pub existing: bool,
+    pub interface: Option<String>,
+    pub next_hop_mac: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FlowFilter {
+    pub service: Option<String>,
+    /// A backend's name or address.
+    pub backend: Option<String>,
+    pub client: Option<IpNet>,
+    pub vip: Option<IpAddr>,
+    pub state: Option<String>,
+    pub limit: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FlowList {
+    pub flows: Vec<FlowStatus>,
+    /// How many matched, those past the limit included.
+    pub total: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct TraceQuery {
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub vip: SocketAddr,
+}

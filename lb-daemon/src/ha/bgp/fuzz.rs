@@ -1,0 +1,51 @@
+//! What a BGP neighbour sends.
+
+use std::time::{Duration, Instant};
+
+use super::message::{self, Family, GracefulRestart};
+use super::session::{NextHops, Offer, Session, Settings, State};
+use crate::fuzz::Target;
+use lb_core::model::PeerAsn;
+
+pub const BGP: Target = Target {
+    name: "bgp",
+    run: stream,
+    seeds: || {
+        let open = session(3, Instant::now()).output;
+        vec![[open, message::keepalive(), message::end_of_rib(Family::Ipv6)].concat()]
+    },
+};
+
+fn session(number: u8, now: Instant) -> Session {
+    let restart = GracefulRestart { seconds: 120, restarted: true, forwarding_kept: true };
+    let settings = Settings {
+        asn: 70_000 + u32::from(number),
+        router_id: [198, 18, 0, number].into(),
+        hold_time: Duration::from_secs(90),
+        peer_asn: PeerAsn::External,
+        graceful_restart: Some(restart),
+        over_ipv6: true,
+    };
+    Session::new(settings, now)
+}
+
+fn stream(bytes: &[u8]) -> bool {
+    let [v4, v6] = ["198.18.0.100", "2001:db8::100"].map(|vip| vip.parse().unwrap());
+    let offer = Offer { vips: [v4, v6].into(), complete: true, ..Offer::default() };
+    let now = Instant::now();
+    let [whole, cut] = [bytes.len().max(1), 7].map(|piece| {
+        let mut session = session(2, now);
+        let outcome = bytes.chunks(piece).try_for_each(|bytes| session.handle_bytes(bytes, now));
+        if outcome.is_ok() {
+            session.offer(&offer, &NextHops { ipv4: None, ipv6: vec![v6] });
+        }
+        (outcome, session.state(), session.output)
+    });
+    assert_eq!(whole, cut, "the result depends on how the stream is cut");
+    let (outcome, state, output) = whole;
+    let mut sent = &output[..];
+    while !sent.is_empty() {
+        sent = &sent[message::decode(sent).expect("a sound message").expect("a whole one").1..];
+    }
+    outcome.is_ok() && state == State::Established
+}

@@ -1,0 +1,263 @@
+//! A BGP session from the moment that TCP is connected (RFC 4271, section 8), with no socket and
+//! no clock.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::{Duration, Instant};
+
+use super::message::{self, Family, GracefulRestart, Message, Notification, Open, Path};
+use lb_core::model::PeerAsn;
+
+/// How long a neighbour may take to answer our OPEN.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// What cannot change without a new session.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub asn: u32,
+    pub router_id: Ipv4Addr,
+    pub hold_time: Duration,
+    pub peer_asn: PeerAsn,
+    pub graceful_restart: Option<GracefulRestart>,
+    pub over_ipv6: bool,
+}
+
+/// What the neighbour should be told.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offer {
+    pub vips: BTreeSet<IpAddr>,
+    /// Until this is set, the neighbour keeps the routes that it has from before a restart.
+    pub complete: bool,
+    pub communities: Vec<u32>,
+    pub med: Option<u32>,
+    pub local_pref: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NextHops {
+    pub ipv4: Option<IpAddr>,
+    /// Empty, a global address, or that and a link-local one.
+    pub ipv6: Vec<IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    OpenSent,
+    OpenConfirm,
+    Established,
+}
+
+/// What the neighbour has been told of one family.
+#[derive(Default)]
+struct Told {
+    vips: BTreeSet<IpAddr>,
+    path: Option<Path>,
+    end_of_rib: bool,
+}
+
+/// After a method returns an error, send the rest of `output` and close the connection.
+pub struct Session {
+    settings: Settings,
+    state: State,
+    peer: Option<Open>,
+    input: Vec<u8>,
+    /// The caller removes what it has sent.
+    pub output: Vec<u8>,
+    /// Zero turns both timers off.
+    hold_time: Duration,
+    last_heard: Instant,
+    last_keepalive: Instant,
+    told: [Told; 2],
+}
+
+impl Session {
+    pub fn new(settings: Settings, now: Instant) -> Self {
+        let open = Open {
+            asn: settings.asn,
+            hold_seconds: settings.hold_time.as_secs().try_into().unwrap_or(u16::MAX),
+            router_id: settings.router_id,
+            // Both, always, so that a reload can add a VIP of the other family to a live session.
+            families: Family::ALL.into(),
+            four_byte_as: true,
+            extended_next_hop: settings.over_ipv6,
+            graceful_restart: settings.graceful_restart,
+        };
+        Self {
+            settings,
+            state: State::OpenSent,
+            peer: None,
+            input: Vec::new(),
+            output: open.encode(),
+            hold_time: OPEN_TIMEOUT,
+            last_heard: now,
+            last_keepalive: now,
+            told: Default::default(),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn peer_asn(&self) -> Option<u32> {
+        self.peer.as_ref().map(|peer| peer.asn)
+    }
+
+    pub fn announced(&self) -> Vec<IpAddr> {
+        self.told.iter().flat_map(|told| told.vips.iter().copied()).collect()
+    }
+
+    pub fn handle_bytes(&mut self, bytes: &[u8], now: Instant) -> Result<(), String> {
+        self.input.extend(bytes);
+        let mut start = 0;
+        while let Some((message, length)) =
+            message::decode(&self.input[start..]).map_err(|error| {
+                self.close(&error, format!("the neighbour sent a bad message: {error}"))
+            })?
+        {
+            start += length;
+            self.last_heard = now;
+            self.handle_message(message, now)?;
+        }
+        self.input.drain(..start);
+        Ok(())
+    }
+
+    fn handle_message(&mut self, message: Message, now: Instant) -> Result<(), String> {
+        match (self.state, message) {
+            (_, Message::Notification(error)) => {
+                return Err(format!("the neighbour closed the session: {error}"));
+            }
+            (State::OpenSent, Message::Open(open)) => {
+                if let Some((error, reason)) = self.objection(&open) {
+                    return Err(self.close(&error, reason));
+                }
+                self.hold_time = Duration::from_secs(
+                    self.settings.hold_time.as_secs().min(open.hold_seconds.into()),
+                );
+                (self.peer, self.state) = (Some(open), State::OpenConfirm);
+                self.keep_alive(now);
+            }
+            (State::OpenConfirm | State::Established, Message::Keepalive) => {
+                self.state = State::Established
+            }
+            (State::Established, Message::Update | Message::RouteRefresh(None)) => {}
+            (State::Established, Message::RouteRefresh(Some(family))) => {
+                self.told[family as usize - 1].path = None
+            }
+            _ => {
+                return Err(self.close(
+                    &Notification::UNEXPECTED_MESSAGE,
+                    "the neighbour sent a message out of turn".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn objection(&self, open: &Open) -> Option<(Notification, String)> {
+        let (ours, theirs) = (self.settings.asn, open.asn);
+        let (fits, expected) = match self.settings.peer_asn {
+            PeerAsn::External => (theirs != ours, "external".into()),
+            PeerAsn::Internal => (theirs == ours, "internal".into()),
+            PeerAsn::Number(asn) => (theirs == asn, asn.to_string()),
+        };
+        if !fits || theirs == 0 {
+            Some((
+                Notification::BAD_PEER_AS,
+                format!("the neighbour is in AS {theirs}, but its `asn` is {expected}"),
+            ))
+        } else if open.router_id.is_unspecified()
+            || (theirs, open.router_id) == (ours, self.settings.router_id)
+        {
+            Some((
+                Notification::BAD_ROUTER_ID,
+                format!("the neighbour's router id {} is zero or ours", open.router_id),
+            ))
+        } else if matches!(open.hold_seconds, 1 | 2) {
+            Some((Notification::BAD_HOLD_TIME, "the neighbour's hold time is under 3 s".into()))
+        } else {
+            None
+        }
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) -> Result<(), String> {
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            Ok(())
+        } else if self.last_heard + self.hold_time <= now {
+            let reason = format!("the neighbour was silent for {} s", self.hold_time.as_secs());
+            Err(self.close(&Notification::HOLD_TIMER_EXPIRED, reason))
+        } else {
+            self.keep_alive(now);
+            Ok(())
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let (expiry, keepalive) =
+            (self.last_heard + self.hold_time, self.last_keepalive + self.hold_time / 3);
+        (!self.hold_time.is_zero())
+            .then(|| if self.state == State::OpenSent { expiry } else { expiry.min(keepalive) })
+    }
+
+    /// Sends only what differs from what the neighbour has, and says why any VIP was left out.
+    pub fn offer(&mut self, offer: &Offer, next_hops: &NextHops) -> Option<String> {
+        let peer = self.peer.as_ref().filter(|_| self.state == State::Established)?;
+        let external = peer.asn != self.settings.asn;
+        let mut shortfall = None;
+        for (family, told) in Family::ALL.into_iter().zip(&mut self.told) {
+            let name = if family == Family::Ipv4 { "IPv4" } else { "IPv6" };
+            let mut vips: BTreeSet<_> =
+                offer.vips.iter().copied().filter(|vip| Family::of(*vip) == family).collect();
+            if !peer.families.contains(&family) {
+                shortfall = vips
+                    .first()
+                    .map(|_| format!("the neighbour does not take {name} routes"))
+                    .or(shortfall);
+                continue;
+            }
+            let next_hop = match (family, next_hops.ipv4) {
+                (Family::Ipv4, Some(address)) => vec![address],
+                (Family::Ipv4, None) if !(peer.extended_next_hop && self.settings.over_ipv6) => {
+                    Vec::new()
+                }
+                _ => next_hops.ipv6.clone(),
+            };
+            if next_hop.is_empty() && !std::mem::take(&mut vips).is_empty() {
+                shortfall = Some(format!(
+                    "the session's interface has no {name} address to give as the next hop"
+                ));
+            }
+            let path = Path {
+                asn: external.then_some(self.settings.asn),
+                four_byte_as: peer.four_byte_as,
+                next_hop,
+                med: offer.med,
+                local_pref: (!external).then_some(offer.local_pref),
+                communities: offer.communities.clone(),
+            };
+            let same_path = told.path.as_ref() == Some(&path);
+            let gone: Vec<_> = told.vips.difference(&vips).copied().collect();
+            let new: Vec<_> =
+                vips.iter().copied().filter(|vip| !same_path || !told.vips.contains(vip)).collect();
+            self.output.extend(message::withdraw(family, &gone));
+            self.output.extend(message::announce(family, &new, &path));
+            if offer.complete && !told.end_of_rib {
+                self.output.extend(message::end_of_rib(family));
+            }
+            *told = Told { vips, path: Some(path), end_of_rib: told.end_of_rib || offer.complete };
+        }
+        shortfall
+    }
+
+    /// A NOTIFICATION makes the neighbour drop our routes, graceful restart or not. Returns `reason`.
+    pub fn close(&mut self, error: &Notification, reason: String) -> String {
+        self.output.extend(error.encode());
+        reason
+    }
+
+    fn keep_alive(&mut self, now: Instant) {
+        self.last_keepalive = now;
+        self.output.extend(message::keepalive());
+    }
+}

@@ -1,0 +1,221 @@
+//! VRRP: keeps a task running for each group, and tells it what the host and the controller know.
+
+mod commands;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod machine;
+mod packet;
+mod socket;
+mod task;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinHandle;
+use tracing::{info, warn};
+
+use super::host::{Host, is_link_local};
+use super::plan::Role;
+use super::reconcile::VRRP_LIFETIME;
+use super::{Leave, Wish, publish};
+use commands::Notifier;
+use lb_core::model::VrrpGroup;
+use machine::Inheritance;
+use socket::Attachment;
+use task::Orders;
+pub use task::Standing;
+
+struct Running {
+    orders: watch::Sender<Orders>,
+    standing: watch::Receiver<Option<Standing>>,
+    task: JoinHandle<Option<Duration>>,
+    inheritance: Inheritance,
+    /// The state that the log and `notify` were last told of.
+    told: String,
+}
+
+pub struct Groups {
+    timers: Handle,
+    role_changed: Arc<Notify>,
+    /// In the configuration's order.
+    running: Vec<Running>,
+    notifier: Notifier,
+}
+
+impl Groups {
+    pub fn new(timers: Handle, role_changed: Arc<Notify>) -> Self {
+        Self { timers, role_changed, running: Vec::new(), notifier: Notifier::start() }
+    }
+
+    pub fn steer(&mut self, wish: &Wish, host: &Host) {
+        let mut old = std::mem::take(&mut self.running);
+        for group in &wish.config.vrrp {
+            let orders = orders(group, wish, host);
+            let running = match old
+                .iter()
+                .position(|running| is_same_group(&running.orders.borrow().group, group))
+            {
+                Some(index) => old.swap_remove(index),
+                None => self.spawn(orders.clone(), inheritance(group, host)),
+            };
+            publish(&running.orders, orders);
+            self.running.push(running);
+        }
+        for removed in old {
+            self.dismiss(&removed, Leave::Stop);
+        }
+    }
+
+    fn spawn(&self, orders: Orders, inheritance: Inheritance) -> Running {
+        let (orders, receiver) = watch::channel(orders);
+        let (sender, standing) = watch::channel(None);
+        let task =
+            self.timers.spawn(task::run(receiver, inheritance, sender, self.role_changed.clone()));
+        Running { orders, standing, task, inheritance, told: String::new() }
+    }
+
+    fn dismiss(&self, running: &Running, leave: Leave) {
+        running.orders.send_modify(|orders| orders.leave = Some(leave));
+        if leave == Leave::Stop {
+            let group = &running.orders.borrow().group;
+            self.notifier.notify(&group.notify, group.id, "stop", group.priority);
+        }
+    }
+
+    pub fn roles(&self) -> Vec<Role> {
+        let role = |running: &Running| match &*running.standing.borrow() {
+            Some(Standing { status, holds, is_master, contests, .. }) => {
+                let reason =
+                    format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
+                Role { holds: *holds, announces: *is_master, contests: *contests, reason }
+            }
+            None => Role {
+                holds: running.inheritance != Inheritance::Nothing,
+                announces: false,
+                contests: 0,
+                reason: "starting".into(),
+            },
+        };
+        self.running.iter().map(role).collect()
+    }
+
+    pub fn standings(&self) -> Vec<Standing> {
+        self.running.iter().filter_map(|running| running.standing.borrow().clone()).collect()
+    }
+
+    /// Logs each change of state and runs its `notify` command, once the addresses have moved.
+    pub fn tell(&mut self, applied: &[Role]) {
+        for (running, role) in self.running.iter_mut().zip(applied) {
+            let Some(Standing { status, holds, .. }) = running.standing.borrow().clone() else {
+                continue;
+            };
+            if holds != role.holds || status.state == running.told || status.state == "init" {
+                continue;
+            }
+            let message = format!(
+                "VRRP group {} on {} is {}: {}",
+                status.id, status.interface, status.state, status.reason
+            );
+            if status.state == "fault" {
+                warn!("{message}")
+            } else {
+                info!("{message}")
+            }
+            self.notifier.notify(
+                &running.orders.borrow().group.notify,
+                status.id,
+                &status.state,
+                status.priority,
+            );
+            running.told = status.state;
+        }
+    }
+
+    /// Returns, for each group that this node leads through a restart, how long its backups wait.
+    pub async fn leave(&mut self, leave: Leave) -> Vec<Option<Duration>> {
+        self.running.iter().for_each(|running| self.dismiss(running, leave));
+        let mut waits = Vec::new();
+        for running in &mut self.running {
+            waits.push((&mut running.task).await.ok().flatten());
+        }
+        waits
+    }
+
+    /// Gives the last `notify` commands a moment to run.
+    pub async fn finish(self) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.notifier.finish()).await;
+    }
+}
+
+fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
+    (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
+}
+
+fn orders(group: &VrrpGroup, wish: &Wish, host: &Host) -> Orders {
+    let withheld = group.vips.iter().filter(|_| !wish.waiting).find_map(|net| {
+        wish.withheld.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
+    });
+    let attachment = attachment(group, &wish.config.vrrp, host);
+    let cut_off = !wish.waiting && (attachment.is_err() || wish.unfit.is_some());
+    Orders {
+        group: group.clone(),
+        attachment,
+        fault: wish.unfit.clone().or(withheld),
+        waiting: wish.waiting,
+        settle: if cut_off { wish.recovery_time() } else { Duration::ZERO },
+        leave: None,
+    }
+}
+
+fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<Attachment, String> {
+    let name = &group.interface;
+    let link = host.link(name).ok_or_else(|| format!("interface {name} is missing"))?;
+    if !link.running {
+        return Err(format!("interface {name} is down"));
+    }
+    let (ipv4, multicast) = (packet::speaks_ipv4(group), group.peers.is_empty());
+    let link_local = !ipv4 && (multicast || group.peers.iter().copied().any(is_link_local));
+    // Another program, such as keepalived, may have left a VIP here.
+    let is_vip = |address: IpAddr| {
+        groups.iter().flat_map(|group| &group.vips).any(|net| net.addr() == address)
+    };
+    let source = host
+        .own
+        .iter()
+        .filter(|own| own.link == link.index && own.usable && own.net.addr().is_ipv4() == ipv4)
+        .filter(|own| is_link_local(own.net.addr()) == link_local)
+        .min_by_key(|own| {
+            let (listed, near) = (
+                group.peers.contains(&own.net.addr()),
+                group.peers.iter().any(|peer| own.net.contains(peer)),
+            );
+            (is_vip(own.net.addr()), !listed, !near)
+        });
+    let kind = if ipv4 {
+        "IPv4"
+    } else if link_local {
+        "link-local IPv6"
+    } else {
+        "global IPv6"
+    };
+    let source = source
+        .ok_or_else(|| format!("interface {name} has no {kind} address to send adverts from"))?;
+    Ok(Attachment { link: link.index, source: source.net.addr(), multicast })
+}
+
+/// An address that has not expired shows how recently its daemon was master.
+fn inheritance(group: &VrrpGroup, host: &Host) -> Inheritance {
+    let mut left =
+        host.ours.iter().filter(|ours| group.vips.iter().any(|net| net.addr() == ours.net.addr()));
+    let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
+    match left.next().map(|address| address.lifetime) {
+        None => Inheritance::Nothing,
+        Some(Some(seconds)) if seconds > VRRP_LIFETIME || backups_outwait_it => Inheritance::Role,
+        Some(_) => Inheritance::Addresses,
+    }
+}

@@ -1,0 +1,188 @@
+//! VRRP adverts, versions 2 (RFC 3768) and 3 (RFC 9568), and which of them a group accepts.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::ha::checksum;
+use crate::ha::datagram::Envelope;
+use lb_core::model::VrrpGroup;
+
+pub const PROTOCOL: u8 = 112;
+const ADVERTISEMENT: u8 = 1;
+const HEADER: usize = 8;
+const AUTH_NONE: u8 = 0;
+const AUTH_PASSWORD: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advert {
+    pub version: u8,
+    pub id: u8,
+    pub priority: u8,
+    pub interval: Duration,
+    pub addresses: Vec<IpAddr>,
+    /// Version 2 only.
+    pub password: Option<[u8; 8]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reject {
+    Malformed,
+    Checksum,
+    Ttl,
+    /// Our id, with none of our VIPs.
+    Clash,
+    NotAPeer,
+    Version,
+    Password,
+    Interval,
+}
+
+impl Reject {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Malformed => "malformed",
+            Self::Checksum => "checksum",
+            Self::Ttl => "ttl",
+            Self::Clash => "clash",
+            Self::NotAPeer => "not_a_peer",
+            Self::Version => "version",
+            Self::Password => "password",
+            Self::Interval => "interval",
+        }
+    }
+
+    /// Completes "SENDER ...", for the rejections that mean a mistake in a configuration.
+    pub fn advice(self) -> Option<&'static str> {
+        match self {
+            Self::Malformed | Self::Checksum | Self::Ttl => None,
+            Self::Clash => Some(
+                "uses this id for other VIPs and is ignored; give one of the groups another id",
+            ),
+            Self::NotAPeer => {
+                Some("advertises our VIPs but is not in `peers`, so both may be master")
+            }
+            Self::Version => Some("uses another `version`, so both may be master"),
+            Self::Password => Some("uses another `password`, so both may be master"),
+            Self::Interval => {
+                Some("uses another `interval`, which version 2 forbids, so both may be master")
+            }
+        }
+    }
+}
+
+/// A group speaks one family. The VIPs of the other move with it, but are not in its adverts.
+pub fn speaks_ipv4(group: &VrrpGroup) -> bool {
+    let reaches_peers = group.peers.is_empty() || group.peers.iter().any(IpAddr::is_ipv4);
+    reaches_peers && group.vips.iter().any(|net| net.addr().is_ipv4())
+}
+
+impl Advert {
+    pub fn of(group: &VrrpGroup, priority: u8, interval: Duration) -> Self {
+        let ipv4 = speaks_ipv4(group);
+        let addresses = group.vips.iter().map(|net| net.addr()).filter(|vip| vip.is_ipv4() == ipv4);
+        let password = group.password.as_ref().filter(|_| group.version == 2).map(|password| {
+            let text = password.expose().as_bytes();
+            std::array::from_fn(|index| text.get(index).copied().unwrap_or(0))
+        });
+        let addresses = addresses.take(u8::MAX.into()).collect();
+        Self { version: group.version, id: group.id, priority, interval, addresses, password }
+    }
+
+    pub fn encode(&self, source: IpAddr, destination: IpAddr) -> Vec<u8> {
+        let mut bytes = vec![
+            self.version << 4 | ADVERTISEMENT,
+            self.id,
+            self.priority,
+            self.addresses.len() as u8,
+        ];
+        if self.version == 2 {
+            bytes.push(if self.password.is_some() { AUTH_PASSWORD } else { AUTH_NONE });
+            bytes.push(self.interval.as_secs().clamp(1, 255) as u8);
+        } else {
+            bytes.extend(((self.interval.as_millis() / 10).clamp(1, 0xfff) as u16).to_be_bytes());
+        }
+        bytes.extend([0, 0]);
+        bytes.extend(self.addresses.iter().copied().flat_map(checksum::octets));
+        let sum = if self.version == 2 {
+            bytes.extend(self.password.unwrap_or_default());
+            checksum::plain(&bytes)
+        } else {
+            // RFC 9568 leaves the pseudo-header out over IPv4, but keepalived insists on it.
+            checksum::with_pseudo_header(source, destination, PROTOCOL, &bytes)
+        };
+        bytes[6..8].copy_from_slice(&sum.to_be_bytes());
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8], envelope: Envelope) -> Result<Self, Reject> {
+        let (&[first, id, priority, count, high, low, _, _], body) =
+            bytes.split_first_chunk::<HEADER>().ok_or(Reject::Malformed)?;
+        let (version, ipv4) = (first >> 4, envelope.source.is_ipv4());
+        if first & 0xf != ADVERTISEMENT || !(version == 3 || version == 2 && ipv4) {
+            return Err(Reject::Malformed);
+        }
+        let width = if ipv4 { 4 } else { 16 };
+        let (addresses, rest) =
+            body.split_at_checked(usize::from(count) * width).ok_or(Reject::Malformed)?;
+        let addresses = if ipv4 {
+            addresses.as_chunks::<4>().0.iter().copied().map(IpAddr::from).collect()
+        } else {
+            addresses.as_chunks::<16>().0.iter().copied().map(IpAddr::from).collect()
+        };
+        let covered = || {
+            checksum::with_pseudo_header(envelope.source, envelope.destination, PROTOCOL, bytes)
+                == 0
+        };
+        if !(ipv4 && checksum::plain(bytes) == 0 || version == 3 && covered()) {
+            return Err(Reject::Checksum);
+        }
+        let (interval, password) = if version == 2 {
+            let data = *rest.first_chunk::<8>().ok_or(Reject::Malformed)?;
+            let password = match high {
+                AUTH_NONE => None,
+                AUTH_PASSWORD => Some(data),
+                _ => return Err(Reject::Password),
+            };
+            (Duration::from_secs(low.into()), password)
+        } else {
+            (Duration::from_millis(10 * u64::from(u16::from_be_bytes([high & 0xf, low]))), None)
+        };
+        if interval.is_zero() {
+            return Err(Reject::Malformed);
+        }
+        Ok(Self { version, id, priority, interval, addresses, password })
+    }
+}
+
+/// `Ok(None)` is another group's packet.
+pub fn accept(
+    group: &VrrpGroup,
+    bytes: &[u8],
+    envelope: Envelope,
+) -> Result<Option<Advert>, Reject> {
+    if bytes.get(1) != Some(&group.id) {
+        return Ok(None);
+    }
+    // Unicast peers may be behind a router.
+    if group.peers.is_empty() && envelope.ttl != 255 {
+        return Err(Reject::Ttl);
+    }
+    let advert = Advert::decode(bytes, envelope)?;
+    let ours = Advert::of(group, group.priority, group.interval);
+    // One VIP in common is enough, so that a VIP can be added to one node at a time.
+    if !advert.addresses.iter().any(|address| ours.addresses.contains(address)) {
+        Err(Reject::Clash)
+    } else if !group.peers.is_empty() && !group.peers.contains(&envelope.source) {
+        Err(Reject::NotAPeer)
+    } else if advert.version != ours.version {
+        Err(Reject::Version)
+    } else if advert.password != ours.password {
+        Err(Reject::Password)
+    } else if advert.version == 2
+        && advert.interval.as_secs() != ours.interval.as_secs().clamp(1, 255)
+    {
+        Err(Reject::Interval)
+    } else {
+        Ok(Some(advert))
+    }
+}

@@ -1,0 +1,125 @@
+//! Run-time changes to backends, which outlive reloads and restarts.
+
+mod edit;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod store;
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use store::{Added, Entries, Entry, Mode, Services};
+
+use crate::command::{BackendChange, Refusal};
+use lb_config::values::show_location;
+use lb_core::backends::Adjustment;
+use lb_core::model::{Backend, Forward, Service};
+
+pub struct Overrides {
+    path: PathBuf,
+    services: Services,
+}
+
+impl Overrides {
+    pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
+        let path = state_dir.join("overrides.json");
+        Ok(Self { services: store::read(&path)?, path })
+    }
+
+    /// `backend` is a configured name, one of `members`, or an address that only one backend has.
+    pub fn change(
+        &mut self,
+        service: &Service,
+        backend: &str,
+        members: &[String],
+        change: BackendChange,
+    ) -> Result<(), Refusal> {
+        let mut services = self.services.clone();
+        let entries = services.entry(service.name.clone()).or_default();
+        edit::apply(entries, service, backend, members, change)?;
+        entries.retain(|_, entry| *entry != Entry::default());
+        services.retain(|_, entries| !entries.is_empty());
+        if services != self.services {
+            let unsaved = |error| {
+                format!(
+                    "nothing was changed, because {} cannot be written: {error}",
+                    self.path.display()
+                )
+            };
+            store::write(&self.path, &services).map_err(|error| Refusal::Failed(unsaved(error)))?;
+            self.services = services;
+        }
+        Ok(())
+    }
+
+    /// The file's backends, plus those added, less those removed.
+    pub fn backends(&self, service: &Service) -> Vec<Backend> {
+        self.services
+            .get(&service.name)
+            .map_or_else(|| service.backends.clone(), |entries| merge(service, entries))
+    }
+
+    pub fn removed(&self, service: &str) -> Vec<String> {
+        let entries = self.services.get(service).into_iter().flatten();
+        entries.filter(|(_, entry)| entry.is_gone()).map(|(name, _)| name.clone()).collect()
+    }
+
+    /// `entry` is the configured name, and `member` the name in the status.
+    pub fn adjustment(&self, service: &str, entry: &str, member: &str) -> Adjustment {
+        let Some(entries) = self.services.get(service) else { return Adjustment::default() };
+        let layers = || [member, entry].into_iter().filter_map(|name| entries.get(name));
+        let mode = layers().find_map(|layer| layer.mode);
+        let (drain, disable) = (mode == Some(Mode::Drain), mode == Some(Mode::Disable));
+        let weight = layers().find_map(|layer| layer.weight);
+        let force_up = layers().find_map(|layer| layer.force_up) == Some(true);
+        let added = layers().any(|layer| layer.added.is_some());
+        let flags =
+            [(added, "added"), (drain, "drain"), (disable, "disable"), (force_up, "force-up")];
+        let labels = flags.into_iter().filter(|(set, _)| *set).map(|(_, label)| label.to_owned());
+        Adjustment {
+            removed: layers().any(Entry::is_gone),
+            labels: labels.chain(weight.map(|weight| format!("weight={weight}"))).collect(),
+            drain,
+            disable,
+            weight,
+            force_up,
+        }
+    }
+}
+
+/// An added backend gives way once the file has its name or address.
+fn merge(service: &Service, entries: &Entries) -> Vec<Backend> {
+    let kept = |backend: &&Backend| !entries.get(&backend.name).is_some_and(|entry| entry.removed);
+    let mut backends: Vec<_> = service.backends.iter().filter(kept).cloned().collect();
+    let names: HashSet<_> = backends.iter().map(|backend| backend.name.clone()).collect();
+    let targets: HashSet<_> = backends.iter().map(|backend| target(service, backend)).collect();
+    let added =
+        entries.iter().filter_map(|(name, entry)| build(service, name, entry.added.as_ref()?).ok());
+    backends.extend(
+        added.filter(|new| !names.contains(&new.name) && !targets.contains(&target(service, new))),
+    );
+    backends
+}
+
+fn target(service: &Service, backend: &Backend) -> (String, u16) {
+    (show_location(&backend.location), backend.port.unwrap_or(service.ports.first))
+}
+
+fn build(service: &Service, name: &str, added: &Added) -> Result<Backend, String> {
+    let same_port = |port: &u16| service.ports.first == *port && service.ports.last == *port;
+    let port = added.port.filter(|port| service.forward == Forward::Nat || !same_port(port));
+    if let Some(port) = port.filter(|_| service.forward != Forward::Nat) {
+        return Err(format!("`forward: {}` cannot change the port to {port}", service.forward));
+    }
+    Ok(Backend {
+        name: name.into(),
+        location: lb_config::parse_location(&added.address)?,
+        port: port.or(service.backend_port),
+        weight: added.weight.unwrap_or(service.weight),
+        maxconn: added.maxconn.or(service.maxconn),
+        backup: added.backup,
+    })
+}

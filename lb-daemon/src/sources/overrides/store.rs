@@ -1,0 +1,149 @@
+//! The file that holds run-time changes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use serde::{Deserialize, Serialize};
+
+use lb_config::file;
+use lb_config::values::{self, quote};
+use lb_core::limits::MAX_WEIGHT;
+
+const VERSION: u64 = 1;
+
+/// By a backend's configured name, or by `NAME@ADDRESS` for one of its addresses.
+pub type Entries = BTreeMap<String, Entry>;
+pub type Services = BTreeMap<String, Entries>;
+
+#[derive(Serialize, Deserialize)]
+struct Document<S> {
+    version: u64,
+    services: S,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    /// Hides what the configuration has under this name.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub removed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub added: Option<Added>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub force_up: Option<bool>,
+}
+
+impl Entry {
+    /// Removed, with nothing added in its place.
+    pub fn is_gone(&self) -> bool {
+        self.removed && self.added.is_none()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Added {
+    pub address: String,
+    pub port: Option<u16>,
+    pub weight: Option<u16>,
+    pub maxconn: Option<u32>,
+    pub backup: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Kept only for one address of a subnet or name that is drained or disabled as a whole.
+    Enable,
+    Drain,
+    Disable,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Fault {
+    Newer(u64),
+    Damaged(String),
+}
+
+/// Someone may have edited the file, so it is read as editors save it, and trusted no further
+/// than a request is.
+pub fn decode(bytes: &[u8]) -> Result<Services, Fault> {
+    let text = file::decode(bytes).map_err(|problem| Fault::Damaged(problem.message))?;
+    let damaged = |fault: serde_json::Error| Fault::Damaged(fault.to_string());
+    let value: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
+    if let Some(version) = value["version"].as_u64().filter(|version| *version > VERSION) {
+        return Err(Fault::Newer(version));
+    }
+    let Document::<Services> { services, .. } = serde_json::from_value(value).map_err(damaged)?;
+    match services.values().flatten().find(|(name, entry)| !entry.is_sound(name)) {
+        Some((name, _)) => Err(Fault::Damaged(format!("{} has a wrong value", quote(name)))),
+        None => Ok(services),
+    }
+}
+
+impl Entry {
+    fn is_sound(&self, name: &str) -> bool {
+        let fits = |weight: Option<u16>| weight <= Some(MAX_WEIGHT);
+        let sound = |added: &Added| {
+            fits(added.weight)
+                && added.port != Some(0)
+                && added.maxconn != Some(0)
+                && values::name(name).is_ok()
+        };
+        fits(self.weight) && self.added.as_ref().is_none_or(sound)
+    }
+}
+
+pub fn read(path: &Path) -> anyhow::Result<Services> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Services::new()),
+        other => other.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let fault = match decode(&bytes) {
+        Ok(services) => return Ok(services),
+        Err(Fault::Damaged(fault)) => fault,
+        Err(Fault::Newer(version)) => bail!(
+            "{} has version {version}, and this Fairlead reads version {VERSION}: run the newer Fairlead, \
+             or remove the file to drop the run-time backend changes",
+            path.display()
+        ),
+    };
+    let mut names = (1..).map(|number| path.with_extension(format!("json.damaged-{number}")));
+    let aside = names.find(|name| !name.exists()).unwrap_or_default();
+    let fate = match fs::rename(path, &aside) {
+        Ok(()) => format!("it is now {}", aside.display()),
+        Err(error) => format!("it could not be moved aside ({error})"),
+    };
+    tracing::warn!(
+        "{} is damaged ({fault}), so earlier run-time backend changes do not apply; {fate}",
+        path.display()
+    );
+    Ok(Services::new())
+}
+
+/// Leaves the old file as it was unless this succeeds.
+pub fn write(path: &Path, services: &Services) -> io::Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("."));
+    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+    let mut bytes = serde_json::to_vec_pretty(&Document { version: VERSION, services })?;
+    bytes.push(b'\n');
+    let draft = path.with_extension("json.new");
+    let replace = || {
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        file.write_all(&bytes)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    replace().inspect_err(|_| drop(fs::remove_file(&draft)))?;
+    // The change has been made by now, so a failure here must not be reported as a refusal.
+    let _ = File::open(directory).and_then(|directory| directory.sync_all());
+    Ok(())
+}
