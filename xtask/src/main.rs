@@ -7,6 +7,7 @@ mod ebpf;
 mod fuzz;
 mod lint;
 mod package;
+mod releases;
 mod setup;
 mod shell;
 mod test;

@@ -1,10 +1,13 @@
 //! `cargo xtask test`: the plain tests as the user, then the lab's as root.
 
 use std::env;
+use std::path::Path;
 
 use anyhow::{Error, Result, anyhow};
 
-use crate::{package, setup, shell};
+use crate::{package, releases, setup, shell};
+
+const NOT_NAMED: &str = "the filter does not name them";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -16,6 +19,10 @@ pub struct Options {
 }
 
 impl Options {
+    fn selects(&self, module: &str) -> bool {
+        self.filter.as_ref().is_none_or(|it| module.contains(it) || it.starts_with(module))
+    }
+
     /// Fetches or builds what one module of the lab's tests needs. Without it that module is left
     /// out, which in CI is an error.
     fn prepare<T>(
@@ -24,11 +31,12 @@ impl Options {
         prepare: fn() -> Result<T>,
         left_out: &mut Vec<(&'static str, Error)>,
     ) -> Result<Option<T>> {
-        let named = |filter: &String| module.contains(filter) || filter.starts_with(module);
-        let outcome = match &self.filter {
-            Some(filter) if !named(filter) => Err(anyhow!("the filter does not name them")),
-            _ if env::var_os("CI").is_some() => Ok(prepare()?),
-            _ => prepare(),
+        let outcome = if !self.selects(module) {
+            Err(anyhow!(NOT_NAMED))
+        } else if env::var_os("CI").is_some() {
+            Ok(prepare()?)
+        } else {
+            prepare()
         };
         Ok(outcome.map_err(|why| left_out.push((module, why))).ok())
     }
@@ -43,9 +51,15 @@ pub fn run(options: &Options) -> Result<()> {
     shell::run(&mut shell::cargo("build --workspace --bins --tests"))?;
     shell::run(shell::cargo("test --workspace --quiet").args(&options.filter))?;
 
+    let releases = options.selects("compat::").then(releases::binaries).transpose()?;
+    if releases.is_none() {
+        left_out.push(("compat::", anyhow!(NOT_NAMED)));
+    }
+
     let binary = shell::target_dir()?.join("debug/fairlead");
     let mut variables = vec![("FAIRLEAD_BIN", binary.as_path())];
     variables.extend(kubernetes.iter().map(|dir| ("FAIRLEAD_KUBERNETES", dir.as_path())));
+    variables.extend(releases.iter().map(|list| (releases::VARIABLE, Path::new(list))));
     let runner = serde_json::to_string(&shell::root_prefix(&variables)?)?;
     let mut lab = shell::cargo("test --workspace --test lab --config");
     lab.arg(format!("target.'cfg(all())'.runner = {runner}")).arg("--").args(&options.filter);
