@@ -8,6 +8,7 @@ use std::thread;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
+use crate::client::Answer;
 use crate::host::Host;
 use crate::http::{self, Stream};
 use crate::tls::TLS;
@@ -160,6 +161,18 @@ impl Backend {
         connections.len()
     }
 
+    /// Repeats an answer unasked, on the connection that got it.
+    pub(crate) fn repeat(&self, answer: &Answer) -> io::Result<()> {
+        let ends = |socket: &TcpStream| {
+            Some((canonical(socket.peer_addr().ok()?), canonical(socket.local_addr().ok()?)))
+        };
+        let connections = self.state.connections.lock().expect("connections");
+        let mut sockets = connections.iter().filter_map(Weak::upgrade);
+        let socket = sockets.find(|socket| ends(socket) == Some((answer.peer, answer.local)));
+        let socket = socket.ok_or(io::ErrorKind::NotConnected)?;
+        http::write(&mut &*socket, "HTTP/1.1 200 OK", &self.state.answer(answer.peer, answer.local))
+    }
+
     /// Sends a FIN on every open connection.
     pub fn close_connections(&self) {
         let connections = self.state.connections.lock().expect("connections");
@@ -186,11 +199,14 @@ fn next_sender(socket: &UdpSocket) -> io::Result<Option<SocketAddr>> {
     Ok(sender.as_socket())
 }
 
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 impl State {
     fn answer(&self, peer: SocketAddr, local: SocketAddr) -> Vec<u8> {
-        let plain = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
         self.answers.fetch_add(1, Ordering::SeqCst);
-        format!("{} {} {}\n", self.name, plain(peer), plain(local)).into_bytes()
+        format!("{} {} {}\n", self.name, canonical(peer), canonical(local)).into_bytes()
     }
 
     fn converse(&self, socket: &TcpStream) -> io::Result<()> {

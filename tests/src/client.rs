@@ -168,7 +168,13 @@ impl Connections {
 
     /// Asks on all at once, and counts those that their own backend answers within `limit`.
     pub fn survivors_within(&mut self, limit: Duration) -> usize {
-        let sent: Vec<_> = self.0.iter_mut().map(|(it, _)| it.send("GET", "/", &[])).collect();
+        let sent = self.0.iter_mut().map(|(it, _)| it.send("GET", "/", &[])).collect();
+        self.count_answers(sent, limit)
+    }
+
+    /// Counts the connections that get their first answer again. `sent` says, for each, how
+    /// prompting that answer went.
+    pub(crate) fn count_answers(&mut self, sent: Vec<io::Result<()>>, limit: Duration) -> usize {
         let deadline = Instant::now() + limit;
         let mut survivors = 0;
         for ((connection, first), sent) in self.0.iter_mut().zip(sent) {

@@ -49,13 +49,24 @@ impl Host {
     /// Runs `fairlead` with `arguments`, which are split at white space.
     #[track_caller]
     pub fn fairlead(&self, arguments: &str) -> Outcome {
-        Outcome::of(self.fairlead_command(&binary()).args(arguments.split_whitespace()))
+        self.fairlead_with(&binary(), arguments)
+    }
+
+    /// Like [`Self::fairlead`], for another build.
+    #[track_caller]
+    pub fn fairlead_with(&self, program: &Path, arguments: &str) -> Outcome {
+        Outcome::of(self.fairlead_command(program).args(arguments.split_whitespace()))
     }
 
     #[track_caller]
     pub fn receiver_up(&self, config: &str) {
+        self.receiver_up_with(&binary(), config);
+    }
+
+    #[track_caller]
+    pub fn receiver_up_with(&self, program: &Path, config: &str) {
         self.write("receiver.yaml", config);
-        self.fairlead("receiver up -c receiver.yaml --interface eth0").success();
+        self.fairlead_with(program, "receiver up -c receiver.yaml --interface eth0").success();
     }
 
     #[track_caller]
@@ -77,7 +88,13 @@ impl Daemon {
     /// Starts it, and waits until it answers.
     #[track_caller]
     pub fn start(host: &Host, config: &str) -> Self {
-        let mut daemon = Self::spawn(host, config, &binary(), &[]);
+        Self::start_with(&binary(), host, config)
+    }
+
+    /// Like [`Self::start`], for another build.
+    #[track_caller]
+    pub fn start_with(program: &Path, host: &Host, config: &str) -> Self {
+        let mut daemon = Self::spawn(host, config, program, &[]);
         daemon.wait_ready();
         daemon
     }
@@ -109,6 +126,13 @@ impl Daemon {
         self.wait_ready();
     }
 
+    /// Like [`Self::restart`], with another build from then on.
+    #[track_caller]
+    pub fn restart_with(&mut self, program: &Path, signal: Signal) {
+        program.clone_into(&mut self.program);
+        self.restart(signal);
+    }
+
     /// Sends SIGTERM and waits for the end.
     #[track_caller]
     pub fn stop(&mut self) -> ExitStatus {
@@ -131,8 +155,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn cli(&self, arguments: &str) -> Outcome {
-        let mut command = self.host.fairlead_command(&self.program);
-        Outcome::of(command.args(arguments.split_whitespace()))
+        self.host.fairlead_with(&self.program, arguments)
     }
 
     /// The XDP program that it has attached.

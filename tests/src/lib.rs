@@ -5,6 +5,7 @@
 //!
 //! [`Site`] is the usual layout. [`Lab`] builds any other.
 
+mod api;
 mod backend;
 pub mod bpf;
 mod client;
@@ -16,12 +17,15 @@ mod network;
 pub mod packet;
 mod peers;
 mod process;
+mod release;
 mod scope;
 mod site;
+mod survival;
 mod sys;
 mod tls;
 mod wait;
 
+pub use api::Reply;
 pub use backend::Backend;
 pub use client::{Answer, Connection, Connections, Spread, tally};
 pub use daemon::{Daemon, Status, binary};
@@ -31,6 +35,8 @@ pub use http::pattern;
 pub use network::{Family, Interface, Lab, Segment, address};
 pub use nix::sys::signal::Signal;
 pub use process::{Outcome, Process};
+pub use release::{Release, releases};
 pub use scope::clean_up_on_signal;
 pub use site::Site;
+pub use survival::{OpenConnections, repeat_during};
 pub use wait::{PATIENCE, uninterrupted, wait_for, wait_for_within, wait_until, wait_until_within};

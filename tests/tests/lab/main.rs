@@ -5,6 +5,7 @@ mod balancing;
 mod capacity;
 mod cases;
 mod commands;
+mod compat;
 mod connections;
 mod dayone;
 mod doctor;

@@ -1,0 +1,95 @@
+//! Checking that connections live through a change.
+
+use std::net::SocketAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+use std::{panic, thread};
+
+use crate::backend::Backend;
+use crate::client::Connections;
+use crate::host::Host;
+use crate::wait::PATIENCE;
+
+/// Calls `step` over and over while `work` runs, and once more after it.
+pub fn repeat_during<T>(mut step: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
+    /// Leaves a small machine's cores to the daemon.
+    const PAUSE: Duration = Duration::from_millis(2);
+    thread::scope(|scope| {
+        let (working, done) = mpsc::channel::<()>();
+        let repeater = scope.spawn(move || {
+            while done.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+                step();
+            }
+            step();
+        });
+        let result = work();
+        drop(working);
+        repeater.join().unwrap_or_else(|failure| panic::resume_unwind(failure));
+        result
+    })
+}
+
+impl Connections {
+    /// Keeps asking on every connection while `work` runs. All must be answered.
+    pub fn busy_during<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        repeat_during(|| assert_eq!(self.survivors(), self.count(), "busy connections"), work)
+    }
+
+    /// Counts the connections that carry what their backend sends while the client is silent.
+    pub fn survivors_when_backends_speak(&mut self, backends: &[Backend]) -> usize {
+        let sent = self.0.iter().map(|(_, first)| {
+            let backend = backends.iter().find(|it| it.name() == first.backend);
+            backend.expect("the connection's backend is listed").repeat(first)
+        });
+        self.count_answers(sent.collect(), PATIENCE)
+    }
+}
+
+/// Connections in each of the three states that a change can find them in.
+pub struct OpenConnections {
+    busy: Connections,
+    client_speaks_next: Connections,
+    backend_speaks_next: Connections,
+}
+
+impl OpenConnections {
+    /// Opens `each` connections for each state.
+    #[track_caller]
+    pub fn new(client: &Host, to: SocketAddr, each: usize) -> Self {
+        Self {
+            busy: client.hold(to, each),
+            client_speaks_next: client.hold(to, each),
+            backend_speaks_next: client.hold(to, each),
+        }
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.busy.0.extend(other.busy.0);
+        self.client_speaks_next.0.extend(other.client_speaks_next.0);
+        self.backend_speaks_next.0.extend(other.backend_speaks_next.0);
+    }
+
+    /// Closes the connections to the addresses that `keep` refuses.
+    pub fn retain(&mut self, keep: impl Fn(SocketAddr) -> bool) {
+        for held in [&mut self.busy, &mut self.client_speaks_next, &mut self.backend_speaks_next] {
+            held.0.retain(|(it, _)| keep(it.socket().peer_addr().expect("an open connection")));
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        (3 * self.busy.count()) as u64
+    }
+
+    /// Runs `change`, and checks that each connection still reaches the same backend.
+    #[track_caller]
+    pub fn assert_survive<T>(&mut self, backends: &[Backend], change: impl FnOnce() -> T) -> T {
+        let result = self.busy.busy_during(change);
+        let each = self.busy.count();
+        let heard = self.backend_speaks_next.survivors_when_backends_speak(backends);
+        assert_eq!(heard, each, "quiet connections on which the backend spoke first");
+        let answered = self.client_speaks_next.survivors();
+        assert_eq!(answered, each, "quiet connections on which the client spoke first");
+        assert_eq!(self.backend_speaks_next.survivors(), each, "replies to the backend");
+        result
+    }
+}
