@@ -28,6 +28,11 @@ enum Task {
     Demo(demo::Options),
     /// Run every test, those that need root and a lab included
     Test(test::Options),
+    /// Import other people's configuration files, which are no part of the project
+    Samples {
+        /// Holds haproxy/, keepalived/, routed-lb/ and install-config/
+        dir: PathBuf,
+    },
     /// Test on other kernels and under systemd, in QEMU
     Vm(vm::Options),
     /// Subject two balancers to random faults, and check that no connection suffers
@@ -78,6 +83,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Demo(options) => demo::run(&options),
         Task::Test(options) => test::run(&options),
+        Task::Samples { dir } => test::samples(&dir),
         Task::Vm(options) => vm::run(&options),
         Task::BuildAndLoad(options) => build_and_load(&options),
         Task::Chaos(options) => chaos::run(&options),

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::Path;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 
 use crate::{package, releases, setup, shell};
 
@@ -73,4 +73,15 @@ pub fn run(options: &Options) -> Result<()> {
         eprintln!("Left out the {module} tests: {why:#}");
     }
     outcome
+}
+
+/// Runs the tests that read `dir`. Having no file or no test to run is an error.
+pub fn samples(dir: &Path) -> Result<()> {
+    const TESTS: &str = "test --workspace --lib -- --ignored samples::";
+    let unreadable = || format!("cannot read the samples in {}", dir.display());
+    let mut entries = dir.read_dir().with_context(unreadable)?;
+    ensure!(entries.next().is_some(), "there are no samples in {}", dir.display());
+    let listed = shell::output(shell::cargo(TESTS).arg("--list"))?;
+    ensure!(listed.lines().any(|it| it.ends_with(": test")), "`cargo {TESTS}` matches no test");
+    shell::run(shell::cargo(TESTS).env("FAIRLEAD_SAMPLES", dir.canonicalize()?))
 }
