@@ -16,6 +16,7 @@ use crate::network::{Family, Interface};
 use crate::process::{Outcome, Process};
 use crate::scope::{NAMESPACES, Scope, permit_to_create};
 use crate::sys;
+use crate::wait::wait_until;
 
 /// Files under `/etc` of which a host's programs see a private copy, so that no look-up depends
 /// on the machine.
@@ -189,6 +190,15 @@ impl Host {
             IpAddr::V4(v4) => held.as_sockaddr_in().is_some_and(|held| held.ip() == v4),
             IpAddr::V6(v6) => held.as_sockaddr_in6().is_some_and(|held| held.ip() == v6),
         })
+    }
+
+    /// The kernel adds these in the background, a while after an interface has come up.
+    #[track_caller]
+    pub fn wait_link_local_routes(&self) {
+        wait_until("IPv6 has settled", || {
+            let local = self.run("ip -6 route show table local");
+            local.matches("local fe80").count() == self.interfaces().len()
+        });
     }
 
     /// The textbook way to make a backend take a VIP's packets, with no receiver.

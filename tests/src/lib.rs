@@ -39,4 +39,6 @@ pub use release::{Release, releases};
 pub use scope::clean_up_on_signal;
 pub use site::Site;
 pub use survival::{OpenConnections, repeat_during};
-pub use wait::{PATIENCE, uninterrupted, wait_for, wait_for_within, wait_until, wait_until_within};
+pub use wait::{
+    PATIENCE, uninterrupted, wait_equal, wait_for, wait_for_within, wait_until, wait_until_within,
+};

@@ -1,5 +1,6 @@
 //! Waiting for a condition, with a deadline.
 
+use std::fmt::Debug;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -27,6 +28,17 @@ pub fn wait_for_within<T>(limit: Duration, what: &str, attempt: impl FnMut() -> 
         Some(value) => value,
         None => panic!("gave up after {limit:?} of waiting until {what}"),
     }
+}
+
+/// For two views that each lag behind the truth. A failure shows the last pair.
+#[track_caller]
+pub fn wait_equal<T: PartialEq + Debug>(what: &str, mut read: impl FnMut() -> (T, T)) {
+    let mut last = None;
+    let equal = poll(PATIENCE, || {
+        let (left, right) = last.insert(read());
+        (left == right).then_some(())
+    });
+    assert!(equal.is_some(), "gave up after {PATIENCE:?} of waiting until {what}: {last:#?}");
 }
 
 /// For every call that blocks on a socket with a time-out. The kernel never restarts one, and the

@@ -9,10 +9,7 @@ use crate::cases::{Case, assert_megabyte_echoes, cases, failure, used};
 
 /// Everything on a host that Fairlead might change.
 fn everything_on(host: &Host) -> String {
-    wait_until("IPv6 has settled", || {
-        let local = host.run("ip -6 route show table local");
-        local.matches("local fe80").count() == host.interfaces().len()
-    });
+    host.wait_link_local_routes();
     let commands = [
         "ip link show",
         "ip address show",

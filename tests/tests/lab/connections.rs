@@ -109,10 +109,10 @@ cases!(idle_connection_expires_and_a_busy_one_does_not: nat_v4 nat_v6 dsr_v4);
 fn idle_connection_expires_and_a_busy_one_does_not(case: Case) {
     let (site, daemon) = case.start("idle_timeout: 3s");
     let (mut busy, mut idle) = (site.client.hold(case.web(), 1), site.client.hold(case.web(), 5));
-    assert_eq!(daemon.status().flows("web"), 6);
-    daemon.wait_status("only the busy one is left", |status| {
-        assert_eq!(busy.survivors(), 1);
-        status.flows("web") == 1
+    busy.busy_during(|| {
+        daemon.wait_status("only the busy one is left", |status| {
+            (status.total("web", "connections"), status.flows("web")) == (6, 1)
+        })
     });
     if case.is_nat() {
         for (connection, _) in &mut idle.0 {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::process::Command;
 
 use lb_tests::Family::{V4, V6};
-use lb_tests::{Host, Lab, Outcome, Site, wait_until};
+use lb_tests::{Host, Lab, Outcome, Site, wait_equal, wait_until};
 use serde_json::{Value, json};
 
 const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/monitoring");
@@ -89,28 +89,29 @@ fn csv_reads_as_haproxys_does_for_the_same_pool_and_traffic() {
     let site = Site::new();
     let daemon = site.start(&site.config(V4, "balance: roundrobin"));
     let rival = site.neighbour("haproxy", 3);
-    let servers: String = (1..=3)
-        .map(|n| {
-            format!("  server b{n} 198.18.0.1{n}:80 weight 100 check port 1936 inter 200 fall 1\n")
-        })
-        .collect();
+    // With no `timeout check`, `inter` would also be the time that a check has.
+    let server = |n| format!("  server b{n} 198.18.0.1{n}:80 weight 100 check port 1936\n");
     let _haproxy = rival.haproxy(&format!(
-        "listen web\n  bind :80\n  option httpchk GET /readyz\n  timeout check 5s\n{servers}"
+        "listen web\n  bind :80\n  option httpchk GET /readyz\n  timeout check 5s\n  \
+         default-server inter 500 rise 1 fall 1\n{}",
+        [1, 2, 3].map(server).concat()
     ));
+    let ours = || curl(&site.balancer, &["http://127.0.0.1:8404/stats;csv"]).1;
+    // HAProxy marks a check in progress with a star.
+    let theirs = || rival.ask_haproxy("show stat").replace(",* ", ",");
+    // Each has its own schedule of checks, so one look may find either in the middle of a change.
+    let wait_alike = || wait_equal("both agree", || (essentials(&ours()), essentials(&theirs())));
+
     site.backends[2].set_ready(false);
     daemon.wait_state("web", "b3", "down");
-    wait_until("HAProxy sees b3 down", || {
-        essentials(&rival.ask_haproxy("show stat"))["b3"].starts_with("DOWN")
-    });
+    wait_until("HAProxy sees b3 down", || theirs().contains(",DOWN,"));
+    wait_alike();
     let _held = [site.client.hold((Site::vip(V4), 80), 4), site.client.hold((rival.v4(), 80), 4)];
-
-    let ours = || curl(&site.balancer, &["http://127.0.0.1:8404/stats;csv"]).1;
     daemon.wait_flows("web", 4);
-    wait_until("HAProxy has checked", || !rival.ask_haproxy("show stat").contains("INI"));
-    // HAProxy marks a check in progress with a star.
-    let theirs = rival.ask_haproxy("show stat").replace(",* ", ",");
-    assert!(theirs.starts_with(ours().lines().next().unwrap()), "{theirs}");
-    assert_eq!(essentials(&ours()), essentials(&theirs));
+    wait_alike();
+    let (ours, theirs) = (ours(), theirs());
+    assert!(theirs.starts_with(ours.lines().next().unwrap()), "{theirs}");
+    assert_eq!(essentials(&ours).len(), 5, "{ours}");
 }
 
 #[test]

@@ -223,7 +223,7 @@ fn external_mode_feeds_the_hosts_frr_and_replies_go_through_the_gateway() {
     }
     site.backends[0].set_ready(false);
     wait_paths(&site, 0);
-    assert!(!site.balancer.run("ip rule").contains("198.18.9.100"));
+    wait_until("the rule is gone", || !site.balancer.run("ip rule").contains("198.18.9.100"));
 }
 
 #[test]

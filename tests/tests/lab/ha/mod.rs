@@ -59,6 +59,7 @@ fn wait_vip_moves(family: Family, to: &Host, from: &Host) {
 
 /// Everything on a host that presence may change.
 fn network_state(host: &Host) -> String {
+    host.wait_link_local_routes();
     let commands = [
         "ip -o address",
         "ip -4 route show table all",

@@ -119,12 +119,11 @@ fn another_cluster_with_our_id_is_named_and_we_keep_our_vip() {
     let instance = "priority 250\nversion 3\nadvert_int 0.2\nvirtual_ipaddress {\n198.18.0.200\n}";
     let _keepalived = keepalived(&site.neighbour("other", 3), instance);
     let daemon = Daemon::start(&site.balancer, &config(&site, Family::V4, "interval: 200ms"));
-    let status = daemon.wait_status("we are master and know of the clash", |status| {
-        status.has_vip(Site::vip(Family::V4)) && status["vrrp"][0]["clashes"][0] == "198.18.0.3"
+    daemon.wait_status("we are master and report the clash", |status| {
+        status.has_vip(Site::vip(Family::V4))
+            && status["vrrp"][0]["clashes"][0] == "198.18.0.3"
+            && status["problems"][0].to_string().contains("198.18.0.3 uses this id for other VIPs")
     });
-    assert!(
-        status["problems"][0].as_str().unwrap().contains("198.18.0.3 uses this id for other VIPs")
-    );
 }
 
 #[test]
