@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, U
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
+use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
@@ -32,6 +33,7 @@ struct State {
     name: String,
     ready: AtomicBool,
     stopped: AtomicBool,
+    check_delay: Mutex<Duration>,
     checks: AtomicUsize,
     answers: AtomicUsize,
     /// Each is owned by the thread that serves it.
@@ -46,6 +48,7 @@ impl Backend {
             name: host.name().to_owned(),
             ready: AtomicBool::new(true),
             stopped: AtomicBool::new(false),
+            check_delay: Mutex::default(),
             checks: AtomicUsize::new(0),
             answers: AtomicUsize::new(0),
             listeners: Mutex::default(),
@@ -118,6 +121,11 @@ impl Backend {
     /// Whether the health paths pass. Other requests are served either way.
     pub fn set_ready(&self, ready: bool) {
         self.state.ready.store(ready, Ordering::SeqCst);
+    }
+
+    /// Makes the health paths take this long to answer.
+    pub fn set_check_delay(&self, delay: Duration) {
+        *self.state.check_delay.lock().expect("the delay") = delay;
     }
 
     /// Answers new connections to `port` with a reset. Open ones live on.
@@ -242,6 +250,8 @@ impl State {
 
     fn health(&self) -> (&'static str, Vec<u8>) {
         self.checks.fetch_add(1, Ordering::SeqCst);
+        let delay = *self.check_delay.lock().expect("the delay");
+        thread::sleep(delay);
         if self.ready.load(Ordering::SeqCst) {
             ("200 OK", b"ok".to_vec())
         } else {

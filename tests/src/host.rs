@@ -201,6 +201,14 @@ impl Host {
         });
     }
 
+    /// The id of the XDP program on an interface, in either mode.
+    #[track_caller]
+    pub fn xdp_program_id(&self, interface: &str) -> Option<u64> {
+        let link = self.run(&format!("ip -json link show {interface}"));
+        let link: serde_json::Value = serde_json::from_str(&link).expect("ip prints JSON");
+        link[0]["xdp"]["prog"]["id"].as_u64()
+    }
+
     /// The textbook way to make a backend take a VIP's packets, with no receiver.
     pub fn hold_on_loopback(&self, vip: IpAddr) {
         self.sysctl("net.ipv4.conf.all.arp_ignore", "1");

@@ -90,6 +90,13 @@ impl Site {
         &self.backends[self.backends.len() - 1]
     }
 
+    /// Moves the balancer's IPv4 address to a bridge, `br0`, which has no native XDP.
+    pub fn bridge_balancer(&self) {
+        self.balancer
+            .ip("address flush dev eth0\nlink add br0 up type bridge\nlink set eth0 master br0\n\
+             address add 198.18.0.2/24 dev br0\nroute add default via 198.18.0.1");
+    }
+
     /// `198.18.0.100` or `2001:db8::100`.
     pub fn vip(family: Family) -> IpAddr {
         address(family, 0, 100)

@@ -87,20 +87,9 @@ fn generic_xdp_forwards_too(case: Case) {
 }
 
 #[test]
-fn reload_changes_the_xdp_mode() {
-    let (site, daemon) = Case::NAT.start("");
-    for mode in ["generic", "native"] {
-        daemon.reload(&format!("xdp: {mode}\n{}", Case::NAT.config(&site, "")));
-        assert_eq!(daemon.status()["interfaces"][0]["xdp"], mode);
-    }
-}
-
-#[test]
 fn interface_without_native_xdp_falls_back_and_says_so() {
     let site = Site::new();
-    site.balancer
-        .ip("address flush dev eth0\nlink add br0 up type bridge\nlink set eth0 master br0\n\
-         address add 198.18.0.2/24 dev br0\nroute add default via 198.18.0.1");
+    site.bridge_balancer();
     let daemon = site.start(&Case::NAT.config(&site, "").replace("eth0", "br0"));
     assert_eq!(daemon.status()["interfaces"][0]["xdp"], "generic");
     daemon.wait_log("generic");

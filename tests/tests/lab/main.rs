@@ -7,6 +7,7 @@ mod cases;
 mod commands;
 mod compat;
 mod connections;
+mod control;
 mod dayone;
 mod doctor;
 mod faults;

@@ -3,6 +3,7 @@
 mod failing_writes;
 mod netlink;
 mod network;
+mod owned;
 mod programs;
 mod resources;
 

@@ -12,7 +12,7 @@ use super::{PROMPTLY, Running, config, config_with_api};
 use crate::cases::{Case, used};
 
 /// A site whose balancer knows b1 by a host name, so that both state files are in use.
-fn with_a_host_name(site: Site) -> Running {
+pub(super) fn with_a_host_name(site: Site) -> Running {
     site.balancer.write("hosts", "198.18.0.11 b1.lab.test\n");
     let daemon = site.start(&config(Case::NAT, &site).replace("198.18.0.11", "b1.lab.test"));
     Running { held: site.client.hold(Case::NAT.web(), 9), daemon, case: Case::NAT, site }

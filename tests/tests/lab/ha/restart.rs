@@ -1,39 +1,15 @@
 //! Forwarding that outlives its daemon.
 
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 
 use aya::maps::{Array, Map, MapData};
-use lb_tests::{Daemon, Family, Host, Signal, Site, binary, wait_until};
+use lb_tests::{Daemon, Family, Signal, Site, binary, repeat_during, wait_until};
 
 use super::{STEADY, SYNC, wait_role, wait_synced, wait_vip_moves};
 
-fn xdp_program_id(host: &Host) -> Option<u64> {
-    let link: serde_json::Value =
-        serde_json::from_str(&host.run("ip -json link show eth0")).unwrap();
-    link[0]["xdp"]["prog"]["id"].as_u64()
-}
-
 /// Makes new connections without pause while `work` runs. All must succeed.
 fn under_traffic(site: &Site, work: impl FnOnce()) {
-    struct Done<'a>(&'a AtomicBool);
-    impl Drop for Done<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let (done, client) = (AtomicBool::new(false), &site.client);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            wait_until("the work is done", || {
-                client.spread((Site::vip(Family::V4), 80), 1);
-                done.load(Ordering::Relaxed)
-            });
-        });
-        let _done = Done(&done);
-        work();
-    });
+    repeat_during(|| drop(site.client.spread((Site::vip(Family::V4), 80), 1)), work);
 }
 
 fn connections_and_health_outlive_the_daemon(forward: &str) {
@@ -57,10 +33,10 @@ fn connections_and_health_outlive_the_daemon(forward: &str) {
         for (signal, program) in
             [(Signal::SIGUSR2, binary()), (Signal::SIGKILL, binary()), (Signal::SIGUSR2, upgraded)]
         {
-            let old = xdp_program_id(&site.balancer);
+            let old = site.balancer.xdp_program_id("eth0");
             daemon.process.stop(signal);
             assert_eq!(
-                (xdp_program_id(&site.balancer), held.survivors()),
+                (site.balancer.xdp_program_id("eth0"), held.survivors()),
                 (old, 60),
                 "after {signal}"
             );
@@ -72,7 +48,7 @@ fn connections_and_health_outlive_the_daemon(forward: &str) {
                 ["up", "up", "down"]
             );
             assert!(
-                xdp_program_id(&site.balancer).is_some_and(|new| Some(new) != old),
+                site.balancer.xdp_program_id("eth0").is_some_and(|new| Some(new) != old),
                 "the program was not replaced"
             );
             assert_eq!(held.survivors(), 60, "after {signal} and a new daemon");
@@ -189,7 +165,7 @@ fn second_daemon_on_the_same_pins_or_interface_is_refused_and_disturbs_nothing()
     let daemon = site.start(&(site.config(Family::V4, "") + "http: {listen: off}"));
     let mut held = site.client.hold((Site::vip(Family::V4), 80), 10);
     let (program, other_pins) =
-        (xdp_program_id(&site.balancer), site.balancer.bpf_dir().join("other"));
+        (site.balancer.xdp_program_id("eth0"), site.balancer.bpf_dir().join("other"));
     site.balancer.write(
         "other.yaml",
         site.config(Family::V4, "").replace("0.100", "0.101") + "http: {listen: off}",
@@ -203,7 +179,7 @@ fn second_daemon_on_the_same_pins_or_interface_is_refused_and_disturbs_nothing()
         assert_eq!(refused.code, Some(1), "{}", refused.stderr);
         assert!(refused.stderr.contains("another"), "{}", refused.stderr);
     }
-    assert_eq!((xdp_program_id(&site.balancer), held.survivors()), (program, 10));
+    assert_eq!((site.balancer.xdp_program_id("eth0"), held.survivors()), (program, 10));
     assert!(
         !daemon.log().contains("removed 198.18.0.100")
             && daemon.log().matches("added 198.18.0.100").count() == 1
