@@ -168,23 +168,29 @@ impl Connections {
 
     /// Asks on all at once, and counts those that their own backend answers within `limit`.
     pub fn survivors_within(&mut self, limit: Duration) -> usize {
-        let sent = self.0.iter_mut().map(|(it, _)| it.send("GET", "/", &[])).collect();
-        self.count_answers(sent, limit)
+        self.count() - self.lost_when_asked(limit).len()
     }
 
-    /// Counts the connections that get their first answer again. `sent` says, for each, how
-    /// prompting that answer went.
-    pub(crate) fn count_answers(&mut self, sent: Vec<io::Result<()>>, limit: Duration) -> usize {
+    pub(crate) fn lost_when_asked(&mut self, limit: Duration) -> Vec<String> {
+        let sent = self.0.iter_mut().map(|(it, _)| it.send("GET", "/", &[])).collect();
+        self.lost(sent, limit)
+    }
+
+    /// Describes each connection that does not get its first answer again. `sent` says, for each,
+    /// how prompting that answer went.
+    pub(crate) fn lost(&mut self, sent: Vec<io::Result<()>>, limit: Duration) -> Vec<String> {
         let deadline = Instant::now() + limit;
-        let mut survivors = 0;
+        let mut lost = Vec::new();
         for ((connection, first), sent) in self.0.iter_mut().zip(sent) {
             let left = deadline.saturating_duration_since(Instant::now());
             connection.set_timeout(left.max(Duration::from_micros(1)));
             let answer = sent.and_then(|()| Answer::parse(&connection.receive()?.1));
-            survivors += usize::from(answer.is_ok_and(|answer| answer == *first));
+            if answer.as_ref().ok() != Some(first) {
+                lost.push(format!("from {}, after {first:?}: {answer:?}", connection.local_addr()));
+            }
             connection.set_timeout(TIMEOUT);
         }
-        survivors
+        lost
     }
 
     pub fn survivors(&mut self) -> usize {

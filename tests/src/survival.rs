@@ -29,19 +29,27 @@ pub fn repeat_during<T>(mut step: impl FnMut() + Send, work: impl FnOnce() -> T)
     })
 }
 
+#[track_caller]
+fn assert_none_lost(kind: &str, lost: &[String]) {
+    let some = &lost[..lost.len().min(10)];
+    assert!(lost.is_empty(), "lost {} {kind}, among them:\n{}", lost.len(), some.join("\n"));
+}
+
 impl Connections {
     /// Keeps asking on every connection while `work` runs. All must be answered.
     pub fn busy_during<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        repeat_during(|| assert_eq!(self.survivors(), self.count(), "busy connections"), work)
+        repeat_during(
+            || assert_none_lost("busy connections", &self.lost_when_asked(PATIENCE)),
+            work,
+        )
     }
 
-    /// Counts the connections that carry what their backend sends while the client is silent.
-    pub fn survivors_when_backends_speak(&mut self, backends: &[Backend]) -> usize {
+    fn lost_when_backends_speak(&mut self, backends: &[Backend]) -> Vec<String> {
         let sent = self.0.iter().map(|(_, first)| {
             let backend = backends.iter().find(|it| it.name() == first.backend);
             backend.expect("the connection's backend is listed").repeat(first)
         });
-        self.count_answers(sent.collect(), PATIENCE)
+        self.lost(sent.collect(), PATIENCE)
     }
 }
 
@@ -84,12 +92,12 @@ impl OpenConnections {
     #[track_caller]
     pub fn assert_survive<T>(&mut self, backends: &[Backend], change: impl FnOnce() -> T) -> T {
         let result = self.busy.busy_during(change);
-        let each = self.busy.count();
-        let heard = self.backend_speaks_next.survivors_when_backends_speak(backends);
-        assert_eq!(heard, each, "quiet connections on which the backend spoke first");
-        let answered = self.client_speaks_next.survivors();
-        assert_eq!(answered, each, "quiet connections on which the client spoke first");
-        assert_eq!(self.backend_speaks_next.survivors(), each, "replies to the backend");
+        let lost = self.backend_speaks_next.lost_when_backends_speak(backends);
+        assert_none_lost("quiet connections on which the backend spoke first", &lost);
+        let lost = self.client_speaks_next.lost_when_asked(PATIENCE);
+        assert_none_lost("quiet connections on which the client spoke first", &lost);
+        let lost = self.backend_speaks_next.lost_when_asked(PATIENCE);
+        assert_none_lost("connections on which the client replied to the backend", &lost);
         result
     }
 }

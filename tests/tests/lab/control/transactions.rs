@@ -29,6 +29,7 @@ fn assert_refusal_touches_nothing(
     let mut open = OpenConnections::new(&site.client, vips[0], 6);
     open.extend(OpenConnections::new(&site.client, vips[1], 6));
     let before = footprint(daemon, interface);
+    println!("reloading:\n{file}");
     daemon.write_config(file);
     let refused = open.assert_survive(&site.backends, || daemon.cli("reload"));
     assert_eq!(refused.code, Some(1), "{file}");
