@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 
 use super::Options;
 use super::report::{Report, alternate, thousands};
-use super::rig::Rig;
+use super::testbed::Testbed;
 
 pub const RELOAD: &str = "reload";
 pub const MEMORY: &str = "resident memory";
@@ -40,7 +40,7 @@ fn config(services: u16, backends: u16, first_weight: u16) -> String {
         let address = |n: u16| Ipv4Addr::new(198, 19, 128 + (n / 250) as u8, 1 + (n % 250) as u8);
         let pool: Vec<_> =
             (0..backends).map(|n| address(service * backends + n).to_string()).collect();
-        let port = Rig::FIRST_PORT + service;
+        let port = Testbed::FIRST_PORT + service;
         config += &format!("  - name: s{service}\n    port: {port}\n    backends: {pool:?}\n");
         if service == 0 {
             config += &format!(
@@ -83,12 +83,18 @@ struct Sample {
 }
 
 /// Asks the program about a new connection from one client, and ends it again.
-fn offer(rig: &Rig, program: &Program, service: u16, attempt: u32) -> Result<(Verdict, Vec<u8>)> {
-    let traffic = rig.traffic(Family::V4, 1);
+fn offer(
+    testbed: &Testbed,
+    program: &Program,
+    service: u16,
+    attempt: u32,
+) -> Result<(Verdict, Vec<u8>)> {
+    let traffic = testbed.traffic(Family::V4, 1);
     let client = SocketAddr::new(traffic.ends(1).0.ip(), 1024 + (attempt % 60_000) as u16);
-    let vip = SocketAddr::new(traffic.vip.ip(), Rig::FIRST_PORT + service);
-    let send = |flags| program.run(rig.ifindex, &traffic.frame(Packet::tcp(client, vip, flags)));
-    rig.balancer.enter(|| {
+    let vip = SocketAddr::new(traffic.vip.ip(), Testbed::FIRST_PORT + service);
+    let send =
+        |flags| program.run(testbed.ifindex, &traffic.frame(Packet::tcp(client, vip, flags)));
+    testbed.balancer.enter(|| {
         let answer = send(SYN)?;
         send(RST)?;
         Ok(answer)
@@ -112,21 +118,21 @@ fn milliseconds(duration: Duration) -> f64 {
 }
 
 fn sample(services: u16, backends: u16, idle_time: Duration) -> Result<Sample> {
-    let rig = Rig::new();
-    rig.backends.ip("route add local 198.19.128.0/17 dev lo");
-    let _nginx = rig.backends.nginx(1);
+    let testbed = Testbed::new();
+    testbed.backends.ip("route add local 198.19.128.0/17 dev lo");
+    let _nginx = testbed.backends.nginx(1);
     let listener =
-        rig.backends.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, WATCHED_PORT)))?;
+        testbed.backends.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, WATCHED_PORT)))?;
     let checks = Arc::new(Mutex::new(Checks::default()));
     let shared = (listener.try_clone()?, Arc::clone(&checks));
     thread::spawn(move || serve_checks(&shared.0, &shared.1));
 
-    let (text, pin) = (config(services, backends, 100), rig.balancer.pin_dir().join("xdp"));
+    let (text, pin) = (config(services, backends, 100), testbed.balancer.pin_dir().join("xdp"));
     let launched = Instant::now();
-    let daemon = Daemon::spawn(&rig.balancer, &text, &binary(), &[]);
+    let daemon = Daemon::spawn(&testbed.balancer, &text, &binary(), &[]);
     let started = moment_when("the program knows the last service", |attempt| {
         let Ok(program) = Program::pinned(&pin) else { return Ok(false) };
-        Ok(offer(&rig, &program, services - 1, attempt)?.0 != Verdict::Pass)
+        Ok(offer(&testbed, &program, services - 1, attempt)?.0 != Verdict::Pass)
     })?;
     daemon.wait_serving();
     // Lets the last tables be written.
@@ -140,7 +146,7 @@ fn sample(services: u16, backends: u16, idle_time: Duration) -> Result<Sample> {
 
     let program = daemon.program();
     let chosen = |attempt| {
-        Ok::<_, anyhow::Error>(Frame::parse(&offer(&rig, &program, 0, attempt)?.1)?.packet.to)
+        Ok::<_, anyhow::Error>(Frame::parse(&offer(&testbed, &program, 0, attempt)?.1)?.packet.to)
     };
     let (victim, writes) = (chosen(0)?, daemon.status().counter("map_writes"));
     checks.lock().expect("the checks").failing = Some(victim);

@@ -10,7 +10,7 @@ use lb_tests::{Daemon, Family, Host, Lab, Outcome, Site, wait_until};
 
 use super::Options;
 use super::report::{FAIRLEAD, Report, alternate, progress};
-use super::rig::nftables_nat;
+use super::testbed::nftables_nat;
 
 pub const KEPT_ALIVE: &str = "kept-alive requests";
 pub const NEW: &str = "new connections";
@@ -149,7 +149,7 @@ type Reading = (&'static str, &'static str, fn(&Load) -> f64);
 
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     progress("starting the contestants");
-    let field = [
+    let contestants = [
         Balancer::None,
         Balancer::MacOnly,
         Balancer::FairleadTextbookDsr,
@@ -159,12 +159,13 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
         Balancer::Nftables,
         Balancer::Haproxy,
     ];
-    let field = field.into_iter().map(Contestant::new).collect::<Result<Vec<_>>>()?;
-    let mut race = |path: &str, arguments: &[&str], readings: &[Reading]| -> Result<()> {
-        let loads =
-            alternate(readings[0].0, options.rounds(), &field, |it, _| it.wrk(1, path, arguments))?;
+    let contestants = contestants.into_iter().map(Contestant::new).collect::<Result<Vec<_>>>()?;
+    let mut compare = |path: &str, arguments: &[&str], readings: &[Reading]| -> Result<()> {
+        let loads = alternate(readings[0].0, options.rounds(), &contestants, |it, _| {
+            it.wrk(1, path, arguments)
+        })?;
         for (work, unit, read) in readings {
-            for (contestant, loads) in field.iter().zip(&loads) {
+            for (contestant, loads) in contestants.iter().zip(&loads) {
                 let errors: f64 = loads.iter().map(|load| load.errors).sum();
                 let note =
                     if errors > 0.0 { format!("{errors} requests failed") } else { String::new() };
@@ -179,7 +180,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
         }
         Ok(())
     };
-    race(
+    compare(
         "/",
         &["-c32"],
         &[
@@ -189,7 +190,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
             ("p99 latency under that load", "µs", |load| load.p99),
         ],
     )?;
-    race("/bulk", &["-c4"], &[("bulk download", "Gbit/s", |load| load.gigabits)])?;
+    compare("/bulk", &["-c4"], &[("bulk download", "Gbit/s", |load| load.gigabits)])?;
     // Last, since its closed connections linger.
-    race("/", &["-c32", "-H", "Connection: close"], &[(NEW, "a second", |load| load.per_second)])
+    compare("/", &["-c32", "-H", "Connection: close"], &[(NEW, "a second", |load| load.per_second)])
 }

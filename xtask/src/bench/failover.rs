@@ -90,24 +90,24 @@ fn pull_the_cable(contestant: &str, connections: usize) -> Result<(f64, f64)> {
     thread::sleep(Duration::from_millis(500));
 
     site.lan.cut(master);
-    let cut = Instant::now();
+    let pulled = Instant::now();
     let served = || site.client.connect_within((vip, 80), Duration::from_millis(5))?.ask();
     while served().is_err() {
-        ensure!(cut.elapsed() < PATIENCE, "{contestant} did not fail over");
+        ensure!(pulled.elapsed() < PATIENCE, "{contestant} did not fail over");
     }
-    let gap = cut.elapsed().as_secs_f64() * 1e3;
+    let gap = pulled.elapsed().as_secs_f64() * 1e3;
     Ok((gap, 100.0 * held.survivors_within(Duration::from_secs(10)) as f64 / connections as f64))
 }
 
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let (field, connections) = ([FAIRLEAD, RIVAL], options.size(1000, 100));
-    let results = alternate("failover", options.rounds().min(5), &field, |name, _| {
+    let (contestants, connections) = ([FAIRLEAD, RIVAL], options.size(1000, 100));
+    let results = alternate("failover", options.rounds().min(5), &contestants, |name, _| {
         pull_the_cable(name, connections)
     })?;
-    for (name, results) in field.iter().zip(&results) {
+    for (name, results) in contestants.iter().zip(&results) {
         report.add(GAP, name, "ms", results.iter().map(|it| it.0).collect());
     }
-    for (name, results) in field.iter().zip(&results) {
+    for (name, results) in contestants.iter().zip(&results) {
         let survivors = results.iter().map(|it| it.1).collect();
         report.add_noted(SURVIVORS, name, "%", survivors, format!("of {connections}"));
     }

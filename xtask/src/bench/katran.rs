@@ -7,7 +7,7 @@ use anyhow::Result;
 use lb_tests::bpf::{Map, Program};
 use lb_tests::{Family, Outcome};
 
-use super::rig::Rig;
+use super::testbed::Testbed;
 
 pub const NAME: &str = "Katran ipip";
 
@@ -29,24 +29,27 @@ pub struct Katran {
 
 impl Katran {
     /// Only `cpu` gets a flow table, so it must be measured there.
-    pub fn load(object: &Path, rig: &Rig, family: Family, cpu: usize) -> Result<Self> {
-        let pins = rig.balancer.bpf_dir();
-        let mut load = rig.balancer.command("bpftool");
+    pub fn load(object: &Path, testbed: &Testbed, family: Family, cpu: usize) -> Result<Self> {
+        let pins = testbed.balancer.bpf_dir();
+        let mut load = testbed.balancer.command("bpftool");
         load.args(["prog", "loadall"]).arg(object).arg(pins.join("programs"));
         Outcome::of(load.args(["type", "xdp", "pinmaps"]).arg(pins.join("maps"))).success();
         let map = |name| Map::pinned(&pins.join("maps").join(name));
 
-        let traffic = rig.traffic(family, 1);
+        let traffic = testbed.traffic(family, 1);
         let port = traffic.vip.port().to_be_bytes();
         map("vip_map")?.set(&[&padded(traffic.vip.ip())[..], &port, &[6]].concat(), &[])?;
         map("ctl_array")?.set(&[], &traffic.backend_mac)?;
         let (reals, ring) = (map("reals")?, map("ch_rings")?);
-        for (index, backend) in (1u32..).zip(Rig::pool(family)) {
+        for (index, backend) in (1u32..).zip(Testbed::pool(family)) {
             let flags = [u8::from(backend.is_ipv6())];
             reals.set(&index.to_ne_bytes(), &[&padded(backend)[..], &flags].concat())?;
         }
         for slot in 0..RING_SLOTS {
-            ring.set(&slot.to_ne_bytes(), &(1 + slot % u32::from(Rig::BACKENDS)).to_ne_bytes())?;
+            ring.set(
+                &slot.to_ne_bytes(),
+                &(1 + slot % u32::from(Testbed::BACKENDS)).to_ne_bytes(),
+            )?;
         }
         let flows = Map::create(Map::LRU_HASH, FLOW_KEY_SIZE, FLOW_VALUE_SIZE, LRU_ENTRIES)?;
         map("lru_mapping")?.set(&(cpu as u32).to_ne_bytes(), &flows.raw_fd().to_ne_bytes())?;

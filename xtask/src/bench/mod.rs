@@ -8,8 +8,8 @@ mod katran;
 mod packet;
 mod rate;
 mod report;
-mod rig;
 mod targets;
+mod testbed;
 
 use std::fs;
 use std::path::{self, PathBuf};
@@ -107,7 +107,7 @@ pub fn run(options: &Options) -> Result<()> {
             Section::Failover => failover::measure(options, &mut report),
         }?;
         // Saved after each section, so that a failure loses only its own.
-        report.targets = targets::judge(&report);
+        report.targets = targets::evaluate(&report);
         fs::write(out.join("results.json"), serde_json::to_string_pretty(&report)?)?;
         fs::write(out.join("chart.svg"), chart::draw(&report))?;
     }

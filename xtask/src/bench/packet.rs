@@ -14,14 +14,14 @@ use lb_tests::{Daemon, Family, Site};
 
 use super::katran::{self, Katran};
 use super::report::{FAIRLEAD, Report, alternate, progress, thousands};
-use super::rig::{Rig, cpus, on_cpu};
+use super::testbed::{Testbed, cpus, on_cpu};
 use super::{MODES, Options, control};
 
 pub const UNIT: &str = "ns";
 pub const BASELINE: &str = "harness and XDP_TX";
 pub const PER_PACKET: &str = "time per packet";
 pub const LOST: &str = "established connections lost";
-pub const TURNED_AWAY: &str = "clients that could not connect";
+pub const FAILED_CONNECTS: &str = "clients that could not connect";
 
 enum Kind {
     Baseline(Program),
@@ -35,7 +35,7 @@ struct Contestant {
     family: Family,
     traffic: Traffic,
     cpu: usize,
-    rig: Rig,
+    testbed: Testbed,
 }
 
 impl Contestant {
@@ -43,11 +43,18 @@ impl Contestant {
         name: &str,
         family: Family,
         services: u16,
-        kind: impl FnOnce(&Rig, usize) -> Result<Kind>,
+        kind: impl FnOnce(&Testbed, usize) -> Result<Kind>,
     ) -> Result<Self> {
-        let (rig, cpu) = (Rig::new(), cpus()?[0]);
-        let traffic = rig.traffic(family, services);
-        Ok(Self { name: name.to_owned(), kind: kind(&rig, cpu)?, family, traffic, cpu, rig })
+        let (testbed, cpu) = (Testbed::new(), cpus()?[0]);
+        let traffic = testbed.traffic(family, services);
+        Ok(Self {
+            name: name.to_owned(),
+            kind: kind(&testbed, cpu)?,
+            family,
+            traffic,
+            cpu,
+            testbed,
+        })
     }
 
     fn baseline(family: Family, services: u16) -> Result<Self> {
@@ -64,7 +71,7 @@ impl Contestant {
     }
 
     fn run(&self, harness: &Replay, flows: Range<u32>, packets: u32) -> Result<Run> {
-        let Rig { balancer, ifindex, .. } = &self.rig;
+        let Testbed { balancer, ifindex, .. } = &self.testbed;
         on_cpu(self.cpu, || Ok(balancer.enter(|| harness.run(*ifindex, flows, packets))?))
     }
 
@@ -101,7 +108,7 @@ impl Contestant {
             Kind::Fairlead { nat, .. } => _ = self.handshakes(nat, flows)?,
             Kind::Katran(_) => {
                 for first in flows.clone().step_by(katran::NEW_FLOWS_A_SECOND as usize) {
-                    thread::sleep(KATRAN_REST);
+                    thread::sleep(KATRAN_PAUSE);
                     self.handshakes(
                         false,
                         first..flows.end.min(first + katran::NEW_FLOWS_A_SECOND),
@@ -136,60 +143,64 @@ impl Contestant {
 }
 
 /// Lets Katran's count of new flows start afresh.
-const KATRAN_REST: Duration = Duration::from_millis(1050);
+const KATRAN_PAUSE: Duration = Duration::from_millis(1050);
 
 fn nanoseconds(run: &Run, count: u32) -> f64 {
     run.cpu.as_nanos() as f64 / f64::from(count)
 }
 
 /// For each family: the baseline, Fairlead, and Katran if it is wanted and at hand.
-fn field(options: &Options, mode: &str, with_katran: bool) -> Result<Vec<Contestant>> {
+fn start_contestants(options: &Options, mode: &str, with_katran: bool) -> Result<Vec<Contestant>> {
     progress(&format!("{mode}: starting"));
-    let mut field = Vec::new();
+    let mut contestants = Vec::new();
     for family in Family::BOTH {
-        field.push(Contestant::baseline(family, 1)?);
-        field.push(Contestant::new(FAIRLEAD, family, 1, |rig, _| {
-            let daemon = rig.start(family, &format!("forward: {mode}"), 1, Rig::BACKENDS.into());
+        contestants.push(Contestant::baseline(family, 1)?);
+        contestants.push(Contestant::new(FAIRLEAD, family, 1, |testbed, _| {
+            let daemon =
+                testbed.start(family, &format!("forward: {mode}"), 1, Testbed::BACKENDS.into());
             Ok(Kind::Fairlead { daemon, nat: mode == "nat" })
         })?);
         if let Some(object) = options.katran_object.as_ref().filter(|_| with_katran) {
-            let load = |rig: &Rig, cpu| Ok(Kind::Katran(Katran::load(object, rig, family, cpu)?));
-            field.push(Contestant::new(katran::NAME, family, 1, load)?);
+            let load = |testbed: &Testbed, cpu| {
+                Ok(Kind::Katran(Katran::load(object, testbed, family, cpu)?))
+            };
+            contestants.push(Contestant::new(katran::NAME, family, 1, load)?);
         }
     }
-    Ok(field)
+    Ok(contestants)
 }
 
-fn race(
+fn compare(
     (options, report): (&Options, &mut Report),
-    field: &[Contestant],
+    contestants: &[Contestant],
     work: impl Fn(&Contestant) -> String,
     unit: &'static str,
     measure: impl FnMut(&Contestant, u32) -> Result<f64>,
 ) -> Result<()> {
-    let all = alternate(&work(&field[0]), options.rounds(), field, measure)?;
-    report_net(report, field, work, unit, all);
+    let all = alternate(&work(&contestants[0]), options.rounds(), contestants, measure)?;
+    report_net(report, contestants, work, unit, all);
     Ok(())
 }
 
 /// A round is cut into turns as short as keep the caches warm, since a shared machine changes its
 /// speed many times a second, by more than these contestants differ.
-fn race_established(
+fn compare_established(
     (options, report): (&Options, &mut Report),
-    field: &[Contestant],
+    contestants: &[Contestant],
     work: impl Fn(&Contestant) -> String,
     flows: u32,
     packets: u32,
 ) -> Result<()> {
     const PASSES_A_TURN: u32 = 128;
     let turns = (packets / flows / PASSES_A_TURN).max(1);
-    let before = field.iter().map(Contestant::misses).collect::<Result<Vec<_>>>()?;
-    let all = alternate(&work(&field[0]), options.rounds() * turns, field, |it, turn| {
-        let time = it.established(flows, packets / turns)?;
-        let ends_round = (turn + 1).is_multiple_of(turns);
-        Ok((time, ends_round.then(|| it.misses()).transpose()?))
-    })?;
-    for ((contestant, mut before), samples) in field.iter().zip(before).zip(&all) {
+    let before = contestants.iter().map(Contestant::misses).collect::<Result<Vec<_>>>()?;
+    let all =
+        alternate(&work(&contestants[0]), options.rounds() * turns, contestants, |it, turn| {
+            let time = it.established(flows, packets / turns)?;
+            let ends_round = (turn + 1).is_multiple_of(turns);
+            Ok((time, ends_round.then(|| it.misses()).transpose()?))
+        })?;
+    for ((contestant, mut before), samples) in contestants.iter().zip(before).zip(&all) {
         for after in samples.iter().filter_map(|&(_, misses)| misses) {
             let (name, misses) = (&contestant.name, after - before);
             ensure!(misses <= u64::from(packets) / 100, "{name} missed its table {misses} times");
@@ -198,20 +209,20 @@ fn race_established(
     }
     let mean = |round: &[(f64, _)]| round.iter().map(|it| it.0).sum::<f64>() / f64::from(turns);
     let rounds = all.iter().map(|samples| samples.chunks(turns as usize).map(mean).collect());
-    report_net(report, field, work, UNIT, rounds.collect());
+    report_net(report, contestants, work, UNIT, rounds.collect());
     Ok(())
 }
 
 /// Reports each contestant less the baseline that comes before it.
 fn report_net(
     report: &mut Report,
-    field: &[Contestant],
+    contestants: &[Contestant],
     work: impl Fn(&Contestant) -> String,
     unit: &'static str,
     all: Vec<Vec<f64>>,
 ) {
     let mut baseline = Vec::new();
-    for (contestant, mut samples) in field.iter().zip(all) {
+    for (contestant, mut samples) in contestants.iter().zip(all) {
         if contestant.is_baseline() {
             baseline.clone_from(&samples);
         } else {
@@ -236,22 +247,23 @@ fn named(mode: &str, work: &str) -> impl Fn(&Contestant) -> String {
 
 fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> {
     let packets = options.size(1 << 21, 1 << 16);
-    let mut field = field(options, mode, matches!(mode, "ipip" | "nat"))?;
+    let mut contestants = start_contestants(options, mode, matches!(mode, "ipip" | "nat"))?;
     let mut held = 0;
     for &flows in options.size(&[1 << 10, 1 << 16, 1 << 20][..], &[1 << 10]) {
         let work = format!("{} flows", thousands(flows));
         progress(&format!("{mode}: opening {work}"));
-        field.iter().try_for_each(|it| it.establish(held..flows))?;
+        contestants.iter().try_for_each(|it| it.establish(held..flows))?;
         held = flows;
-        race_established((options, report), &field, named(mode, &work), flows, packets)?;
+        compare_established((options, report), &contestants, named(mode, &work), flows, packets)?;
         // Katran has no NAT, and stands beside ours on the first row only.
-        field.retain(|it| mode == "ipip" || it.name != katran::NAME);
+        contestants.retain(|it| mode == "ipip" || it.name != katran::NAME);
     }
     if mode != "ipip" {
         return Ok(());
     }
-    race((options, report), &field, named(mode, "not for a VIP"), UNIT, |it, _| {
-        let ssh = Traffic { vip: (it.rig.balancer.address(it.family), 22).into(), ..it.traffic };
+    compare((options, report), &contestants, named(mode, "not for a VIP"), UNIT, |it, _| {
+        let ssh =
+            Traffic { vip: (it.testbed.balancer.address(it.family), 22).into(), ..it.traffic };
         let run = it.run(&it.harness(&ssh, &[Step::Tcp(ACK)])?, 0..1024, packets)?;
         ensure!(
             it.is_baseline() || run.last_verdict == Verdict::Pass,
@@ -263,16 +275,16 @@ fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> 
 }
 
 fn new_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> {
-    let field = field(options, mode, mode == "ipip")?;
+    let contestants = start_contestants(options, mode, mode == "ipip")?;
     let count = options.size(100_000, 2000);
-    race(
+    compare(
         (options, report),
-        &field,
+        &contestants,
         named(mode, "new connections"),
         "ns/handshake",
         |it, round| {
             if it.name == katran::NAME {
-                thread::sleep(KATRAN_REST);
+                thread::sleep(KATRAN_PAUSE);
             }
             Ok(nanoseconds(
                 &it.handshakes(mode == "nat", round * count..(round + 1) * count)?,
@@ -283,7 +295,7 @@ fn new_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> {
 
     // Long enough that Katran's allowance of stored flows weighs about as in a lasting flood.
     let count = options.size(if mode == "ipip" { 1 << 22 } else { 1 << 20 }, 1 << 16);
-    race((options, report), &field, named(mode, "SYN flood"), UNIT, |it, round| {
+    compare((options, report), &contestants, named(mode, "SYN flood"), UNIT, |it, round| {
         let first = (1 << 20) + round * count;
         let harness = it.harness(&it.traffic, &[Step::Tcp(SYN)])?;
         let run = it.run(&harness, first..first + count, count)?;
@@ -300,25 +312,25 @@ fn new_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> {
 
 pub fn by_services(options: &Options, report: &mut Report) -> Result<()> {
     const FLOWS: u32 = 1024;
-    let mut field = vec![Contestant::baseline(Family::V4, 10)?];
+    let mut contestants = vec![Contestant::baseline(Family::V4, 10)?];
     for &services in options.size(&[10, 100, 1000][..], &[10, 100]) {
         let name = control::label(services, 10);
         progress(&format!("starting {name}"));
-        field.push(Contestant::new(&name, Family::V4, services, |rig, _| {
+        contestants.push(Contestant::new(&name, Family::V4, services, |testbed, _| {
             Ok(Kind::Fairlead {
-                daemon: rig.start(Family::V4, "forward: ipip", services, 10),
+                daemon: testbed.start(Family::V4, "forward: ipip", services, 10),
                 nat: false,
             })
         })?);
     }
-    field.iter().try_for_each(|it| it.establish(0..FLOWS))?;
+    contestants.iter().try_for_each(|it| it.establish(0..FLOWS))?;
     let packets = options.size(1 << 22, 1 << 16);
-    race_established((options, report), &field, |_| PER_PACKET.to_owned(), FLOWS, packets)
+    compare_established((options, report), &contestants, |_| PER_PACKET.to_owned(), FLOWS, packets)
 }
 
 pub fn flood_with_clients(options: &Options, report: &mut Report) -> Result<()> {
     const CLIENTS: usize = 200;
-    let (mut lost, mut turned_away) = (Vec::new(), Vec::new());
+    let (mut lost, mut failed_connects) = (Vec::new(), Vec::new());
     for mode in ["ipip", "nat"] {
         progress(&format!("flooding {mode}"));
         let site = Site::new();
@@ -330,9 +342,9 @@ pub fn flood_with_clients(options: &Options, report: &mut Report) -> Result<()> 
             site.during_flood(&daemon, vip, options.size(1 << 23, 1 << 18), connect);
         let note = format!("of {CLIENTS}, under {} SYNs", thousands(syns));
         lost.push((mode, CLIENTS - held.survivors(), note.clone()));
-        turned_away.push((mode, failures, note));
+        failed_connects.push((mode, failures, note));
     }
-    for (work, rows) in [(LOST, lost), (TURNED_AWAY, turned_away)] {
+    for (work, rows) in [(LOST, lost), (FAILED_CONNECTS, failed_connects)] {
         for (mode, count, note) in rows {
             report.add_noted(work, mode, "", vec![count as f64], note);
         }

@@ -18,7 +18,7 @@ use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, sendmmsg};
 use super::Options;
 use super::end_to_end::MAC_ONLY;
 use super::report::{FAIRLEAD, Report, alternate};
-use super::rig::{Rig, cpus, nftables_nat, on_cpu};
+use super::testbed::{Testbed, cpus, nftables_nat, on_cpu};
 
 const FLOWS_A_CORE: usize = 512;
 const BATCH: usize = 64;
@@ -34,8 +34,8 @@ struct Contestant {
 impl Contestant {
     /// `kind` is a rival's name or one of Fairlead's modes.
     fn new(kind: &str, cpus: &[usize]) -> Result<Self> {
-        let (rig, vip) = (Rig::new(), Site::vip(Family::V4));
-        let Rig { balancer, backends, .. } = &rig;
+        let (testbed, vip) = (Testbed::new(), Site::vip(Family::V4));
+        let Testbed { balancer, backends, .. } = &testbed;
         // A CPU sends to the queue of its number, modulo the count.
         let queues = cpus[cpus.len() - 1] - cpus[0] + 1;
         for host in [balancer, backends] {
@@ -45,7 +45,7 @@ impl Contestant {
         let mut running: Vec<Box<dyn Any>> = vec![Box::new(sink.program.attach(backends, "eth0")?)];
         let mut name = kind.to_owned();
         match (kind, vip) {
-            (NFTABLES, _) => nftables_nat(balancer, &Rig::pool(Family::V4).collect::<Vec<_>>()),
+            (NFTABLES, _) => nftables_nat(balancer, &Testbed::pool(Family::V4).collect::<Vec<_>>()),
             (MAC_ONLY, IpAddr::V4(v4)) => {
                 let program =
                     mac_rewriter(v4, balancer.interface(0).mac, backends.interface(0).mac)?;
@@ -55,13 +55,19 @@ impl Contestant {
             (MAC_ONLY, _) => bail!("the VIP is not IPv4"),
             (mode, _) => {
                 let keys = format!("protocol: udp, forward: {mode}");
-                running.push(Box::new(rig.start(Family::V4, &keys, 1, Rig::BACKENDS.into())));
+                running.push(Box::new(testbed.start(
+                    Family::V4,
+                    &keys,
+                    1,
+                    Testbed::BACKENDS.into(),
+                )));
                 name = format!("{FAIRLEAD} {mode}");
             }
         }
-        let sockets = (0..FLOWS_A_CORE * cpus.len()).map(|_| backends.udp((vip, Rig::FIRST_PORT)));
+        let sockets =
+            (0..FLOWS_A_CORE * cpus.len()).map(|_| backends.udp((vip, Testbed::FIRST_PORT)));
         let sockets = sockets.collect::<Result<_, _>>()?;
-        running.push(Box::new(rig));
+        running.push(Box::new(testbed));
         Ok(Self { name, sink, sockets, _running: running })
     }
 
@@ -100,17 +106,19 @@ fn send(sockets: &[UdpSocket], until: Instant) -> Result<()> {
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let cpus = cpus()?;
     let cpus = &cpus[..cpus.len().min(2)];
-    let field = [MAC_ONLY, "dsr", "ipip", "nat", NFTABLES].map(|kind| Contestant::new(kind, cpus));
-    let field = field.into_iter().collect::<Result<Vec<_>>>()?;
-    for contestant in &field {
+    let contestants =
+        [MAC_ONLY, "dsr", "ipip", "nat", NFTABLES].map(|kind| Contestant::new(kind, cpus));
+    let contestants = contestants.into_iter().collect::<Result<Vec<_>>>()?;
+    for contestant in &contestants {
         // Opens the flows, and resolves the next hops.
         contestant.measure(cpus, Duration::from_millis(200))?;
     }
     let time = Duration::from_millis(options.size(500, 100));
     for (cores, work) in (1..=cpus.len()).zip(["one core", "two cores"]) {
-        let samples =
-            alternate(work, options.rounds(), &field, |it, _| it.measure(&cpus[..cores], time))?;
-        for (contestant, samples) in field.iter().zip(samples) {
+        let samples = alternate(work, options.rounds(), &contestants, |it, _| {
+            it.measure(&cpus[..cores], time)
+        })?;
+        for (contestant, samples) in contestants.iter().zip(samples) {
             report.add(work, &contestant.name, "Mpps", samples);
         }
     }

@@ -24,7 +24,7 @@ fn at_least(name: &str, measured: Option<f64>, limit: f64) -> Target {
     Target { name: name.to_owned(), rule, measured, met }
 }
 
-pub fn judge(report: &Report) -> Vec<Target> {
+pub fn evaluate(report: &Report) -> Vec<Target> {
     let median = |work: &str, who: &str| report.find(work, who).map(|it| it.median);
     let worst = |work: &str, who: &str| report.find(work, who).map(|it| it.max);
     let ratio = |ours: Option<f64>, theirs: Option<f64>| Some(ours? / theirs?);
@@ -39,7 +39,7 @@ pub fn judge(report: &Report) -> Vec<Target> {
         let measured = ratio(median(work, FAIRLEAD), median(work, katran::NAME));
         targets.push(at_most(&format!("{work}: time over Katran's"), measured, limit));
     }
-    for work in [packet::LOST, packet::TURNED_AWAY] {
+    for work in [packet::LOST, packet::FAILED_CONNECTS] {
         let measured = MODES.iter().filter_map(|mode| worst(work, mode)).reduce(f64::max);
         targets.push(at_most(&format!("SYN flood: {work}"), measured, 0.0));
     }

@@ -10,13 +10,13 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
 /// A balancer, cabled to one host that has the addresses of a hundred backends.
-pub struct Rig {
+pub struct Testbed {
     pub balancer: Host,
     pub backends: Host,
     pub ifindex: u32,
 }
 
-impl Rig {
+impl Testbed {
     pub const BACKENDS: u8 = 100;
     pub const FIRST_PORT: u16 = 10_000;
 
