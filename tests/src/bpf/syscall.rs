@@ -15,9 +15,12 @@ use crate::host::Host;
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_GET_NEXT_KEY: u32 = 4;
 const PROG_LOAD: u32 = 5;
 const OBJ_GET: u32 = 7;
 const PROG_TEST_RUN: u32 = 10;
+const PROG_GET_FD_BY_ID: u32 = 13;
+const MAP_GET_FD_BY_ID: u32 = 14;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const LINK_CREATE: u32 = 28;
 const LINK_DETACH: u32 = 34;
@@ -112,6 +115,39 @@ impl Map {
         Self::describe(open_pin(path)?)
     }
 
+    pub fn with_id(id: u32) -> io::Result<Self> {
+        Self::describe(Attr::new().word(0, id).open(MAP_GET_FD_BY_ID)?)
+    }
+
+    pub fn id(&self) -> io::Result<u32> {
+        Ok(word_at(&info(&self.fd)?, 4))
+    }
+
+    /// The maps in an array of maps or a hash of maps. Any other kind has none.
+    pub fn inner_map_ids(&self) -> io::Result<Vec<u32>> {
+        const OUTER_KINDS: [u32; 2] = [12, 13];
+        let (mut ids, mut last) = (Vec::new(), None::<Vec<u8>>);
+        if !OUTER_KINDS.contains(&word_at(&info(&self.fd)?, 0)) {
+            return Ok(ids);
+        }
+        let found = |outcome: io::Result<RawFd>| match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            outcome => outcome.map(|_| true),
+        };
+        loop {
+            let (mut key, mut id) = (vec![0; self.key_size], [0; 4]);
+            let next = last.iter().fold(Attr::new().fd(0, &self.fd), |it, last| it.input(8, last));
+            if !found(next.output(16, &mut key).call(MAP_GET_NEXT_KEY))? {
+                return Ok(ids);
+            }
+            let look_up = Attr::new().fd(0, &self.fd).input(8, &key);
+            if found(look_up.output(16, &mut id).call(MAP_LOOKUP_ELEM))? {
+                ids.push(u32::from_ne_bytes(id));
+            }
+            last = Some(key);
+        }
+    }
+
     fn describe(fd: OwnedFd) -> io::Result<Self> {
         const PER_CPU_KINDS: [u32; 3] = [5, 6, 10];
         let info = info(&fd)?;
@@ -196,6 +232,21 @@ impl Program {
 
     pub fn id(&self) -> io::Result<u32> {
         Ok(word_at(&info(&self.0)?, 4))
+    }
+
+    pub fn with_id(id: u32) -> io::Result<Self> {
+        Attr::new().word(0, id).open(PROG_GET_FD_BY_ID).map(Self)
+    }
+
+    /// The maps that it uses.
+    pub fn map_ids(&self) -> io::Result<Vec<u32>> {
+        let count = word_at(&info(&self.0)?, 52);
+        let mut ids = vec![0; 4 * count as usize];
+        // A `bpf_prog_info` that points to room for the ids.
+        let mut request = Attr::new().word(52, count).output(56, &mut ids);
+        let attr = Attr::new().fd(0, &self.0).word(4, request.0.len() as u32);
+        attr.output(8, &mut request.0).call(OBJ_GET_INFO_BY_FD)?;
+        Ok(ids.as_chunks().0.iter().copied().map(u32::from_ne_bytes).collect())
     }
 
     /// How many instructions the verifier went through. Its limit is a million.

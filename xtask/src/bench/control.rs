@@ -1,89 +1,87 @@
 //! The daemon itself, with `nat` services whose backends are all checked every two seconds.
+//!
+//! No two services have a backend in common, so they can share neither a check nor a Maglev table.
 
-use std::fs;
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex};
+use std::net::{IpAddr, SocketAddr};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lb_tests::bpf::{Program, Verdict};
 use lb_tests::packet::{Frame, Packet, RST, SYN};
-use lb_tests::{Daemon, Family, PATIENCE, Site, binary};
-use nix::time::ClockId;
-use nix::unistd::Pid;
+use lb_tests::{Daemon, Family, Site};
 
-use super::Options;
-use super::report::{Report, alternate, thousands};
-use super::testbed::Testbed;
+use super::builds::{Build, Refused};
+use super::check_server::CheckServer;
+use super::report::{Reading, Report, alternate, median, thousands};
+use super::testbed::{DEADLINE, Testbed, wait_serving};
+use super::{Options, usage};
 
 pub const RELOAD: &str = "reload";
-pub const MEMORY: &str = "resident memory";
-pub const IDLE: &str = "idle CPU";
+pub const ADD_SERVICE: &str = "add one service";
+pub const LOADS: &str = "programs loaded to add it";
+pub const REACTION: &str = "from a failed check to the map";
 pub const WRITES: &str = "map writes for a failed backend";
+pub const MEMORY: &str = "resident memory";
+pub const MEMORY_WITH_MAPS: &str = "with maps, less the flow table";
+pub const IDLE: &str = "idle CPU";
+pub const SHARED_CHECKS: &str = "checks of 3 shared backends";
 
-const WATCHED_PORT: u16 = 1936;
+/// The limit on services. At this size, the service that is added is the last one allowed.
+pub const MOST_SERVICES: u16 = 10_000;
 
 pub fn label(services: u16, backends: u16) -> String {
     let plural = if services == 1 { "" } else { "s" };
     format!("{} service{plural} of {}", thousands(services), thousands(backends))
 }
 
-/// Service `s0` is checked over HTTP, by [`Checks`]. The others are checked over TCP, on nginx.
+/// Service `s0` is checked over HTTP, on a [`CheckServer`]. The others are checked over TCP, on nginx.
 fn config(services: u16, backends: u16, first_weight: u16) -> String {
     let mut config = format!(
         "interface: eth0\ndefaults: {{check: {{port: 80}}, vips: [{}]}}\nservices:\n",
         Site::vip(Family::V4)
     );
     for service in 0..services {
-        let address = |n: u16| Ipv4Addr::new(198, 19, 128 + (n / 250) as u8, 1 + (n % 250) as u8);
-        let pool: Vec<_> =
-            (0..backends).map(|n| address(service * backends + n).to_string()).collect();
+        let pool = Testbed::routed_pool(service, backends);
         let port = Testbed::FIRST_PORT + service;
         config += &format!("  - name: s{service}\n    port: {port}\n    backends: {pool:?}\n");
         if service == 0 {
             config += &format!(
                 "    balance: source\n    weight: {first_weight}\n    \
-                 check: {{type: http, port: {WATCHED_PORT}, rise: 1, fall: 1}}\n"
+                 check: {{type: http, port: {}, rise: 1, fall: 1}}\n",
+                CheckServer::PORT
             );
         }
     }
     config
 }
 
-/// Passes every check but those of one address, and notes when it first failed one.
-#[derive(Default)]
-struct Checks {
-    failing: Option<IpAddr>,
-    failed_at: Option<Instant>,
-}
-
-fn serve_checks(listener: &TcpListener, checks: &Mutex<Checks>) {
-    for mut stream in listener.incoming().map_while(Result::ok) {
-        let asked = stream.read(&mut [0; 1024]).and_then(|_| stream.local_addr());
-        let mut checks = checks.lock().expect("the checks");
-        let fails = asked.is_ok_and(|local| Some(local.ip()) == checks.failing);
-        if fails {
-            checks.failed_at.get_or_insert_with(Instant::now);
-        }
-        let status = if fails { "500 Failed" } else { "200 OK" };
-        let _ =
-            stream.write_all(format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n").as_bytes());
-    }
-}
-
 struct Sample {
     start: f64,
     reload: f64,
+    add_service: f64,
+    loads: f64,
     reaction: f64,
     writes: f64,
     memory: f64,
+    memory_with_maps: f64,
     idle: f64,
 }
 
-/// Asks the program about a new connection from one client, and ends it again.
-fn offer(
+const READINGS: [Reading<Sample>; 9] = [
+    ("start, until every service is loaded", "ms", |it| it.start),
+    (RELOAD, "ms", |it| it.reload),
+    (ADD_SERVICE, "ms", |it| it.add_service),
+    (LOADS, "", |it| it.loads),
+    (REACTION, "ms", |it| it.reaction),
+    (WRITES, "", |it| it.writes),
+    (MEMORY, "MiB", |it| it.memory / usage::MEBIBYTE),
+    (MEMORY_WITH_MAPS, "MB", |it| it.memory_with_maps / 1e6),
+    (IDLE, "% of a core", |it| it.idle),
+];
+
+/// Runs the program on a SYN from one client, and then resets that connection.
+fn send_syn(
     testbed: &Testbed,
     program: &Program,
     service: u16,
@@ -101,12 +99,19 @@ fn offer(
     })
 }
 
+fn is_loaded(testbed: &Testbed, service: u16, attempt: u32) -> Result<bool> {
+    let Ok(program) = Program::pinned(&testbed.balancer.pin_dir().join("xdp")) else {
+        return Ok(false);
+    };
+    Ok(send_syn(testbed, &program, service, attempt)?.0 != Verdict::Pass)
+}
+
 /// Polls finely, since the moment is what is measured.
 fn moment_when(what: &str, mut condition: impl FnMut(u32) -> Result<bool>) -> Result<Instant> {
     let start = Instant::now();
     let mut attempt = 1;
     while !condition(attempt)? {
-        ensure!(start.elapsed() < 2 * PATIENCE, "gave up waiting until {what}");
+        ensure!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
         thread::sleep(Duration::from_micros(300));
         attempt += 1;
     }
@@ -117,84 +122,142 @@ fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e3
 }
 
-fn sample(services: u16, backends: u16, idle_time: Duration) -> Result<Sample> {
-    let testbed = Testbed::new();
-    testbed.backends.ip("route add local 198.19.128.0/17 dev lo");
-    let _nginx = testbed.backends.nginx(1);
-    let listener =
-        testbed.backends.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, WATCHED_PORT)))?;
-    let checks = Arc::new(Mutex::new(Checks::default()));
-    let shared = (listener.try_clone()?, Arc::clone(&checks));
-    thread::spawn(move || serve_checks(&shared.0, &shared.1));
+/// Fails the backend that one client of `s0` gets, and times how long that client still gets it.
+fn reaction(testbed: &Testbed, daemon: &Daemon, server: &CheckServer) -> Result<f64> {
+    // The daemon may still be busy with the last request or failure.
+    thread::sleep(Duration::from_millis(300));
+    let program = daemon.program();
+    let chosen = |attempt| -> Result<IpAddr> {
+        Ok(Frame::parse(&send_syn(testbed, &program, 0, attempt)?.1)?.packet.to)
+    };
+    let backend = chosen(0)?;
+    server.fail(backend);
+    let moved = moment_when("the failed backend is avoided", |it| Ok(chosen(it)? != backend))?;
+    let failed = server.first_failure(backend).context("it moved before a check failed")?;
+    Ok(milliseconds(moved - failed))
+}
 
-    let (text, pin) = (config(services, backends, 100), testbed.balancer.pin_dir().join("xdp"));
+/// Milliseconds until `fairlead reload` has returned and the program has the last service.
+fn reload(
+    testbed: &Testbed,
+    daemon: &Daemon,
+    (services, backends): (u16, u16),
+) -> Result<Result<f64, Refused>> {
+    daemon.write_config(&config(services, backends, 50));
+    let asked = Instant::now();
+    let outcome = daemon.cli("reload");
+    if !outcome.succeeded() {
+        ensure!(daemon.try_status().is_some(), "a reload ended the daemon:\n{}", daemon.log());
+        return Ok(Err(Refused::from_output(&outcome.stderr)));
+    }
+    let done = moment_when("the reload is in force", |it| is_loaded(testbed, services - 1, it))?;
+    Ok(Ok(milliseconds(done - asked)))
+}
+
+fn sample(
+    options: &Options,
+    build: &Build,
+    (services, backends): (u16, u16),
+) -> Result<Result<Sample, Refused>> {
+    let testbed = Testbed::with_routed_backends();
+    let _nginx = testbed.backends.nginx(1);
+    let server = CheckServer::start(&testbed.backends)?;
+
+    let text = config(services, backends, 100);
+    // Mounts the BPF filesystem, which is no part of a start.
+    testbed.balancer.bpf_dir();
     let launched = Instant::now();
-    let daemon = Daemon::spawn(&testbed.balancer, &text, &binary(), &[]);
+    let mut daemon = build.spawn(&testbed.balancer, &text);
     let started = moment_when("the program knows the last service", |attempt| {
-        let Ok(program) = Program::pinned(&pin) else { return Ok(false) };
-        Ok(offer(&testbed, &program, services - 1, attempt)?.0 != Verdict::Pass)
+        Ok(!daemon.process.is_running() || is_loaded(&testbed, services - 1, attempt)?)
     })?;
-    daemon.wait_serving();
+    if let Some(refused) = wait_serving(&mut daemon)? {
+        return Ok(Err(refused));
+    }
     // Lets the last tables be written.
     thread::sleep(Duration::from_secs(1));
 
-    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(daemon.process.pid().cast_signed()))?;
-    let (used, since) = (clock.now()?, Instant::now());
-    thread::sleep(idle_time);
-    let idle = 100.0 * Duration::from(clock.now()? - used).div_duration_f64(since.elapsed());
-    let memory = resident_mebibytes(daemon.process.pid())?;
-
-    let program = daemon.program();
-    let chosen = |attempt| {
-        Ok::<_, anyhow::Error>(Frame::parse(&offer(&testbed, &program, 0, attempt)?.1)?.packet.to)
-    };
-    let (victim, writes) = (chosen(0)?, daemon.status().counter("map_writes"));
-    checks.lock().expect("the checks").failing = Some(victim);
-    let moved =
-        moment_when("the failed backend is avoided", |attempt| Ok(chosen(attempt)? != victim))?;
-    let failed =
-        checks.lock().expect("the checks").failed_at.context("it moved before a check failed")?;
-    let writes = daemon.status().counter("map_writes") - writes;
-
-    daemon.write_config(&config(services, backends, 50));
-    let asked = Instant::now();
-    daemon.cli("reload").success();
-    let reload = milliseconds(asked.elapsed());
-
-    socket2::SockRef::from(&listener).shutdown(std::net::Shutdown::Both)?;
-    let (start, reaction) = (milliseconds(started - launched), milliseconds(moved - failed));
-    Ok(Sample { start, reload, reaction, writes: writes as f64, memory, idle })
-}
-
-fn resident_mebibytes(pid: u32) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let mut words = status.split_whitespace().skip_while(|word| *word != "VmRSS:");
-    Ok(words.nth(1).context("no VmRSS")?.parse::<f64>()? / 1024.0)
-}
-
-type Reading = (&'static str, &'static str, fn(&Sample) -> f64);
-
-const READINGS: [Reading; 6] = [
-    ("start, until every service is loaded", "ms", |it| it.start),
-    (RELOAD, "ms", |it| it.reload),
-    ("from a failed check to the map", "ms", |it| it.reaction),
-    (WRITES, "", |it| it.writes),
-    (MEMORY, "MiB", |it| it.memory),
-    (IDLE, "% of a core", |it| it.idle),
-];
-
-pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let shapes = options.size(&[(4, 5), (10, 10), (100, 10), (1000, 10), (1, 1000)][..], &[(4, 5)]);
     // A whole number of check intervals.
     let idle_time = Duration::from_secs(options.size(4, 2));
-    let samples =
-        alternate("daemons", options.rounds().min(3), shapes, |&(services, backends), _| {
-            sample(services, backends, idle_time)
-        })?;
-    for (work, unit, read) in READINGS {
-        for (&(services, backends), samples) in shapes.iter().zip(&samples) {
-            report.add(work, &label(services, backends), unit, samples.iter().map(read).collect());
+    let idle = usage::cpu_time(&daemon, || thread::sleep(idle_time))?;
+    let memory = usage::resident_bytes(&daemon)?;
+    let memory_with_maps = memory + usage::map_bytes(&daemon)?;
+
+    let failures = options.size(3, 1).min(backends - 1);
+    let writes = daemon.status().counter("map_writes");
+    let reactions = (0..failures).map(|_| reaction(&testbed, &daemon, &server));
+    let reaction = median(&reactions.collect::<Result<Vec<_>>>()?);
+    let writes = daemon.status().counter("map_writes") - writes;
+
+    let before = services.min(MOST_SERVICES - 1);
+    let mut times = Vec::new();
+    let mut loads = 0;
+    // The first reload changes one service's weights, and the last adds a service.
+    for count in [services, before, before + 1] {
+        let programs = usage::program_ids(&daemon)?;
+        match reload(&testbed, &daemon, (count, backends))? {
+            Ok(time) => times.push(time),
+            Err(refused) => return Ok(Err(refused)),
         }
+        loads = usage::program_ids(&daemon)?.difference(&programs).count();
     }
+
+    Ok(Ok(Sample {
+        start: milliseconds(started - launched),
+        reload: times[0],
+        add_service: times[2],
+        loads: loads as f64,
+        reaction,
+        writes: writes as f64 / f64::from(failures),
+        memory,
+        memory_with_maps,
+        idle: 100.0 * idle.div_duration_f64(idle_time),
+    }))
+}
+
+/// Checks a second that arrive at three backends, which every service checks once a second.
+fn shared_checks(build: &Build, services: u16, time: Duration) -> Result<Result<f64, Refused>> {
+    let testbed = Testbed::with_routed_backends();
+    let server = CheckServer::start(&testbed.backends)?;
+    let mut config = format!(
+        "interface: eth0\ndefaults: {{vips: [{}], backends: {:?}, \
+         check: {{type: http, port: {}, interval: 1s}}}}\nservices:\n",
+        Site::vip(Family::V4),
+        Testbed::routed_pool(0, 3),
+        CheckServer::PORT
+    );
+    for service in 0..services {
+        config += &format!("  - {{name: s{service}, port: {}}}\n", Testbed::FIRST_PORT + service);
+    }
+    let mut daemon = build.spawn(&testbed.balancer, &config);
+    if let Some(refused) = wait_serving(&mut daemon)? {
+        return Ok(Err(refused));
+    }
+    // The first checks come early, and the second are spread over an interval.
+    thread::sleep(Duration::from_secs(1));
+    let (before, start) = (server.count(), Instant::now());
+    thread::sleep(time);
+    let checks = server.count() - before;
+    ensure!(checks > 0, "no check arrived");
+    Ok(Ok(checks as f64 / start.elapsed().as_secs_f64()))
+}
+
+pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
+    let full = [(4, 5), (10, 10), (100, 10), (1000, 10), (1, 1000), (1000, 3), (MOST_SERVICES, 3)];
+    let sizes = options.size(&full[..], &[(4, 5)]);
+    let (builds, rounds) = (options.builds()?, options.rounds().min(3));
+    let contestants: Vec<_> =
+        sizes.iter().flat_map(|&size| builds.iter().map(move |build| (build, size))).collect();
+    let samples = alternate("daemons", rounds, &contestants, |&(build, size), _| {
+        sample(options, build, size)
+    })?;
+    let names = contestants.iter().map(|(build, size)| build.name(&label(size.0, size.1)));
+    report.add_readings(&READINGS, names.zip(samples));
+
+    let (services, time) = (options.size(100, 10), Duration::from_secs(options.size(10, 2)));
+    let samples =
+        alternate(SHARED_CHECKS, rounds, &builds, |build, _| shared_checks(build, services, time))?;
+    let names = builds.iter().map(|build| build.name(&label(services, 3)));
+    report.add_readings(&[(SHARED_CHECKS, "a second", |&rate| rate)], names.zip(samples));
     Ok(())
 }

@@ -9,7 +9,7 @@ use lb_tests::bpf::mac_rewriter;
 use lb_tests::{Daemon, Family, Host, Lab, Outcome, Site, wait_until};
 
 use super::Options;
-use super::report::{FAIRLEAD, Report, alternate, progress};
+use super::report::{FAIRLEAD, Reading, Report, alternate, progress};
 use super::testbed::nftables_nat;
 
 pub const KEPT_ALIVE: &str = "kept-alive requests";
@@ -145,8 +145,6 @@ fn busy_microseconds() -> Result<f64> {
     Ok((user + nice + system + irq + softirq) * MICROSECONDS_A_TICK)
 }
 
-type Reading = (&'static str, &'static str, fn(&Load) -> f64);
-
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     progress("starting the contestants");
     let contestants = [
@@ -160,7 +158,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
         Balancer::Haproxy,
     ];
     let contestants = contestants.into_iter().map(Contestant::new).collect::<Result<Vec<_>>>()?;
-    let mut compare = |path: &str, arguments: &[&str], readings: &[Reading]| -> Result<()> {
+    let mut compare = |path: &str, arguments: &[&str], readings: &[Reading<Load>]| -> Result<()> {
         let loads = alternate(readings[0].0, options.rounds(), &contestants, |it, _| {
             it.wrk(1, path, arguments)
         })?;

@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: Fairlead beside its rivals, in one run on one machine.
 
+mod builds;
 mod chart;
+mod check_server;
 mod control;
 mod end_to_end;
 mod failover;
@@ -8,8 +10,10 @@ mod katran;
 mod packet;
 mod rate;
 mod report;
+mod stress;
 mod targets;
 mod testbed;
+mod usage;
 
 use std::fs;
 use std::path::{self, PathBuf};
@@ -19,6 +23,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use crate::{setup, shell};
+use builds::Build;
 use report::Report;
 
 #[derive(clap::Args)]
@@ -38,6 +43,9 @@ pub struct Options {
     /// Measure this `fairlead`, and build none
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
+    /// Also measure this `fairlead`, in alternating rounds of packet, services, control and stress
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
     /// Rounds to take each median from [default: 7, or 1 with --short]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=9))]
     rounds: Option<u32>,
@@ -61,8 +69,10 @@ pub enum Section {
     Rate,
     /// wrk and nginx
     EndToEnd,
-    /// Start, reload, reaction, memory and idle CPU
+    /// Start, reloads, a failed check, memory, idle CPU and shared checks
     Control,
+    /// The daemon under route changes and stalled HTTP clients
+    Stress,
     /// The gap and the survivors when the master's cable is pulled
     Failover,
 }
@@ -70,6 +80,11 @@ pub enum Section {
 impl Options {
     fn rounds(&self) -> u32 {
         self.rounds.unwrap_or(self.size(7, 1))
+    }
+
+    fn builds(&self) -> Result<Vec<Build>> {
+        let other = self.against.as_ref().map(path::absolute).transpose()?.map(Build::other);
+        Ok([Build::measured()].into_iter().chain(other).collect())
     }
 
     /// One value for a full run, another for a short one.
@@ -81,8 +96,11 @@ impl Options {
 pub fn run(options: &Options) -> Result<()> {
     let out = options.out.clone().unwrap_or(shell::target_dir()?.join("bench"));
     shell::continue_as_root(|| {
-        if let Some(object) = &options.katran_object {
-            ensure!(object.is_file(), "{} is not a file", object.display());
+        for file in [&options.katran_object, &options.binary, &options.against] {
+            let Some(file) = file else { continue };
+            ensure!(file.is_file(), "{} is not a file", file.display());
+        }
+        if options.katran_object.is_some() {
             setup::install(&[&[setup::tool("bpftool", "bpftool")]])?;
         }
         setup::install(&[setup::LAB, setup::PEERS, &[setup::tool("wrk", "wrk")]])?;
@@ -104,6 +122,7 @@ pub fn run(options: &Options) -> Result<()> {
             Section::Rate => rate::measure(options, &mut report),
             Section::EndToEnd => end_to_end::measure(options, &mut report),
             Section::Control => control::measure(options, &mut report),
+            Section::Stress => stress::measure(options, &mut report),
             Section::Failover => failover::measure(options, &mut report),
         }?;
         // Saved after each section, so that a failure loses only its own.
@@ -113,5 +132,6 @@ pub fn run(options: &Options) -> Result<()> {
     }
     report.print_targets();
     println!("\nWrote results.json and chart.svg in {}", out.display());
+    ensure!(!options.short || report.refusals.is_empty(), "a short run's small sizes were refused");
     Ok(())
 }

@@ -149,17 +149,19 @@ fn nanoseconds(run: &Run, count: u32) -> f64 {
     run.cpu.as_nanos() as f64 / f64::from(count)
 }
 
-/// For each family: the baseline, Fairlead, and Katran if it is wanted and at hand.
+/// For each family: the baseline, each build of Fairlead, and Katran if it is wanted and at hand.
 fn start_contestants(options: &Options, mode: &str, with_katran: bool) -> Result<Vec<Contestant>> {
     progress(&format!("{mode}: starting"));
     let mut contestants = Vec::new();
     for family in Family::BOTH {
         contestants.push(Contestant::baseline(family, 1)?);
-        contestants.push(Contestant::new(FAIRLEAD, family, 1, |testbed, _| {
-            let daemon =
-                testbed.start(family, &format!("forward: {mode}"), 1, Testbed::BACKENDS.into());
-            Ok(Kind::Fairlead { daemon, nat: mode == "nat" })
-        })?);
+        for build in options.builds()? {
+            contestants.push(Contestant::new(&build.name(FAIRLEAD), family, 1, |testbed, _| {
+                let keys = format!("forward: {mode}");
+                let daemon = testbed.start(&build, family, &keys, 1, Testbed::BACKENDS.into());
+                Ok(Kind::Fairlead { daemon, nat: mode == "nat" })
+            })?);
+        }
         if let Some(object) = options.katran_object.as_ref().filter(|_| with_katran) {
             let load = |testbed: &Testbed, cpu| {
                 Ok(Kind::Katran(Katran::load(object, testbed, family, cpu)?))
@@ -314,14 +316,14 @@ pub fn by_services(options: &Options, report: &mut Report) -> Result<()> {
     const FLOWS: u32 = 1024;
     let mut contestants = vec![Contestant::baseline(Family::V4, 10)?];
     for &services in options.size(&[10, 100, 1000][..], &[10, 100]) {
-        let name = control::label(services, 10);
-        progress(&format!("starting {name}"));
-        contestants.push(Contestant::new(&name, Family::V4, services, |testbed, _| {
-            Ok(Kind::Fairlead {
-                daemon: testbed.start(Family::V4, "forward: ipip", services, 10),
-                nat: false,
-            })
-        })?);
+        for build in options.builds()? {
+            let name = build.name(&control::label(services, 10));
+            progress(&format!("starting {name}"));
+            contestants.push(Contestant::new(&name, Family::V4, services, |testbed, _| {
+                let daemon = testbed.start(&build, Family::V4, "forward: ipip", services, 10);
+                Ok(Kind::Fairlead { daemon, nat: false })
+            })?);
+        }
     }
     contestants.iter().try_for_each(|it| it.establish(0..FLOWS))?;
     let packets = options.size(1 << 22, 1 << 16);

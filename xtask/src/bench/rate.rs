@@ -16,6 +16,7 @@ use lb_tests::{Family, Site};
 use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, sendmmsg};
 
 use super::Options;
+use super::builds::Build;
 use super::end_to_end::MAC_ONLY;
 use super::report::{FAIRLEAD, Report, alternate};
 use super::testbed::{Testbed, cpus, nftables_nat, on_cpu};
@@ -56,6 +57,7 @@ impl Contestant {
             (mode, _) => {
                 let keys = format!("protocol: udp, forward: {mode}");
                 running.push(Box::new(testbed.start(
+                    &Build::measured(),
                     Family::V4,
                     &keys,
                     1,

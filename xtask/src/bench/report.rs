@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::Section;
+use super::builds::Refused;
 use super::targets::Target;
 
 pub const FAIRLEAD: &str = "Fairlead";
@@ -19,9 +20,12 @@ pub struct Report {
     pub machine: String,
     short: bool,
     pub figures: Vec<Figure>,
+    pub refusals: Vec<Refusal>,
     pub targets: Vec<Target>,
     #[serde(skip)]
     section: Section,
+    #[serde(skip)]
+    last_work: String,
 }
 
 #[derive(Serialize)]
@@ -38,6 +42,18 @@ pub struct Figure {
     note: String,
 }
 
+/// A figure that is missing because the binary would not take its configuration.
+#[derive(Serialize)]
+pub struct Refusal {
+    section: Section,
+    work: String,
+    contestant: String,
+    reason: String,
+}
+
+/// A figure's name, its unit, and how to read it from a sample.
+pub type Reading<S> = (&'static str, &'static str, fn(&S) -> f64);
+
 impl Report {
     pub fn new(short: bool) -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
@@ -51,8 +67,17 @@ impl Report {
         );
         println!("{machine}\nEach figure is a median, with the range of its rounds.");
         let command = format!("cargo xtask {}", env::args().skip(1).collect::<Vec<_>>().join(" "));
-        let (figures, targets) = (Vec::new(), Vec::new());
-        Self { version: 1, command, machine, short, figures, targets, section: Section::Packet }
+        Self {
+            version: 1,
+            command,
+            machine,
+            short,
+            figures: Vec::new(),
+            refusals: Vec::new(),
+            targets: Vec::new(),
+            section: Section::Packet,
+            last_work: String::new(),
+        }
     }
 
     pub fn begin(&mut self, section: Section) {
@@ -74,19 +99,11 @@ impl Report {
         samples: Vec<f64>,
         note: String,
     ) {
-        let mut sorted = samples.clone();
-        sorted.sort_by(f64::total_cmp);
-        let (min, max) = (sorted[0], sorted[sorted.len() - 1]);
-        let median = sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2]);
-        let repeated = self.figures.last().is_some_and(|last| last.work == work);
-        let shown = if repeated { "" } else { work };
+        let min = samples.iter().copied().fold(f64::INFINITY, f64::min);
+        let max = samples.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let median = median(&samples);
         let range = format!("{} to {}", number(min), number(max));
-        progress("");
-        let line = format!(
-            "  {shown:36} {contestant:26} {:>9} {unit:11} {range:20} {note}",
-            number(median)
-        );
-        println!("{}", line.trim_end());
+        self.print(work, contestant, &format!("{:>9} {unit:11} {range:20} {note}", number(median)));
         let (section, work, contestant) = (self.section, work.to_owned(), contestant.to_owned());
         self.figures.push(Figure {
             section,
@@ -99,6 +116,41 @@ impl Report {
             samples,
             note,
         });
+    }
+
+    /// Adds each reading of each contestant. One that was refused in any round gets no figure.
+    pub fn add_readings<S>(
+        &mut self,
+        readings: &[Reading<S>],
+        contestants: impl Iterator<Item = (String, Vec<Result<S, Refused>>)>,
+    ) {
+        let contestants: Vec<(_, Result<Vec<_>, _>)> =
+            contestants.map(|(name, rounds)| (name, rounds.into_iter().collect())).collect();
+        for (work, unit, read) in readings {
+            for (name, samples) in &contestants {
+                match samples {
+                    Ok(samples) => self.add(work, name, unit, samples.iter().map(read).collect()),
+                    Err(Refused(reason)) => self.add_refusal(work, name, reason),
+                }
+            }
+        }
+    }
+
+    fn add_refusal(&mut self, work: &str, contestant: &str, reason: &str) {
+        self.print(work, contestant, &format!("{:>9} {reason}", "refused"));
+        let [work, contestant, reason] = [work, contestant, reason].map(str::to_owned);
+        self.refusals.push(Refusal { section: self.section, work, contestant, reason });
+    }
+
+    fn print(&mut self, work: &str, contestant: &str, result: &str) {
+        let shown = if self.last_work == work { "" } else { work };
+        progress("");
+        println!("  {shown:36} {contestant:34} {}", result.trim_end());
+        work.clone_into(&mut self.last_work);
+    }
+
+    pub fn was_refused(&self, work: &str, contestant: &str) -> bool {
+        self.refusals.iter().any(|it| it.work == work && it.contestant == contestant)
     }
 
     pub fn find(&self, work: &str, contestant: &str) -> Option<&Figure> {
@@ -116,6 +168,12 @@ impl Report {
             println!("  A short pass is too brief, and its daemon too slow, for these to count.");
         }
     }
+}
+
+pub fn median(samples: &[f64]) -> f64 {
+    let mut sorted = samples.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }
 
 /// About three significant digits, with thousands set apart.
@@ -168,6 +226,17 @@ mod tests {
     fn numbers_keep_about_three_digits() {
         let shown = [0.126, 12.34, 123.4, 1_048_576.0, 7.0, -1_002.0].map(number);
         assert_eq!(shown, ["0.13", "12.3", "123", "1,048,576", "7", "-1,002"]);
+    }
+
+    #[test]
+    fn contestant_refused_in_any_round_gets_a_refusal_and_no_figure() {
+        let mut report = Report::new(true);
+        let rounds = [vec![Ok(1.0), Ok(3.0)], vec![Ok(1.0), Err(Refused("too many".into()))]];
+        let names = ["new", "old"].map(String::from).into_iter();
+        report.add_readings(&[("start", "ms", |&time| time)], names.zip(rounds));
+        assert_eq!(report.find("start", "new").map(|it| it.median), Some(2.0));
+        assert!(!report.was_refused("start", "new"));
+        assert!(report.was_refused("start", "old") && report.find("start", "old").is_none());
     }
 
     #[test]

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
+use super::builds::of_other_build;
 use super::report::{FAIRLEAD, Report, number};
-use super::{MODES, control, end_to_end, failover, katran, packet};
+use super::{MODES, Section, control, end_to_end, failover, katran, packet, stress};
 
 #[derive(Serialize)]
 pub struct Target {
@@ -22,6 +23,54 @@ fn at_most(name: &str, measured: Option<f64>, limit: f64) -> Target {
 fn at_least(name: &str, measured: Option<f64>, limit: f64) -> Target {
     let (rule, met) = (format!("at least {}", number(limit)), measured.map(|it| it >= limit));
     Target { name: name.to_owned(), rule, measured, met }
+}
+
+/// A figure that was refused misses its target.
+fn figure_at_most(report: &Report, work: &str, contestant: &str, limit: f64) -> Target {
+    let measured = report.find(work, contestant).map(|it| it.median);
+    let mut target = at_most(&format!("{contestant}: {work}"), measured, limit);
+    if report.was_refused(work, contestant) {
+        target.met = Some(false);
+    }
+    target
+}
+
+fn at_scale(report: &Report) -> Vec<Target> {
+    let mut targets = Vec::from(
+        [
+            (control::LOADS, control::label(1000, 3), 0.0),
+            (control::MEMORY_WITH_MAPS, control::label(1000, 3), 80.0),
+            (control::MEMORY_WITH_MAPS, control::label(control::MOST_SERVICES, 3), 500.0),
+            (control::SHARED_CHECKS, control::label(100, 3), 3.0),
+            (stress::ROUTE_CHANGES, stress::label(stress::BACKENDS), 5.0),
+        ]
+        .map(|(work, contestant, limit)| figure_at_most(report, work, &contestant, limit)),
+    );
+    let reaction = |services| report.find(control::REACTION, &control::label(services, 10));
+    let growth = reaction(1000).zip(reaction(10)).map(|(many, few)| many.median / few.median);
+    targets.push(at_most(&format!("1000 services over 10: {}", control::REACTION), growth, 2.0));
+    targets
+}
+
+/// Empty without `--against`.
+fn against_other_build(report: &Report) -> Vec<Target> {
+    let compared = report.figures.iter().filter_map(|ours| {
+        let limit = match ours.section {
+            // "No slower" allows a twentieth for noise.
+            Section::Packet | Section::Services => 1.05,
+            // This one holds against a release that loads its programs to add a service.
+            _ if ours.work == control::ADD_SERVICE
+                && ours.contestant == control::label(1000, 3) =>
+            {
+                0.1
+            }
+            _ => return None,
+        };
+        let theirs = report.find(&ours.work, &of_other_build(&ours.contestant))?;
+        let name = format!("{}: {} over the other build", ours.work, ours.contestant);
+        Some(at_most(&name, Some(ours.median / theirs.median), limit))
+    });
+    compared.collect()
 }
 
 pub fn evaluate(report: &Report) -> Vec<Target> {
@@ -90,6 +139,9 @@ pub fn evaluate(report: &Report) -> Vec<Target> {
         median(control::IDLE, &small),
         2.0,
     ));
+
+    targets.extend(at_scale(report));
+    targets.extend(against_other_build(report));
 
     targets.push(at_most("failover: gap in ms", median(failover::GAP, FAIRLEAD), 500.0));
     let survivors = report.find(failover::SURVIVORS, FAIRLEAD).map(|it| it.min);

@@ -1,13 +1,19 @@
 //! What several sections set up alike.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use lb_tests::bpf::Traffic;
-use lb_tests::{Daemon, Family, Host, Lab, Site, address};
+use lb_tests::{Daemon, Family, Host, Lab, Site, address, wait_for_within};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+
+use super::builds::{Build, Refused, refusal_at_start};
+
+/// Long enough for the largest configuration on a loaded machine.
+pub const DEADLINE: Duration = Duration::from_secs(180);
 
 /// A balancer, cabled to one host that has the addresses of a hundred backends.
 pub struct Testbed {
@@ -32,12 +38,32 @@ impl Testbed {
         Self { ifindex: balancer.ifindex("eth0"), balancer, backends }
     }
 
+    /// The backends' host also has every address of [`Self::routed_pool`].
+    pub fn with_routed_backends() -> Self {
+        let testbed = Self::new();
+        testbed.backends.ip("route add local 198.19.128.0/17 dev lo");
+        testbed
+    }
+
+    /// The addresses of one of many equal pools behind the gateway. There are 32,000 in all.
+    pub fn routed_pool(number: u16, size: u16) -> Vec<String> {
+        let address = |n: u16| Ipv4Addr::new(198, 19, 128 + (n / 250) as u8, 1 + (n % 250) as u8);
+        (0..size).map(|n| address(number * size + n).to_string()).collect()
+    }
+
     pub fn pool(family: Family) -> impl Iterator<Item = IpAddr> {
         (1..=Self::BACKENDS).map(move |number| address(family, 0, 100 + number))
     }
 
     /// Runs Fairlead with its default settings, on unchecked backends.
-    pub fn start(&self, family: Family, keys: &str, services: u16, backends: usize) -> Daemon {
+    pub fn start(
+        &self,
+        build: &Build,
+        family: Family,
+        keys: &str,
+        services: u16,
+        backends: usize,
+    ) -> Daemon {
         let pool: Vec<_> = Self::pool(family).take(backends).map(|it| it.to_string()).collect();
         let mut config = format!(
             "interface: eth0\ndefaults: {{check: {{type: none}}, backends: {pool:?}, {keys}}}\nservices:\n"
@@ -46,7 +72,8 @@ impl Testbed {
             let (vip, port) = (Site::vip(family), Self::FIRST_PORT + number);
             config += &format!("  - {{name: s{number}, vips: ['{vip}'], port: {port}}}\n");
         }
-        let daemon = Daemon::start(&self.balancer, &config);
+        let mut daemon = build.spawn(&self.balancer, &config);
+        daemon.wait_ready();
         daemon.wait_serving();
         daemon.wait_status("every backend can take connections", |status| {
             status.backends("s0").iter().all(|backend| backend["effective_weight"] != 0)
@@ -63,6 +90,16 @@ impl Testbed {
             services,
         }
     }
+}
+
+/// Waits until every backend is up and the IPv4 VIP is present, unless the daemon refuses to start.
+pub fn wait_serving(daemon: &mut Daemon) -> Result<Option<Refused>> {
+    wait_for_within(DEADLINE, "every backend is up and the VIP is present", || {
+        let status = daemon.try_status();
+        let serving = status.is_some_and(|it| it.all_up() && it.has_vip(Site::vip(Family::V4)));
+        (serving || !daemon.process.is_running()).then_some(())
+    });
+    refusal_at_start(daemon)
 }
 
 /// Rules that make a host a NAT balancer for the IPv4 VIP.
