@@ -2,7 +2,7 @@
 
 use lb_tests::{Daemon, Host, OpenConnections, Site, releases, wait_until};
 
-use super::start_release;
+use super::{start_release, without_path_probes};
 use crate::cases::{Case, assert_megabyte_echoes, cases, used};
 
 fn wait_synced(daemon: &Daemon, flows: u64) {
@@ -30,12 +30,13 @@ fn mixed_pair_syncs_and_fails_over_both_ways(case: Case) {
         let spare = site.lab.segment(2);
         spare.join(&site.balancer, 2);
         spare.join(&second, 3);
+        let keys = format!("balance: roundrobin, {}", without_path_probes(case));
         let config = |priority| {
             format!(
                 "{}max_flows: 4096\n\
                  vrrp: [{{id: 51, interface: eth0, vips: '{}', priority: {priority}, interval: 500ms}}]\n\
                  sync: {{peers: [198.18.0.2, 198.18.0.3], key: at-least-sixteen-characters}}\n",
-                case.config(&site, "balance: roundrobin").replace("eth0", "[eth1, eth0]"),
+                case.config(&site, &keys).replace("eth0", "[eth1, eth0]"),
                 case.web().ip()
             )
         };

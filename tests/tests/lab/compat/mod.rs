@@ -20,6 +20,12 @@ use serde_json::{Value, json};
 
 use crate::cases::Case;
 
+/// Keys for a service of a release that is started twice. A release that exits in the middle of a
+/// path probe leaves it half-open, and its next daemon finds that backend down for a minute.
+fn without_path_probes(case: Case) -> &'static str {
+    if case.is_nat() { "" } else { "check: {type: none}" }
+}
+
 /// A site on which the balancer and any receivers are the release's.
 #[track_caller]
 fn start_release(release: &Release, site: &Site, case: Case, config: &str) -> Daemon {

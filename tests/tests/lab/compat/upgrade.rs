@@ -8,7 +8,7 @@ use lb_tests::{
 use serde_json::json;
 use socket2::SockRef;
 
-use super::{pool, start_release};
+use super::{pool, start_release, without_path_probes};
 use crate::cases::{Case, assert_megabyte_echoes, cases, counts, used};
 
 /// Round robin, so that a connection whose entry was lost goes astray in the direct modes too.
@@ -154,7 +154,8 @@ cases!(release_takes_over_again_when_the_new_daemon_fails_to_start: nat_v4 ipip_
 fn release_takes_over_again_when_the_new_daemon_fails_to_start(case: Case) {
     for release in releases() {
         let site = Site::new();
-        let config = config(case, &site, &["name: web, port: 80"]);
+        let web = format!("name: web, port: 80, {}", without_path_probes(case));
+        let config = config(case, &site, &[&web]);
         let mut daemon = start_release(&release, &site, case, &config);
         let mut open = OpenConnections::new(&site.client, case.web(), 9);
 
