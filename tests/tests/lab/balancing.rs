@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use lb_tests::packet::{Frame, Packet, SYN};
-use lb_tests::{Daemon, Family, Site, Status, address, wait_until};
+use lb_tests::{Daemon, Family, Signal, Site, Status, address, wait_until};
 
 use crate::cases::{Case, cases, counts, failure, used};
 
@@ -267,4 +267,21 @@ fn dsr_backend_off_the_segment_is_down_with_that_reason() {
     daemon.wait_status("b1 is down for being off the segment", |status| {
         is_down_for(status, "b1", "segment")
     });
+}
+
+#[test]
+fn path_probe_that_was_left_half_open_does_not_keep_its_backend_down() {
+    let (site, mut daemon) = Case::DSR.start("");
+    let backend = &site.backends[0].host;
+    // As when a daemon exits between a probe's SYN and its reset.
+    backend.nft(
+        "table ip f { chain f { type filter hook input priority 0; tcp sport 1023 tcp flags rst counter drop; }; }",
+    );
+    wait_until("a reset is lost", || !backend.run("nft list table ip f").contains("packets 0 "));
+    daemon.stop();
+    backend.nft("delete table ip f");
+    assert!(backend.run("ss -Htn state syn-recv").contains(":1023"));
+    // The backend keeps it for about a minute, which is longer than this waits.
+    daemon.restart(Signal::SIGTERM);
+    daemon.wait_serving();
 }
