@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream, U
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
+use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, Type};
 
+use crate::client::Answer;
 use crate::host::Host;
 use crate::http::{self, Stream};
 use crate::tls::TLS;
@@ -31,6 +33,7 @@ struct State {
     name: String,
     ready: AtomicBool,
     stopped: AtomicBool,
+    check_delay: Mutex<Duration>,
     checks: AtomicUsize,
     answers: AtomicUsize,
     /// Each is owned by the thread that serves it.
@@ -45,6 +48,7 @@ impl Backend {
             name: host.name().to_owned(),
             ready: AtomicBool::new(true),
             stopped: AtomicBool::new(false),
+            check_delay: Mutex::default(),
             checks: AtomicUsize::new(0),
             answers: AtomicUsize::new(0),
             listeners: Mutex::default(),
@@ -119,6 +123,11 @@ impl Backend {
         self.state.ready.store(ready, Ordering::SeqCst);
     }
 
+    /// Makes the health paths take this long to answer.
+    pub fn set_check_delay(&self, delay: Duration) {
+        *self.state.check_delay.lock().expect("the delay") = delay;
+    }
+
     /// Answers new connections to `port` with a reset. Open ones live on.
     pub fn refuse(&self, port: u16) {
         self.filter(port, "reject with tcp reset");
@@ -160,6 +169,18 @@ impl Backend {
         connections.len()
     }
 
+    /// Repeats an answer unasked, on the connection that got it.
+    pub(crate) fn repeat(&self, answer: &Answer) -> io::Result<()> {
+        let ends = |socket: &TcpStream| {
+            Some((canonical(socket.peer_addr().ok()?), canonical(socket.local_addr().ok()?)))
+        };
+        let connections = self.state.connections.lock().expect("connections");
+        let mut sockets = connections.iter().filter_map(Weak::upgrade);
+        let socket = sockets.find(|socket| ends(socket) == Some((answer.peer, answer.local)));
+        let socket = socket.ok_or(io::ErrorKind::NotConnected)?;
+        http::write(&mut &*socket, "HTTP/1.1 200 OK", &self.state.answer(answer.peer, answer.local))
+    }
+
     /// Sends a FIN on every open connection.
     pub fn close_connections(&self) {
         let connections = self.state.connections.lock().expect("connections");
@@ -186,11 +207,14 @@ fn next_sender(socket: &UdpSocket) -> io::Result<Option<SocketAddr>> {
     Ok(sender.as_socket())
 }
 
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
 impl State {
     fn answer(&self, peer: SocketAddr, local: SocketAddr) -> Vec<u8> {
-        let plain = |at: SocketAddr| SocketAddr::new(at.ip().to_canonical(), at.port());
         self.answers.fetch_add(1, Ordering::SeqCst);
-        format!("{} {} {}\n", self.name, plain(peer), plain(local)).into_bytes()
+        format!("{} {} {}\n", self.name, canonical(peer), canonical(local)).into_bytes()
     }
 
     fn converse(&self, socket: &TcpStream) -> io::Result<()> {
@@ -226,6 +250,8 @@ impl State {
 
     fn health(&self) -> (&'static str, Vec<u8>) {
         self.checks.fetch_add(1, Ordering::SeqCst);
+        let delay = *self.check_delay.lock().expect("the delay");
+        thread::sleep(delay);
         if self.ready.load(Ordering::SeqCst) {
             ("200 OK", b"ok".to_vec())
         } else {
