@@ -60,7 +60,7 @@ impl From<Addr> for IpAddr {
 /// Flows name their VIP and NAT source by slot, so an address keeps its slot while it is in use.
 pub const ADDRESS_SLOTS: u32 = 8192;
 /// How far past its home an address may be. An empty slot ends the search sooner.
-pub const ADDRESS_REACH: u32 = 16;
+pub const ADDRESS_MAX_DISTANCE: u32 = 16;
 /// Left in a freed slot, so that searches go on past it. A multicast address is never a VIP.
 pub const VACATED: Addr = Addr { high: 0xff, low: 1 };
 

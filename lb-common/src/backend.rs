@@ -1,6 +1,7 @@
 //! What the datapath knows of each backend. Flows hold its id, so an id is not reused while any does.
 
-use bytemuck::{Pod, Zeroable};
+use bitflags::bitflags;
+use bytemuck::{Contiguous, Pod, Zeroable};
 
 use crate::address::Addr;
 
@@ -8,48 +9,67 @@ use crate::address::Addr;
 pub const BACKEND_IDS: u32 = 32768;
 
 /// How packets reach a backend: the forwarding mode, and a tunnel's outer family.
-pub mod path {
-    pub const NAT: u8 = 1;
-    pub const DSR: u8 = 2;
-    pub const IPIP4: u8 = 3;
-    pub const IPIP6: u8 = 4;
-    pub const GUE4: u8 = 5;
-    pub const GUE6: u8 = 6;
+/// The fast path relies on the direct modes being those from `Dsr` on.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+pub enum ForwardingMode {
+    Nat = 1,
+    Dsr = 2,
+    Ipip4 = 3,
+    Ipip6 = 4,
+    Gue4 = 5,
+    Gue6 = 6,
+}
 
-    /// The bytes that this path puts in front of a packet.
+impl ForwardingMode {
+    /// Whether it rewrites addresses, so that replies come back through the balancer.
     #[inline(always)]
-    pub const fn overhead(path: u8) -> u32 {
-        match path {
-            IPIP4 => 20,
-            IPIP6 => 40,
-            GUE4 => 28,
-            GUE6 => 48,
-            _ => 0,
+    pub const fn translates(self) -> bool {
+        match self {
+            Self::Nat => true,
+            Self::Dsr | Self::Ipip4 | Self::Ipip6 | Self::Gue4 | Self::Gue6 => false,
+        }
+    }
+
+    /// The bytes that this mode puts in front of a packet.
+    pub const fn overhead(self) -> u16 {
+        match self {
+            Self::Nat | Self::Dsr => 0,
+            Self::Ipip4 => 20,
+            Self::Ipip6 => 40,
+            Self::Gue4 => 28,
+            Self::Gue6 => 48,
         }
     }
 }
 
-pub mod flag {
-    /// The balancer's own host.
-    pub const LOCAL: u8 = 1;
-    pub const UDP: u8 = 2;
-    pub const LOG_CONNECTIONS: u8 = 4;
-    /// Each of its flows goes with its next packet, or the next sweep.
-    pub const CUT: u8 = 8;
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct BackendFlags(u8);
+
+bitflags! {
+    impl BackendFlags: u8 {
+        /// The balancer's own host.
+        const LOCAL = 1;
+        const UDP = 2;
+        const LOG_CONNECTIONS = 4;
+        /// Each of its flows is removed by its next packet, or the next GC sweep.
+        const KILL_CONNECTIONS = 8;
+    }
 }
 
-/// The Ethernet side of a way out.
+/// The Ethernet header and the interface with which a packet leaves.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Hop {
+pub struct NextHop {
     /// The destination and source MACs, as the first twelve bytes of a frame.
     pub macs_head: u64,
     pub macs_tail: u32,
-    /// 0 when there is no way out.
+    /// 0 when there is no route.
     pub ifindex: u32,
 }
 
-impl Hop {
+impl NextHop {
     #[inline(always)]
     pub const fn new(destination: u64, source: u64, ifindex: u32) -> Self {
         Self { macs_head: destination | source << 48, macs_tail: (source >> 16) as u32, ifindex }
@@ -59,13 +79,14 @@ impl Hop {
 /// The first cache line is all that an established packet reads.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Backend {
-    pub hop: Hop,
-    /// The longest packet that fits through `path`.
-    pub room: u16,
-    pub path: u8,
-    /// `path` when the hop is known, remote and untagged, and its flows may stay; otherwise 0.
-    pub plain_path: u8,
+pub struct BackendEntry {
+    pub next_hop: NextHop,
+    /// The longest packet that fits once it is encapsulated.
+    pub inner_mtu: u16,
+    /// A [`ForwardingMode`], or 0 for a free id.
+    pub mode: u8,
+    /// `mode` when the next hop is known, remote and untagged, and flows may stay; otherwise 0.
+    pub fast_path_mode: u8,
     /// 0 keeps the client's.
     pub port: u16,
     /// 0 when it takes no new connection.
@@ -74,7 +95,7 @@ pub struct Backend {
     pub address_sum: u32,
     pub vlan: u16,
     pub mtu: u16,
-    /// The host's address on the way to it.
+    /// The host's address on the route to it.
     pub source: Addr,
     pub address: Addr,
 
@@ -84,7 +105,7 @@ pub struct Backend {
     pub idle_age: u16,
     /// The slot of `source` in the address table.
     pub source_slot: u16,
-    pub flags: u8,
+    pub flags: BackendFlags,
     /// From here on only the daemon reads, when it adopts these maps.
     pub health: u8,
     pub reserved: [u8; 6],
@@ -93,14 +114,21 @@ pub struct Backend {
     pub spare: [u64; 5],
 }
 
-/// For each id, the id of a record that forwards alike, or else its own. Services that list the
-/// same server thus keep one record in the cache, however many they are.
-pub type StandIns = [u32; BACKEND_IDS as usize];
+impl BackendEntry {
+    #[inline(always)]
+    pub fn mode(&self) -> Option<ForwardingMode> {
+        ForwardingMode::from_integer(self.mode)
+    }
+}
+
+/// For each id, the id of an entry that forwards alike, or else its own. Services that list the
+/// same server thus keep one entry in the cache, however many they are.
+pub type BackendAliases = [u32; BACKEND_IDS as usize];
 
 /// Shared by all CPUs, and changed atomically.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Load {
+pub struct BackendLoad {
     /// Open connections in the low half, table entries in the high.
     pub counts: u64,
     pub connections: u64,
@@ -109,9 +137,9 @@ pub struct Load {
     pub port_cursor: u64,
 }
 
-impl Load {
-    pub const OPEN: u64 = 1;
-    pub const ENTRY: u64 = 1 << 32;
+impl BackendLoad {
+    pub(crate) const OPEN: u64 = 1;
+    pub(crate) const ENTRY: u64 = 1 << 32;
 
     #[inline(always)]
     pub const fn open(&self) -> u32 {
@@ -123,7 +151,7 @@ impl Load {
     }
 }
 
-/// What has gone one way.
+/// What has gone in one direction.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Traffic {
@@ -146,4 +174,4 @@ pub const TRAFFIC_BLOCKS: u32 = BACKEND_IDS / IDS_A_BLOCK;
 /// for every backend the pointers would miss the cache too.
 pub type TrafficBlock = [Traffic; IDS_A_BLOCK as usize];
 
-const _: () = assert!(size_of::<Backend>() == 128 && size_of::<Load>() == 32);
+const _: () = assert!(size_of::<BackendEntry>() == 128 && size_of::<BackendLoad>() == 32);

@@ -2,11 +2,11 @@
 
 macro_rules! counters {
     ($(#[$doc:meta])* $name:ident from $first:literal {
-        $($variant:ident = $word:literal: $meaning:literal,)+
+        $($variant:ident = $label:literal: $meaning:literal,)+
     }) => {
         $(#[$doc])*
         #[repr(u32)]
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Zeroable)]
         pub enum $name {
             $(#[doc = $meaning] $variant,)+
         }
@@ -21,7 +21,7 @@ macro_rules! counters {
 
             pub const fn name(self) -> &'static str {
                 match self {
-                    $(Self::$variant => $word,)+
+                    $(Self::$variant => $label,)+
                 }
             }
 

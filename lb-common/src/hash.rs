@@ -1,6 +1,6 @@
 //! The hashes of a flow.
 //!
-//! Balancers of different releases must agree on [`balance`], [`source`] and [`nat_cell`], so those
+//! Balancers of different releases must agree on [`balance`], [`source`] and [`reverse_nat`], so those
 //! never change. [`table`] is keyed, so that a sender cannot aim at one bucket.
 
 use bytemuck::{Pod, Zeroable};
@@ -61,7 +61,7 @@ pub const fn source(client: &Addr) -> u32 {
 
 /// Places a NAT flow by the tuple of its replies.
 #[inline(always)]
-pub const fn nat_cell(reply: &Tuple, v4: bool) -> u32 {
+pub const fn reverse_nat(reply: &Tuple, v4: bool) -> u32 {
     keyed(reply, v4, &PUBLIC_KEY) as u32
 }
 

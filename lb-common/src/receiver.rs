@@ -1,12 +1,13 @@
 //! The maps of the receiver, which runs on a backend.
 
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::Addr;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Settings {
+pub struct ReceiverSettings {
     pub mtu: u32,
     pub gue_port: u16,
     pub reserved: u16,
@@ -33,17 +34,23 @@ impl ServiceKey {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Service {
+pub struct ReceiverService {
     /// The address at which the node's programs get the service's packets.
     pub node: Addr,
-    /// The kinds of tunnel to unwrap for it.
-    pub tunnels: u32,
+    /// The kinds of tunnel to decapsulate for it.
+    pub tunnels: Tunnels,
     pub reserved: u32,
 }
 
-impl Service {
-    pub const IPIP: u32 = 1;
-    pub const GUE: u32 = 2;
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Tunnels(u32);
+
+bitflags! {
+    impl Tunnels: u32 {
+        const IPIP = 1;
+        const GUE = 2;
+    }
 }
 
 /// What a reply must be rewritten to. Its key is the tuple that the node's programs see.

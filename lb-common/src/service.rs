@@ -1,5 +1,6 @@
 //! What is made anew with each load of the program, and so is not part of the pinned layout.
 
+use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::Addr;
@@ -27,12 +28,12 @@ pub struct NatSources {
 /// Read-only data, so the verifier removes the code that these settings make dead.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
-pub struct Settings {
+pub struct BalancerSettings {
     pub secret: Secret,
     /// The source MAC with which XDP asks the tc filter to hand a packet to `lo`.
     pub handover_mac: u64,
     pub bucket_mask: u32,
-    pub cell_mask: u32,
+    pub reverse_nat_mask: u32,
     pub loopback: u32,
     pub interface_count: u32,
     /// The host's own ephemeral ports, in host byte order.
@@ -47,7 +48,7 @@ pub struct Settings {
     pub service_ports: [u64; 1024],
 }
 
-impl Settings {
+impl BalancerSettings {
     #[inline(always)]
     pub const fn may_serve(&self, port: u16) -> bool {
         let port = u16::from_be(port);
@@ -62,55 +63,78 @@ pub struct Role {
     /// Pages that map a port's high byte to a page of pools.
     pub tcp: u32,
     pub udp: u32,
-    pub flags: u32,
+    pub flags: RoleFlags,
 }
 
-impl Role {
-    pub const VIP: u32 = 1;
-    /// Replies of NAT flows may come to it.
-    pub const NAT_SOURCE: u32 = 2;
-    /// The host opens no connection from it, so every port is ours.
-    pub const DEDICATED: u32 = 4;
-    /// A VIP that is the NAT source of its own flows.
-    pub const OWN_SOURCE: u32 = 8;
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct RoleFlags(u32);
+
+bitflags! {
+    impl RoleFlags: u32 {
+        const VIP = 1;
+        /// Replies of NAT flows may come to it.
+        const NAT_SOURCE = 2;
+        /// The host opens no connection from it, so every port is ours.
+        const DEDICATED = 4;
+        /// A VIP that is the NAT source of its own flows.
+        const OWN_SOURCE = 8;
+    }
 }
 
 /// Page 0 and pool 0 are empty.
 pub type Page = [u32; 256];
 
-pub mod balance {
-    pub const HASH: u8 = 0;
-    pub const SOURCE: u8 = 1;
-    pub const ROUND_ROBIN: u8 = 2;
-    pub const LEAST_CONN: u8 = 3;
+/// How a pool selects the backend for a new connection.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Hash = 0,
+    Source = 1,
+    RoundRobin = 2,
+    LeastConn = 3,
 }
 
 /// A prime, as Maglev requires.
 pub const RING_SIZE: u32 = 65537;
-pub const MAX_MEMBERS: usize = 4096;
-pub const MAX_TURNS: usize = 16384;
+pub const MAX_ENDPOINTS: usize = 4096;
+pub const MAX_SCHEDULE: usize = 16384;
 
 /// The backends of one service for one family of VIP. It is rewritten in place: each entry changes
 /// whole, and both the old and the new one name a backend of the service.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Pool {
-    pub balance: u8,
-    pub flags: u8,
-    pub member_count: u16,
-    pub turn_count: u32,
+    /// An [`Algorithm`].
+    pub algorithm: u8,
+    pub flags: PoolFlags,
+    pub endpoint_count: u16,
+    pub schedule_len: u32,
     /// The backends that take new connections.
-    pub members: [u16; MAX_MEMBERS],
+    pub endpoints: [u16; MAX_ENDPOINTS],
     /// One cycle of weighted round robin.
-    pub turns: [u16; MAX_TURNS],
+    pub schedule: [u16; MAX_SCHEDULE],
     pub ring: [u16; RING_SIZE as usize + 3],
 }
 
 impl Pool {
-    pub const NAT: u8 = 1;
-    pub const HAS_ALLOW: u8 = 2;
-    /// The hash alone says where a connection goes, so a SYN needs no entry.
-    pub const STATELESS: u8 = 4;
+    #[inline(always)]
+    pub const fn uses(&self, algorithm: Algorithm) -> bool {
+        self.algorithm == algorithm as u8
+    }
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct PoolFlags(u8);
+
+bitflags! {
+    impl PoolFlags: u8 {
+        const NAT = 1;
+        const HAS_ALLOW = 2;
+        /// The hash alone says where a connection goes, so a SYN needs no entry.
+        const STATELESS = 4;
+    }
 }
 
 /// One for each CPU.

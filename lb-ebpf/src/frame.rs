@@ -1,15 +1,15 @@
 //! Bounds-checked access to a frame, in XDP and in tc alike.
 
 use core::arch::asm;
+use core::mem::offset_of;
 
 use aya_ebpf::bindings::{__sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md};
 use aya_ebpf::helpers::generated as helper;
 use lb_common::address::{Addr, MAC_MASK};
-use lb_common::backend::Hop;
+use lb_common::backend::NextHop;
 use lb_common::checksum::{Sum, for_udp};
-
-use crate::parse::{Packet, flaw, parse};
-use crate::wire::{ethernet, ipv4, ipv6};
+use network_types::eth::EthHdr;
+use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 /// `N` bytes of a frame that have been checked to exist. A resize ends its life, which the
 /// verifier enforces.
@@ -81,12 +81,12 @@ impl<const N: usize> Window<N> {
         v4: bool,
     ) {
         if v4 {
-            self.set_address(offset + ipv4::SOURCE, source, true);
-            self.set_address(offset + ipv4::DESTINATION, destination, true);
-            self.set(offset + ipv4::CHECKSUM, change.update(self.get(offset + ipv4::CHECKSUM)));
+            self.set_address(offset + offset_of!(Ipv4Hdr, src_addr), source, true);
+            self.set_address(offset + offset_of!(Ipv4Hdr, dst_addr), destination, true);
+            self.patch_checksum(offset + offset_of!(Ipv4Hdr, check), change, false);
         } else {
-            self.set_address(offset + ipv6::SOURCE, source, false);
-            self.set_address(offset + ipv6::DESTINATION, destination, false);
+            self.set_address(offset + offset_of!(Ipv6Hdr, src_addr), source, false);
+            self.set_address(offset + offset_of!(Ipv6Hdr, dst_addr), destination, false);
         }
     }
 
@@ -108,18 +108,18 @@ impl<const N: usize> Window<N> {
 
     #[inline(always)]
     pub fn source_mac(self) -> u64 {
-        self.get::<u64>(ethernet::SOURCE - 2) >> 16
+        self.get::<u64>(offset_of!(EthHdr, src_addr) - 2) >> 16
     }
 
     #[inline(always)]
-    pub fn set_macs(self, hop: &Hop) {
-        self.set(0, hop.macs_head);
-        self.set(8, hop.macs_tail);
+    pub fn set_macs(self, next_hop: &NextHop) {
+        self.set(0, next_hop.macs_head);
+        self.set(8, next_hop.macs_tail);
     }
 
     #[inline(always)]
     pub fn swap_macs(self) {
-        self.set_macs(&Hop::new(self.source_mac(), self.destination_mac(), 0));
+        self.set_macs(&NextHop::new(self.source_mac(), self.destination_mac(), 0));
     }
 }
 
@@ -178,8 +178,8 @@ macro_rules! packet_bounds {
                 "{start} = *(u32 *)({context} + {data})",
                 "{end} = *(u32 *)({context} + {data_end})",
                 context = in(reg) $context, start = out(reg) start, end = lateout(reg) end,
-                data = const core::mem::offset_of!($kind, data),
-                data_end = const core::mem::offset_of!($kind, data_end),
+                data = const offset_of!($kind, data),
+                data_end = const offset_of!($kind, data_end),
                 options(readonly, nostack),
             );
         }
@@ -268,16 +268,6 @@ impl Skb {
     #[inline(always)]
     pub fn is_for_this_host(self) -> bool {
         self.pkt_type() == 0
-    }
-
-    /// Parses, pulling the headers in only if that fails without.
-    #[inline(always)]
-    pub fn parse_pulling(self, packet: &mut Packet) -> bool {
-        if parse(self, packet) && packet.outer.flaw != flaw::TRUNCATED {
-            return true;
-        }
-        self.pull_headers();
-        parse(self, packet)
     }
 
     #[inline(always)]

@@ -1,10 +1,22 @@
 //! What Rust cannot say directly to the BPF machine and its verifier.
+//!
+//! # Global functions
+//!
+//! An `extern "C"` function with `#[unsafe(no_mangle)]` and `#[inline(never)]` is a BPF global
+//! function: the verifier checks it once, on its own, instead of at every call. For Linux 6.1:
+//!
+//! - It takes integers, `bool`s and enums without fields, and must return one. A newtype such as
+//!   `Slot` is a struct to the verifier, so its integer is passed.
+//! - It may take a reference to a struct with no pointers, and then begins with [`non_null`].
+//! - Its name must be unique in the object.
 
 use core::arch::asm;
 use core::ffi::c_void;
+use core::ops::ControlFlow;
 
 use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_loop, bpf_map_lookup_elem};
 use aya_ebpf::maps::{Array, PerCpuArray};
+use lb_common::conntrack::slot::Atomic;
 
 /// Hides a value from the optimiser, so that a bounds check on it stays where the verifier needs it.
 ///
@@ -14,6 +26,18 @@ pub fn opaque(mut value: u64) -> u64 {
     // SAFETY: the instruction changes nothing.
     unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
+}
+
+/// The test for null that the verifier demands of a global function's reference. It never fails.
+#[inline(always)]
+pub fn non_null<T>(value: &mut T) -> Option<&mut T> {
+    let mut pointer = core::ptr::from_mut(value);
+    // SAFETY: the instruction changes nothing, so the pointer is still `value`. It only stops the
+    // optimiser from removing the test.
+    unsafe {
+        asm!("{0} = {0}", inout(reg) pointer, options(readonly, nostack));
+        pointer.as_mut()
+    }
 }
 
 /// Hides the contents of read-only data, which the loader replaces, from the optimiser.
@@ -33,7 +57,7 @@ pub fn item<T, const N: usize>(items: &[T; N], index: u32) -> Option<&T> {
     items.get(opaque(index.into()) as usize)
 }
 
-/// Copies a word at a time. An assignment between two maps becomes a `memmove` of single bytes.
+/// Copies eight bytes at a time. An assignment between two maps becomes a `memmove` of single bytes.
 #[inline(always)]
 pub fn copy<T: bytemuck::Pod>(to: &mut T, from: &T) {
     const { assert!(align_of::<T>() == align_of::<u64>()) };
@@ -55,52 +79,52 @@ pub fn nanoseconds() -> u64 {
     unsafe { bpf_ktime_get_coarse_ns() }
 }
 
-/// A word of a map that other CPUs change too.
+/// 64 bits of a map that other CPUs change too.
 #[derive(Clone, Copy)]
-pub struct Shared(*mut u64);
+pub struct MapAtomic(*mut u64);
 
-impl Shared {
+impl MapAtomic {
     #[inline(always)]
-    pub fn new(word: &mut u64) -> Self {
-        Self(word)
+    pub fn new(value: &mut u64) -> Self {
+        Self(value)
     }
+}
 
+impl Atomic for MapAtomic {
     #[inline(always)]
-    pub fn load(self) -> u64 {
+    fn load(self) -> u64 {
         // SAFETY: the pointer came from a reference into a map, which outlives the program's run.
         unsafe { self.0.read_volatile() }
     }
 
-    /// Stores `new` if the word is still `old`, with full ordering.
     #[inline(always)]
-    pub fn replace(self, old: u64, new: u64) -> bool {
+    fn compare_and_swap(self, old: u64, new: u64) -> bool {
         let found: u64;
-        // SAFETY: as for `load`; the instruction touches that word and r0 only.
+        // SAFETY: as for `load`; the instruction touches those bits and r0 only.
         unsafe {
             asm!(
-                "r0 = cmpxchg_64({word} + 0, r0, {new})",
-                word = in(reg) self.0, new = in(reg) new, inout("r0") old => found, options(nostack),
+                "r0 = cmpxchg_64({place} + 0, r0, {new})",
+                place = in(reg) self.0, new = in(reg) new, inout("r0") old => found, options(nostack),
             );
         }
         found == old
     }
 
-    /// Adds, wrapping, and returns what was there.
     #[inline(always)]
-    pub fn fetch_add(self, mut value: u64) -> u64 {
-        // SAFETY: as for `load`; the instruction touches that word and `value` only.
+    fn fetch_add(self, mut value: u64) -> u64 {
+        // SAFETY: as for `load`; the instruction touches those bits and `value` only.
         unsafe {
             asm!(
-                "{value} = atomic_fetch_add((u64 *)({word} + 0), {value})",
-                word = in(reg) self.0, value = inout(reg) value, options(nostack),
+                "{value} = atomic_fetch_add((u64 *)({place} + 0), {value})",
+                place = in(reg) self.0, value = inout(reg) value, options(nostack),
             );
         }
         value
     }
 
     #[inline(always)]
-    pub fn subtract(self, value: u64) {
-        self.fetch_add(value.wrapping_neg());
+    fn opaque(value: u64) -> u64 {
+        opaque(value)
     }
 }
 
@@ -115,7 +139,7 @@ macro_rules! entries {
             #[inline(always)]
             fn entry(&self, index: u32) -> Option<&'static mut T> {
                 // SAFETY: an array's entries live as long as the program, and any bits are a valid
-                // `T`. Words that CPUs race for are reached through `Shared`.
+                // `T`. Values that CPUs race for are reached through `MapAtomic`.
                 self.get_ptr_mut(index).map(|entry| unsafe { &mut *entry })
             }
         }
@@ -123,6 +147,14 @@ macro_rules! entries {
 }
 
 entries!(Array, PerCpuArray);
+
+/// A CPU's working space, in a map that the daemon never writes.
+#[inline(always)]
+pub fn scratch<T: bytemuck::Zeroable>(map: &PerCpuArray<T>, index: u32) -> Option<&'static mut T> {
+    // SAFETY: an array's entries live as long as the program. They start as zeros, which are a
+    // valid `T`, and change only through references such as this.
+    map.get_ptr_mut(index).map(|entry| unsafe { &mut *entry })
+}
 
 /// The entry for an index that is in memory already. [`Entries::entry`] would pass it through the
 /// stack, and the packet would wait for that.
@@ -134,54 +166,14 @@ pub fn entry_named_by<T: bytemuck::Pod>(map: &Array<T>, index: &u32) -> Option<&
     unsafe { bpf_map_lookup_elem(map.cast(), index.cast()).cast::<T>().as_ref() }
 }
 
-/// What a step of [`repeat`] returns.
-pub const GO_ON: u32 = 0;
-pub const STOP: u32 = 1;
-
 /// Calls `step` up to `count` times. The verifier walks it once, not `count` times.
 #[inline(always)]
-pub fn repeat<F: FnMut(u32) -> u32>(count: u32, mut step: F) {
-    extern "C" fn call<F: FnMut(u32) -> u32>(index: u32, step: *mut F) -> u64 {
+pub fn repeat<F: FnMut(u32) -> ControlFlow<()>>(count: u32, mut step: F) {
+    extern "C" fn call<F: FnMut(u32) -> ControlFlow<()>>(index: u32, step: *mut F) -> u64 {
         // SAFETY: `repeat` passes its own `step`, which outlives the loop.
-        opaque(unsafe { (*step)(index) }.into()) & 1
+        opaque(unsafe { (*step)(index) }.is_break().into()) & 1
     }
     let callback = call::<F> as *mut c_void;
     // SAFETY: the callback has the signature that the helper expects, and its context is `step`.
     unsafe { bpf_loop(count, callback, (&raw mut step).cast(), 0) };
-}
-
-/// Defines a function that the verifier checks once, on its own, instead of at every call.
-///
-/// Such a function takes integers, after at most one reference to a struct of integers, and
-/// returns a `u32`. `$symbol` is its name in the object, which must be unique there.
-#[macro_export]
-macro_rules! subprogram {
-    ($(#[$doc:meta])* $vis:vis fn $name:ident as $symbol:ident(
-        $state:ident: &mut $kind:ty $(, $argument:ident: $type:ty)* $(,)?
-    ) -> u32 $body:block) => {
-        $(#[$doc])*
-        #[inline(always)]
-        $vis fn $name($state: &mut $kind $(, $argument: $type)*) -> u32 {
-            #[unsafe(no_mangle)]
-            #[inline(never)]
-            extern "C" fn $symbol($state: *mut $kind $(, $argument: $type)*) -> u32 {
-                // SAFETY: the only caller passes a reference. The verifier demands the test.
-                let Some($state) = (unsafe { $state.as_mut() }) else { return 0 };
-                $body
-            }
-            $symbol($state $(, $argument)*)
-        }
-    };
-    ($(#[$doc:meta])* $vis:vis fn $name:ident as $symbol:ident(
-        $($argument:ident: $type:ty),* $(,)?
-    ) -> u32 $body:block) => {
-        $(#[$doc])*
-        #[inline(always)]
-        $vis fn $name($($argument: $type),*) -> u32 {
-            #[unsafe(no_mangle)]
-            #[inline(never)]
-            extern "C" fn $symbol($($argument: $type),*) -> u32 $body
-            $symbol($($argument),*)
-        }
-    };
 }

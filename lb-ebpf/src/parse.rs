@@ -1,25 +1,38 @@
 //! Reads any frame's headers into a [`Packet`].
 
-use bytemuck::{Pod, Zeroable};
-use lb_common::address::{Ports, Tuple};
-use lb_common::flow::SynOptions;
+use core::mem::offset_of;
 
-use crate::frame::Frame;
-use crate::wire::{ethernet, icmp, ip_header_len, ipv4, ipv6, protocol, tcp, udp};
+use bytemuck::{Contiguous, Zeroable};
+use lb_common::address::{Ports, Tuple};
+use lb_common::conntrack::{Segment, SynOptions, TcpFlags};
+use network_types::eth::{EthHdr, EtherType};
+use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
+use network_types::tcp::TcpHdr;
+use network_types::udp::UdpHdr;
+use network_types::vlan::VlanHdr;
+
+use crate::frame::{Frame, Skb};
+use crate::wire::{
+    IPV4_DONT_FRAGMENT, IPV4_FRAGMENT_OFFSET, IPV4_MORE_FRAGMENTS, IPV4_NO_OPTIONS,
+    IPV6_FRAGMENT_OFFSET, IPV6_MORE_FRAGMENTS, IcmpHdr, IcmpKind, TCP_DATA_OFFSET, TCP_FLAGS,
+    TcpOption, icmp_protocol, ip_header_len,
+};
 
 const MAX_EXTENSION_HEADERS: u32 = 6;
 
 /// What is wrong with a packet whose addresses and ports could be read.
-pub mod flaw {
-    pub const NONE: u8 = 0;
-    pub const TRUNCATED: u8 = 1;
-    pub const MALFORMED: u8 = 2;
-    pub const FRAGMENT: u8 = 3;
+#[repr(u8)]
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+pub enum Flaw {
+    None = 0,
+    Truncated,
+    Malformed,
+    Fragment,
 }
 
 /// One IP header: the packet's own, or the one that an ICMP error quotes.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Zeroable)]
 pub struct Layer {
     /// Offsets in the frame of the IP header and of what it carries.
     pub ip: u32,
@@ -27,13 +40,13 @@ pub struct Layer {
     /// The length that the IP header claims, itself included.
     pub length: u32,
     pub protocol: u8,
-    pub flaw: u8,
-    pub may_fragment: u8,
+    pub flaw: Flaw,
+    pub may_fragment: bool,
     pub dscp: u8,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Zeroable)]
 pub struct Packet {
     /// For an ICMP error, the quoted packet's tuple reversed: the error then travels like any
     /// packet in its direction.
@@ -44,10 +57,9 @@ pub struct Packet {
     /// In host byte order. An ICMP message has its second word in `sequence`.
     pub sequence: u32,
     pub acknowledged: u32,
-    pub tcp_flags: u8,
+    pub tcp_flags: TcpFlags,
     pub tcp_header_len: u8,
-    /// The type and code.
-    pub icmp_kind: u16,
+    pub icmp_kind: IcmpKind,
     /// The id in the first VLAN tag.
     pub vlan: u16,
     pub vlan_tags: u16,
@@ -59,15 +71,32 @@ impl Packet {
         self.quote.ip != 0
     }
 
+    /// Whether it has any of `flags`.
     #[inline(always)]
-    pub fn has_flag(&self, flags: u8) -> bool {
-        self.tcp_flags & flags != 0
+    pub fn has_flag(&self, flags: TcpFlags) -> bool {
+        self.tcp_flags.intersects(flags)
     }
 
     /// Whether it opens a connection.
     #[inline(always)]
     pub fn is_syn(&self) -> bool {
-        self.tcp_flags & (tcp::SYN | tcp::ACK | tcp::RST | tcp::FIN) == tcp::SYN
+        self.tcp_flags.is_exactly(TcpFlags::SYN)
+    }
+
+    /// Whether it is a SYN or a UDP datagram.
+    #[inline(always)]
+    pub fn may_open_flow(&self) -> bool {
+        self.is_syn() || !self.tuple.is_tcp()
+    }
+
+    #[inline(always)]
+    pub fn segment(&self) -> Segment {
+        Segment {
+            is_tcp: self.tuple.is_tcp(),
+            flags: self.tcp_flags,
+            sequence: self.sequence,
+            acknowledged: self.acknowledged,
+        }
     }
 
     #[inline(always)]
@@ -83,33 +112,44 @@ pub fn parse<F: Frame>(frame: F, packet: &mut Packet) -> bool {
     parse_ip(frame, packet, offset, v4)
 }
 
+/// Parses, pulling the headers in only if that fails without.
+#[inline(always)]
+pub fn parse_pulling(frame: Skb, packet: &mut Packet) -> bool {
+    if parse(frame, packet) && packet.outer.flaw != Flaw::Truncated {
+        return true;
+    }
+    frame.pull_headers();
+    parse(frame, packet)
+}
+
 /// Reads the packet whose IP header is at `offset`.
 #[inline(always)]
 pub fn parse_ip<F: Frame>(frame: F, packet: &mut Packet, offset: u32, v4: bool) -> bool {
     packet.quote.ip = 0;
-    packet.tcp_flags = 0;
-    packet.icmp_kind = 0;
+    packet.tcp_flags = TcpFlags::empty();
+    packet.icmp_kind = IcmpKind(0);
     network(frame, &mut packet.outer, &mut packet.tuple, offset, v4) && transport(frame, packet)
 }
 
 #[inline(always)]
 fn link<F: Frame>(frame: F, packet: &mut Packet) -> Option<(u32, bool)> {
-    const TAGGED: usize = ethernet::LEN + 2 * ethernet::TAG_LEN;
+    const TAGGED: usize = EthHdr::LEN + 2 * VlanHdr::LEN;
     let head = frame.head::<TAGGED>()?;
-    let is_tag = |kind| kind == ethernet::VLAN || kind == ethernet::OUTER_VLAN;
-    let mut kind: u16 = head.get(ethernet::TYPE);
+    let is_tag = |kind| kind == EtherType::Ieee8021q as u16 || kind == EtherType::Ieee8021ad as u16;
+    let mut kind: u16 = head.get(offset_of!(EthHdr, ether_type));
     let (mut tags, mut vlan) = (0, 0);
     if is_tag(kind) {
-        (tags, vlan) = (1, u16::from_be(head.get(ethernet::LEN)) & 0xfff);
-        kind = head.get(ethernet::TYPE + ethernet::TAG_LEN);
+        (tags, vlan) = (1, u16::from_be(head.get(EthHdr::LEN + offset_of!(VlanHdr, tci))) & 0xfff);
+        kind = head.get(EthHdr::LEN + offset_of!(VlanHdr, ether_type));
         if is_tag(kind) {
             tags = 2;
-            kind = head.get(ethernet::TYPE + 2 * ethernet::TAG_LEN);
+            kind = head.get(EthHdr::LEN + VlanHdr::LEN + offset_of!(VlanHdr, ether_type));
         }
     }
     (packet.vlan_tags, packet.vlan) = (tags, vlan);
-    let offset = ethernet::LEN as u32 + u32::from(tags) * ethernet::TAG_LEN as u32;
-    (kind == ethernet::IPV4 || kind == ethernet::IPV6).then_some((offset, kind == ethernet::IPV4))
+    let offset = EthHdr::LEN as u32 + u32::from(tags) * VlanHdr::LEN as u32;
+    let v4 = kind == EtherType::Ipv4 as u16;
+    (v4 || kind == EtherType::Ipv6 as u16).then_some((offset, v4))
 }
 
 /// Fails for a fragment other than the first, whose data must never be read as ports.
@@ -122,7 +162,7 @@ fn network<F: Frame>(
     v4: bool,
 ) -> bool {
     layer.ip = offset;
-    layer.flaw = flaw::NONE;
+    layer.flaw = Flaw::None;
     let read = if v4 { network_v4(frame, layer, tuple) } else { network_v6(frame, layer, tuple) };
     tuple.protocol = layer.protocol.into();
     tuple.ports = Ports(0);
@@ -131,66 +171,66 @@ fn network<F: Frame>(
 
 #[inline(always)]
 fn network_v4<F: Frame>(frame: F, layer: &mut Layer, tuple: &mut Tuple) -> Option<()> {
-    let header = frame.window::<{ ipv4::LEN }>(layer.ip)?;
-    let (first, fragment): (u8, u16) = (header.get(0), header.get(ipv4::FRAGMENT));
-    if !(ipv4::PLAIN..=0x4f).contains(&first) || fragment & ipv4::FRAGMENT_OFFSET != 0 {
+    let header = frame.window::<{ Ipv4Hdr::LEN }>(layer.ip)?;
+    let first: u8 = header.get(offset_of!(Ipv4Hdr, vihl));
+    let fragment: u16 = header.get(offset_of!(Ipv4Hdr, frags));
+    if !(IPV4_NO_OPTIONS..=0x4f).contains(&first) || fragment & IPV4_FRAGMENT_OFFSET != 0 {
         return None;
     }
-    if fragment & ipv4::MORE_FRAGMENTS != 0 {
-        layer.flaw = flaw::FRAGMENT;
+    if fragment & IPV4_MORE_FRAGMENTS != 0 {
+        layer.flaw = Flaw::Fragment;
     }
     layer.transport = layer.ip + u32::from(first & 0xf) * 4;
-    layer.length = u16::from_be(header.get(ipv4::LENGTH)).into();
-    layer.protocol = header.get(ipv4::PROTOCOL);
-    layer.may_fragment = u8::from(fragment & ipv4::DONT_FRAGMENT == 0);
-    layer.dscp = header.get::<u8>(ipv4::TOS) & 0xfc;
-    tuple.source = header.address(ipv4::SOURCE, true);
-    tuple.destination = header.address(ipv4::DESTINATION, true);
+    layer.length = u16::from_be(header.get(offset_of!(Ipv4Hdr, tot_len))).into();
+    layer.protocol = header.get(offset_of!(Ipv4Hdr, proto));
+    layer.may_fragment = fragment & IPV4_DONT_FRAGMENT == 0;
+    layer.dscp = header.get::<u8>(offset_of!(Ipv4Hdr, tos)) & 0xfc;
+    tuple.source = header.address(offset_of!(Ipv4Hdr, src_addr), true);
+    tuple.destination = header.address(offset_of!(Ipv4Hdr, dst_addr), true);
     Some(())
 }
 
 #[inline(always)]
 fn network_v6<F: Frame>(frame: F, layer: &mut Layer, tuple: &mut Tuple) -> Option<()> {
-    let header = frame.window::<{ ipv6::LEN }>(layer.ip)?;
-    let first = u16::from_be(header.get(0));
-    tuple.source = header.address(ipv6::SOURCE, false);
-    tuple.destination = header.address(ipv6::DESTINATION, false);
+    let header = frame.window::<{ Ipv6Hdr::LEN }>(layer.ip)?;
+    let first = u16::from_be(header.get(offset_of!(Ipv6Hdr, vcf)));
+    tuple.source = header.address(offset_of!(Ipv6Hdr, src_addr), false);
+    tuple.destination = header.address(offset_of!(Ipv6Hdr, dst_addr), false);
     // A mapped address would pass for an IPv4 VIP.
     if first >> 12 != 6 || tuple.destination.is_v4() {
         return None;
     }
     if tuple.source.is_v4() {
-        layer.flaw = flaw::MALFORMED;
+        layer.flaw = Flaw::Malformed;
     }
-    layer.transport = layer.ip + ipv6::LEN as u32;
-    layer.length = u32::from(u16::from_be(header.get(ipv6::LENGTH))) + ipv6::LEN as u32;
-    layer.protocol = header.get(ipv6::PROTOCOL);
-    layer.may_fragment = 0;
+    layer.transport = layer.ip + Ipv6Hdr::LEN as u32;
+    layer.length =
+        u32::from(u16::from_be(header.get(offset_of!(Ipv6Hdr, payload_len)))) + Ipv6Hdr::LEN as u32;
+    layer.protocol = header.get(offset_of!(Ipv6Hdr, next_hdr));
+    layer.may_fragment = false;
     layer.dscp = (first >> 4) as u8 & 0xfc;
     for _ in 0..MAX_EXTENSION_HEADERS {
         let kind = layer.protocol;
-        let skippable = matches!(
-            kind,
-            protocol::HOP_BY_HOP
-                | protocol::ROUTING
-                | protocol::FRAGMENT
-                | protocol::DESTINATION_OPTIONS
-        );
+        let is = |protocol: IpProto| kind == protocol as u8;
+        let skippable = is(IpProto::HopOpt)
+            || is(IpProto::Ipv6Route)
+            || is(IpProto::Ipv6Frag)
+            || is(IpProto::Ipv6Opts);
         if !skippable {
             break;
         }
         let extension = frame.window::<4>(layer.transport)?;
         let mut length = (u32::from(extension.get::<u8>(1)) + 1) * 8;
-        if kind == protocol::FRAGMENT {
+        if is(IpProto::Ipv6Frag) {
             let fragment: u16 = extension.get(2);
-            if fragment & ipv6::FRAGMENT_OFFSET != 0 {
+            if fragment & IPV6_FRAGMENT_OFFSET != 0 {
                 return None;
             }
-            if fragment & ipv6::MORE_FRAGMENTS != 0 {
-                layer.flaw = flaw::FRAGMENT;
+            if fragment & IPV6_MORE_FRAGMENTS != 0 {
+                layer.flaw = Flaw::Fragment;
             }
             length = 8;
-        } else if kind == protocol::ROUTING && extension.get::<u8>(3) != 0 {
+        } else if is(IpProto::Ipv6Route) && extension.get::<u8>(3) != 0 {
             // With segments left, the destination field is only a waypoint.
             return None;
         }
@@ -206,8 +246,8 @@ fn transport<F: Frame>(frame: F, packet: &mut Packet) -> bool {
     if packet.tuple.has_ports() {
         return ports_and_flags(frame, packet).is_some();
     }
-    if packet.outer.protocol == protocol::icmp(v4) {
-        return packet.outer.flaw == flaw::NONE && icmp_message(frame, packet, v4).is_some();
+    if packet.outer.protocol == icmp_protocol(v4) as u8 {
+        return packet.outer.flaw == Flaw::None && icmp_message(frame, packet, v4).is_some();
     }
     true
 }
@@ -221,27 +261,27 @@ fn ports_and_flags<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
     if frame_length > 0xffff + packet.outer.ip {
         packet.outer.length = frame_length - packet.outer.ip;
     }
-    let mut header_len = udp::LEN as u32;
-    let mut flaw = flaw::NONE;
+    let mut header_len = UdpHdr::LEN as u32;
+    let mut flaw = Flaw::None;
     if packet.tuple.is_tcp() {
-        header_len = tcp::LEN as u32;
-        if let Some(header) = frame.window::<{ tcp::LEN }>(start) {
-            packet.sequence = u32::from_be(header.get(tcp::SEQUENCE));
-            packet.acknowledged = u32::from_be(header.get(tcp::ACKNOWLEDGED));
-            packet.tcp_flags = header.get(tcp::FLAGS);
-            packet.tcp_header_len = header.get::<u8>(tcp::DATA_OFFSET) >> 4 << 2;
+        header_len = TcpHdr::LEN as u32;
+        if let Some(header) = frame.window::<{ TcpHdr::LEN }>(start) {
+            packet.sequence = u32::from_be(header.get(offset_of!(TcpHdr, seq)));
+            packet.acknowledged = u32::from_be(header.get(offset_of!(TcpHdr, ack_seq)));
+            packet.tcp_flags = TcpFlags::from_bits_retain(header.get(TCP_FLAGS));
+            packet.tcp_header_len = header.get::<u8>(TCP_DATA_OFFSET) >> 4 << 2;
             if u32::from(packet.tcp_header_len) < header_len {
-                flaw = flaw::MALFORMED;
+                flaw = Flaw::Malformed;
             }
             header_len = header_len.max(packet.tcp_header_len.into());
         } else {
-            flaw = flaw::TRUNCATED;
+            flaw = Flaw::Truncated;
         }
     }
     if packet.end() > frame_length || start + header_len > packet.end() {
-        flaw = flaw::TRUNCATED;
+        flaw = Flaw::Truncated;
     }
-    if packet.outer.flaw == flaw::NONE {
+    if packet.outer.flaw == Flaw::None {
         packet.outer.flaw = flaw;
     }
     Some(())
@@ -249,14 +289,14 @@ fn ports_and_flags<F: Frame>(frame: F, packet: &mut Packet) -> Option<()> {
 
 #[inline(always)]
 fn icmp_message<F: Frame>(frame: F, packet: &mut Packet, v4: bool) -> Option<()> {
-    let header = frame.window::<{ icmp::LEN }>(packet.outer.transport)?;
-    packet.icmp_kind = header.get(0);
-    packet.sequence = u32::from_be(header.get(icmp::REST));
-    if !icmp::is_error(packet.icmp_kind as u8, v4) {
+    let header = frame.window::<{ IcmpHdr::LEN }>(packet.outer.transport)?;
+    packet.icmp_kind = IcmpKind(header.get(offset_of!(IcmpHdr, type_)));
+    packet.sequence = u32::from_be(header.get(offset_of!(IcmpHdr, data)));
+    if !packet.icmp_kind.is_error(v4) {
         return Some(());
     }
     let recipient = packet.tuple.destination;
-    let offset = packet.outer.transport + icmp::LEN as u32;
+    let offset = packet.outer.transport + IcmpHdr::LEN as u32;
     if !network(frame, &mut packet.quote, &mut packet.tuple, offset, v4) {
         return None;
     }
@@ -283,23 +323,23 @@ const MAX_SYN_OPTIONS: u32 = 10;
 pub fn syn_options<F: Frame>(frame: F, packet: &Packet, options: &mut SynOptions) {
     *options = SynOptions::default();
     let end = packet.outer.transport + u32::from(packet.tcp_header_len);
-    let mut offset = packet.outer.transport + tcp::LEN as u32;
+    let mut offset = packet.outer.transport + TcpHdr::LEN as u32;
     for _ in 0..MAX_SYN_OPTIONS {
         let Some(option) = frame.window::<2>(offset).filter(|_| offset + 2 <= end) else { return };
         let (kind, mut length): (u8, u8) = (option.get(0), option.get(1));
-        match kind {
-            tcp::OPTION_END => return,
-            tcp::OPTION_PAD => length = 1,
-            tcp::OPTION_MSS => {
+        match TcpOption::from_integer(kind) {
+            Some(TcpOption::End) => return,
+            Some(TcpOption::Nop) => length = 1,
+            Some(TcpOption::Mss) => {
                 let Some(value) = frame.window::<2>(offset + 2) else { return };
                 options.mss = value.get(0);
             }
-            tcp::OPTION_WINDOW_SCALE => {
+            Some(TcpOption::WindowScale) => {
                 let Some(value) = frame.window::<1>(offset + 2) else { return };
                 options.window_scale = value.get::<u8>(0).min(14) + 1;
             }
-            tcp::OPTION_SELECTIVE_ACK => options.selective_ack = 1,
-            _ => {}
+            Some(TcpOption::SackPermitted) => options.selective_ack = 1,
+            None => {}
         }
         offset += u32::from(length.max(1));
     }

@@ -1,11 +1,16 @@
 //! Gives a packet another tuple, keeping every checksum right.
 
+use core::mem::offset_of;
+
 use lb_common::address::{Addr, Tuple};
 use lb_common::checksum::Sum;
+use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+use network_types::tcp::TcpHdr;
+use network_types::udp::UdpHdr;
 
 use crate::frame::Frame;
 use crate::parse::Packet;
-use crate::wire::{icmp, ipv4, ipv6, tcp, udp};
+use crate::wire::IcmpHdr;
 
 /// What replacing the addresses of `old` by those of `new` adds to a sum.
 #[inline(always)]
@@ -24,7 +29,7 @@ pub fn port_change(old: &Tuple, new: &Tuple) -> Sum {
 
 #[inline(always)]
 fn checksum_offset(tuple: &Tuple) -> u32 {
-    if tuple.is_tcp() { tcp::CHECKSUM as u32 } else { udp::CHECKSUM as u32 }
+    if tuple.is_tcp() { offset_of!(TcpHdr, check) as u32 } else { offset_of!(UdpHdr, check) as u32 }
 }
 
 /// Rewrites `packet`, and the packet that it quotes if it is an ICMP error, to travel as `new`.
@@ -64,7 +69,12 @@ fn error<F: Frame>(frame: F, packet: &Packet, new: &Tuple) -> bool {
     let outer = readdress(frame, packet.outer.ip, &new.source, &new.destination);
     let pseudo = if v4 { Sum::ZERO } else { outer };
     frame
-        .patch_checksum(packet.outer.transport + icmp::CHECKSUM as u32, pseudo, data, false)
+        .patch_checksum(
+            packet.outer.transport + offset_of!(IcmpHdr, check) as u32,
+            pseudo,
+            data,
+            false,
+        )
         .is_some()
 }
 
@@ -73,15 +83,15 @@ fn error<F: Frame>(frame: F, packet: &Packet, new: &Tuple) -> bool {
 pub fn readdress<F: Frame>(frame: F, offset: u32, source: &Addr, destination: &Addr) -> Sum {
     let added = |v4| Sum::ZERO.plus_address(source, v4).plus_address(destination, v4);
     if destination.is_v4() {
-        let Some(header) = frame.window::<{ ipv4::LEN }>(offset) else { return Sum::ZERO };
-        let change = added(true).plus_wide(!header.get::<u64>(ipv4::SOURCE));
+        let Some(header) = frame.window::<{ Ipv4Hdr::LEN }>(offset) else { return Sum::ZERO };
+        let change = added(true).plus_wide(!header.get::<u64>(offset_of!(Ipv4Hdr, src_addr)));
         header.readdress(0, source, destination, change, true);
         change
     } else {
-        let Some(header) = frame.window::<{ ipv6::LEN }>(offset) else { return Sum::ZERO };
+        let Some(header) = frame.window::<{ Ipv6Hdr::LEN }>(offset) else { return Sum::ZERO };
         let change = added(false)
-            .minus_address(&header.address(ipv6::SOURCE, false), false)
-            .minus_address(&header.address(ipv6::DESTINATION, false), false);
+            .minus_address(&header.address(offset_of!(Ipv6Hdr, src_addr), false), false)
+            .minus_address(&header.address(offset_of!(Ipv6Hdr, dst_addr), false), false);
         header.readdress(0, source, destination, change, false);
         change
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use lb_common::backend::flag;
+use lb_common::backend::BackendFlags;
 use lb_common::service::PoolCounts;
 use tokio::sync::mpsc;
 
@@ -103,7 +103,10 @@ impl Datapath {
     pub fn cut_backends(&self) -> HashSet<BackendKey> {
         let inner = self.table.lock();
         let entries = inner.ledger.backends.values();
-        entries.filter(|entry| entry.record.flags & flag::CUT != 0).map(|entry| entry.key).collect()
+        entries
+            .filter(|entry| entry.record.flags.contains(BackendFlags::KILL_CONNECTIONS))
+            .map(|entry| entry.key)
+            .collect()
     }
 
     /// Fails unless every listed interface could be used.
@@ -186,7 +189,10 @@ impl Datapath {
                 record.weight == 0
                     && ledger.entry(key).is_some_and(|entry| entry.record.weight != 0)
             });
-        let cuts = leaving.iter().chain(&staying).any(|(_, record)| record.flags & flag::CUT != 0);
+        let cuts = leaving
+            .iter()
+            .chain(&staying)
+            .any(|(_, record)| record.flags.contains(BackendFlags::KILL_CONNECTIONS));
         staying
             .into_iter()
             .try_for_each(|(key, record)| ledger.write(key, record, maps, writes).map(drop))?;

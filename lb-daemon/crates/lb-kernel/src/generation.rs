@@ -11,9 +11,9 @@ use aya::Ebpf;
 use ipnet::IpNet;
 use lb_common::Meta;
 use lb_common::address::{Addr, MAC_MASK};
-use lb_common::backend::StandIns;
-use lb_common::flow::cell;
-use lb_common::service::{AllowKey, Page, Pool, PoolCounts, Role, Settings};
+use lb_common::backend::BackendAliases;
+use lb_common::conntrack::ReverseNatEntry;
+use lb_common::service::{AllowKey, BalancerSettings, Page, Pool, PoolCounts, Role};
 
 use super::object::{self, Prefix};
 use crate::pins::Pins;
@@ -37,7 +37,7 @@ pub struct Generation {
     pools: Map<u32, Pool>,
     pool_counts: Map<u32, PoolCounts>,
     backend_hosts: Map<Addr, u8>,
-    stand_ins: Map<u32, StandIns>,
+    stand_ins: Map<u32, BackendAliases>,
     written_pools: HashMap<u32, (PoolPlan, Vec<u16>)>,
     written_hosts: HashSet<IpAddr>,
     written_stand_ins: Option<Vec<(u16, u16)>>,
@@ -119,7 +119,7 @@ impl Generation {
             pools: object::map(&object, "pools")?,
             pool_counts: object::map(&object, "pool_counts")?,
             backend_hosts: object::map(&object, "backend_hosts")?,
-            stand_ins: object::map(&object, "stand_ins")?,
+            stand_ins: object::map(&object, "backend_aliases")?,
             written_pools: HashMap::new(),
             written_hosts: HashSet::new(),
             written_stand_ins: None,
@@ -158,7 +158,7 @@ impl Generation {
     /// Every id that `pairs` gives no stand-in stands for itself.
     pub fn write_stand_ins(&mut self, pairs: Vec<(u16, u16)>, writes: &Writes) -> Result<()> {
         if self.written_stand_ins.as_ref() != Some(&pairs) {
-            let mut table: Box<StandIns> = bytemuck::zeroed_box();
+            let mut table: Box<BackendAliases> = bytemuck::zeroed_box();
             (0..).zip(table.iter_mut()).for_each(|(id, entry)| *entry = id);
             pairs.iter().for_each(|&(id, stand_in)| table[usize::from(id)] = stand_in.into());
             writes.set(&self.stand_ins, &0, &table)?;
@@ -180,10 +180,11 @@ impl Generation {
     }
 }
 
-fn settings(meta: &Meta, layout: &Layout, slots: &HashMap<IpAddr, u16>) -> Box<Settings> {
-    let mut settings: Box<Settings> = bytemuck::zeroed_box();
+fn settings(meta: &Meta, layout: &Layout, slots: &HashMap<IpAddr, u16>) -> Box<BalancerSettings> {
+    let mut settings: Box<BalancerSettings> = bytemuck::zeroed_box();
     (settings.secret, settings.handover_mac) = (meta.secret, handover_mac(meta));
-    (settings.bucket_mask, settings.cell_mask) = (meta.buckets - 1, cell::count(meta.buckets) - 1);
+    (settings.bucket_mask, settings.reverse_nat_mask) =
+        (meta.buckets - 1, ReverseNatEntry::count(meta.buckets) - 1);
     (settings.loopback, settings.interface_count) =
         (layout.loopback, layout.interfaces.len() as u32);
     (settings.ephemeral_first, settings.ephemeral_last) = layout.ephemeral;

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use lb_common::address::{ADDRESS_REACH, ADDRESS_SLOTS, Addr, VACATED};
-use lb_common::backend::{BACKEND_IDS, Backend, Load};
+use lb_common::address::{ADDRESS_MAX_DISTANCE, ADDRESS_SLOTS, Addr, VACATED};
+use lb_common::backend::{BACKEND_IDS, BackendEntry, BackendLoad};
 
 use crate::pins::{StateMaps, random};
 use crate::record;
@@ -19,7 +19,7 @@ const QUARANTINE: Duration = Duration::from_secs(2);
 
 pub struct Entry {
     pub key: BackendKey,
-    pub record: Backend,
+    pub record: BackendEntry,
     /// For the log and `flows`. An adopted backend that is no longer listed has none.
     pub names: Option<(String, String)>,
     unused_since: Option<Instant>,
@@ -59,7 +59,7 @@ impl Ledger {
         Ok(ledger)
     }
 
-    fn note(&mut self, id: u16, key: BackendKey, record: Backend) {
+    fn note(&mut self, id: u16, key: BackendKey, record: BackendEntry) {
         self.ids.insert(key, id);
         self.backends
             .entry(id)
@@ -79,7 +79,7 @@ impl Ledger {
     pub fn write(
         &mut self,
         key: BackendKey,
-        record: Backend,
+        record: BackendEntry,
         maps: &StateMaps,
         writes: &Writes,
     ) -> Result<u16> {
@@ -96,7 +96,7 @@ impl Ledger {
                 writes.set(
                     &maps.loads,
                     &id,
-                    &Load { port_cursor: random::<u32>().into(), ..Load::default() },
+                    &BackendLoad { port_cursor: random::<u32>().into(), ..BackendLoad::default() },
                 )?;
                 self.first_free
             }
@@ -127,7 +127,7 @@ impl Ledger {
         }
         maps.traffic.write_off(&free, writes)?;
         for id in free {
-            writes.set(&maps.backends, &id.into(), &Backend::default())?;
+            writes.set(&maps.backends, &id.into(), &BackendEntry::default())?;
             if let Some(entry) = self.backends.remove(&id) {
                 self.ids.remove(&entry.key);
             }
@@ -141,7 +141,7 @@ impl Ledger {
             return Ok(());
         }
         let value = Addr::from(address);
-        let mut near = (0..ADDRESS_REACH).map(|step| (value.home() + step) % ADDRESS_SLOTS);
+        let mut near = (0..ADDRESS_MAX_DISTANCE).map(|step| (value.home() + step) % ADDRESS_SLOTS);
         let slot =
             near.find(|&slot| [Addr::NONE, VACATED].contains(&self.addresses[slot as usize]));
         let slot = slot.with_context(|| format!("the address table has no room for {address}"))?;

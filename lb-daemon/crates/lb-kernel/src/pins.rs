@@ -11,9 +11,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::{Array, IterableMap};
 use bytemuck::{Pod, Zeroable};
 use lb_common::address::{ADDRESS_SLOTS, Addr};
-use lb_common::backend::{BACKEND_IDS, Backend, Load, TRAFFIC_BLOCKS};
+use lb_common::backend::{BACKEND_IDS, BackendEntry, BackendLoad, TRAFFIC_BLOCKS};
+use lb_common::conntrack::{Bucket, ConntrackEntry, FLOWS_PER_BUCKET, ReverseNatEntry, WAYS};
 use lb_common::counters::COUNTER_SLOTS;
-use lb_common::flow::{Bucket, FLOWS_PER_BUCKET, Record, WAYS, cell};
 use lb_common::{LAYOUT_VERSION, Meta};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
@@ -69,10 +69,10 @@ fn lock(dir: &Path) -> Result<File> {
 /// The pinned maps that the daemon reads or writes.
 pub struct StateMaps {
     pub index: Map<u32, Bucket>,
-    pub records: Map<u32, Record>,
+    pub records: Map<u32, ConntrackEntry>,
     pub addresses: Map<u32, Addr>,
-    pub backends: Map<u32, Backend>,
-    pub loads: Map<u32, Load>,
+    pub backends: Map<u32, BackendEntry>,
+    pub loads: Map<u32, BackendLoad>,
     pub traffic: TrafficMaps,
     pub counters: Map<u32, u64>,
 }
@@ -186,7 +186,7 @@ impl Pins {
         [
             ("flow_index", buckets),
             ("flow_records", buckets * WAYS),
-            ("nat_cells", cell::count(buckets) / 2),
+            ("nat_cells", ReverseNatEntry::count(buckets) / 2),
             ("addresses", ADDRESS_SLOTS),
             ("backends", BACKEND_IDS),
             ("loads", BACKEND_IDS),

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::backends::{config, list, neighbour};
-use lb_common::backend::flag;
+use lb_common::backend::BackendFlags;
 use lb_core::backends::Roster;
 use lb_core::desired::pool::PoolPlan;
 use lb_core::desired::*;
@@ -57,7 +57,7 @@ fn flows_of_a_failed_backend_are_cut_on_request_and_always_for_udp() {
             &config(&format!("backends: [198.18.0.11], check: {{type: tcp, port: 80}}, {keys}")),
             &[0],
         );
-        plan.backends.values().all(|terms| terms.flags & flag::CUT != 0)
+        plan.backends.values().all(|terms| terms.flags.contains(BackendFlags::KILL_CONNECTIONS))
     };
     assert_eq!(
         ["on_down: keep", "on_down: reset", "protocol: udp"].map(is_cut),

@@ -1,28 +1,23 @@
 //! The balancer's programs.
 //!
-//! XDP tries `fast`, which handles an established flow's ordinary packets. All else is parsed into
-//! a `Work`, judged by `request` or `reply` without touching the frame, and carried out by `act`.
+//! XDP tries `fast_path`, which forwards an established flow's ordinary packets. `slow_path` takes
+//! all else. Each module uses only those to its right:
+//!
+//! ```text
+//! { fast_path, slow_path, tc } -> { conntrack -> select, output } -> stats -> { context, maps }
+//! ```
 #![no_std]
 #![no_main]
 
-mod act;
-mod answer;
-mod choose;
-mod control;
-mod direct;
-mod fast;
-mod flood;
-mod host;
-mod lifecycle;
-mod listener;
+mod conntrack;
+mod context;
+mod fast_path;
 mod maps;
-mod ports;
-mod reply;
-mod report;
-mod request;
-mod sweep;
-mod table;
-mod work;
+mod output;
+mod select;
+mod slow_path;
+mod stats;
+mod tc;
 
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
@@ -33,27 +28,27 @@ use lb_ebpf::frame::{Skb, Xdp};
 #[inline(always)]
 pub fn fairlead(context: XdpContext) -> u32 {
     let frame = Xdp(context.ctx);
-    fast::forward(frame).unwrap_or_else(|| act::from_wire(frame))
+    fast_path::forward(frame).unwrap_or_else(|| slow_path::from_wire(frame))
 }
 
 /// On the egress of `lo`: clients and backends on the balancer itself.
 #[classifier]
 pub fn fairlead_local(context: TcContext) -> i32 {
-    act::from_host(Skb(context.skb.skb))
+    slow_path::from_host(Skb(context.skb.skb))
 }
 
 #[classifier]
 pub fn fairlead_in(context: TcContext) -> i32 {
-    host::ingress(Skb(context.skb.skb))
+    tc::ingress(Skb(context.skb.skb))
 }
 
 #[classifier]
 pub fn fairlead_out(context: TcContext) -> i32 {
-    host::egress(Skb(context.skb.skb))
+    tc::egress(Skb(context.skb.skb))
 }
 
 /// Never attached: the daemon runs it on a command.
 #[classifier]
 pub fn fairlead_ctl(context: TcContext) -> i32 {
-    control::run(Skb(context.skb.skb)).unwrap_or(u32::MAX) as i32
+    conntrack::command::run(Skb(context.skb.skb)).map_or(-1, |outcome| outcome as i32)
 }

@@ -1,14 +1,14 @@
 //! The receiver: two tc filters on a backend of the direct modes.
 //!
-//! On the way in it unwraps tunnels and rewrites the VIP to the node's address, and on the way out
+//! On the way in it decapsulates tunnels and rewrites the VIP to the node's address, and on the way out
 //! it rewrites it back. The VIP is never local, so the node can still be its client.
 #![no_std]
 #![no_main]
 
+mod decap;
 mod inbound;
 mod maps;
 mod outbound;
-mod unwrap;
 
 use aya_ebpf::bindings::TC_ACT_UNSPEC;
 use aya_ebpf::macros::classifier;

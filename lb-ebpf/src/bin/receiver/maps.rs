@@ -4,15 +4,17 @@ use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::lpm_trie::Key;
 use aya_ebpf::maps::{HashMap, LpmTrie, LruHashMap, PerCpuArray};
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use lb_common::address::{Addr, Tuple};
-use lb_common::receiver::{Origin, Service, ServiceKey, Settings};
-use lb_ebpf::machine::patched;
+use lb_common::receiver::{Origin, ReceiverService, ReceiverSettings, ServiceKey};
+use lb_ebpf::machine::{patched, scratch};
 use lb_ebpf::parse::Packet;
+use lb_ebpf::wire::IcmpKind;
 
 /// By VIP, and also by the node's address, where a direct connection may meet a rewritten one.
 #[map(name = "rx_services")]
-static SERVICES: LpmTrie<ServiceKey, Service> = LpmTrie::with_max_entries(1, BPF_F_NO_PREALLOC);
+static SERVICES: LpmTrie<ServiceKey, ReceiverService> =
+    LpmTrie::with_max_entries(1, BPF_F_NO_PREALLOC);
 
 /// Any packet from a client makes its entry again, so losing one to a flood is mostly harmless.
 #[map(name = "rx_origins")]
@@ -21,22 +23,29 @@ pub static ORIGINS: LruHashMap<Tuple, Origin> = LruHashMap::with_max_entries(1 <
 #[map(name = "rx_own")]
 static OWN_ADDRESSES: HashMap<Addr, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 
-#[map(name = "rx_work")]
-pub static WORK: PerCpuArray<Work> = PerCpuArray::with_max_entries(1, 0);
+#[map(name = "rx_context")]
+static CONTEXT: PerCpuArray<PacketContext> = PerCpuArray::with_max_entries(1, 0);
 
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Work {
+#[derive(Zeroable)]
+pub struct PacketContext {
     pub packet: Packet,
     pub out: Tuple,
     pub origin: Origin,
 }
 
+impl PacketContext {
+    #[inline(always)]
+    pub fn for_packet() -> Option<&'static mut Self> {
+        scratch(&CONTEXT, 0)
+    }
+}
+
 #[unsafe(no_mangle)]
-static SETTINGS: Settings = Settings { mtu: 0, gue_port: 0, reserved: 0 };
+static SETTINGS: ReceiverSettings = ReceiverSettings { mtu: 0, gue_port: 0, reserved: 0 };
 
 #[inline(always)]
-pub fn settings() -> &'static Settings {
+pub fn settings() -> &'static ReceiverSettings {
     patched(&SETTINGS)
 }
 
@@ -47,9 +56,9 @@ pub fn is_own(address: &Addr) -> bool {
 
 /// The service that a packet is for. A ping finds its VIP's entry for protocol 0.
 #[inline(always)]
-pub fn service_of(packet: &Packet) -> Option<&'static Service> {
+pub fn service_of(packet: &Packet) -> Option<&'static ReceiverService> {
     let tuple = &packet.tuple;
-    let ping = packet.icmp_kind == lb_ebpf::wire::icmp::echo_request(tuple.is_v4());
+    let ping = packet.icmp_kind == IcmpKind::echo_request(tuple.is_v4());
     if !tuple.has_ports() && !ping {
         return None;
     }

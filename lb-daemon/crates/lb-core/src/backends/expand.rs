@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use lb_common::service::MAX_MEMBERS;
+use lb_common::service::MAX_ENDPOINTS;
 
 use super::Adjustment;
 use super::{Listing, Member, Name, Origin};
@@ -68,7 +68,7 @@ pub fn members(
             }
         }
     }
-    members.truncate(MAX_MEMBERS);
+    members.truncate(MAX_ENDPOINTS);
     members.sort_by_key(|&(position, _)| position);
     members.into_iter().map(|(_, member)| member).collect()
 }
@@ -76,5 +76,5 @@ pub fn members(
 /// All but the network and broadcast addresses, or for IPv6 the routers' anycast address.
 fn hosts(net: IpNet) -> impl Iterator<Item = IpAddr> {
     let anycast = matches!(net, IpNet::V6(_)) && net.prefix_len() < 127;
-    net.hosts().skip(anycast.into()).take(MAX_MEMBERS)
+    net.hosts().skip(anycast.into()).take(MAX_ENDPOINTS)
 }

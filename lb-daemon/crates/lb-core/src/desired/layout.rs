@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use lb_common::address::mac;
-use lb_common::service::{Interface, Role};
+use lb_common::service::{Interface, RoleFlags};
 
 use crate::backends::Family;
 use crate::model::{Config, Placement, PortRange, Protocol};
@@ -22,7 +22,7 @@ pub struct Layout {
     pub sync: bool,
     pub nat_sources: Vec<IpAddr>,
     /// `Role` flags.
-    pub roles: BTreeMap<IpAddr, u32>,
+    pub roles: BTreeMap<IpAddr, RoleFlags>,
     /// The first has id 1.
     pub pools: Vec<Listener>,
 }
@@ -50,16 +50,17 @@ impl Layout {
     pub fn new(config: &Config, host: &Host, sources: &BTreeSet<IpAddr>) -> Self {
         let own = host.own_addresses();
         let mut roles: BTreeMap<_, _> =
-            sources.iter().map(|&source| (source, Role::NAT_SOURCE)).collect();
+            sources.iter().map(|&source| (source, RoleFlags::NAT_SOURCE)).collect();
         for &vip in config.services.iter().flat_map(|service| &service.vips) {
             let moves = matches!(config.placement(vip), Placement::Vrrp(_));
-            *roles.entry(vip).or_default() |=
-                Role::VIP | Role::NAT_SOURCE | if moves { Role::OWN_SOURCE } else { 0 };
+            *roles.entry(vip).or_default() |= RoleFlags::VIP
+                | RoleFlags::NAT_SOURCE
+                | if moves { RoleFlags::OWN_SOURCE } else { RoleFlags::empty() };
         }
         for &source in &config.nat_sources {
             let shared = own.contains(&source) || roles.contains_key(&source);
-            *roles.entry(source).or_default() |=
-                Role::NAT_SOURCE | if shared { 0 } else { Role::DEDICATED };
+            *roles.entry(source).or_default() |= RoleFlags::NAT_SOURCE
+                | if shared { RoleFlags::empty() } else { RoleFlags::DEDICATED };
         }
         let interface = |name: &String| {
             let link = host.link(name)?;

@@ -8,7 +8,7 @@ pub mod terms;
 use std::collections::HashMap;
 use std::time::Instant;
 
-use lb_common::backend::flag;
+use lb_common::backend::BackendFlags;
 
 use crate::backends::{BackendKey, Family, Member, Roster};
 use crate::model::{BackendState, Config, OnDown, Protocol, Service};
@@ -98,7 +98,7 @@ fn terms(service: &Service, member: &Member) -> Terms {
     let mut terms = Terms::idle(service);
     let moves_off = service.protocol == Protocol::Udp && member.state == BackendState::Disabled;
     if cuts_flows(service) && (member.has_failed() || moves_off) {
-        terms.flags |= flag::CUT;
+        terms.flags |= BackendFlags::KILL_CONNECTIONS;
     }
     Terms {
         maxconn: member.maxconn,

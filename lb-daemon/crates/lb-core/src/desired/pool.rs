@@ -1,6 +1,6 @@
 //! The tables from which the datapath chooses a backend.
 
-use lb_common::service::{MAX_TURNS, Pool, RING_SIZE, balance};
+use lb_common::service::{Algorithm, MAX_SCHEDULE, Pool, PoolFlags, RING_SIZE};
 
 use crate::backends::BackendKey;
 use crate::maglev::{self, Preference};
@@ -10,7 +10,7 @@ use crate::round_robin;
 #[derive(Clone, Debug, PartialEq)]
 pub struct PoolPlan {
     balance: Balance,
-    flags: u8,
+    flags: PoolFlags,
     /// Those that take new connections, in order, with their weights.
     pub members: Vec<(BackendKey, u16)>,
 }
@@ -22,11 +22,11 @@ impl PoolPlan {
         let stateless =
             !nat && !limited && matches!(service.balance, Balance::Hash | Balance::Source);
         let flags = [
-            (nat, Pool::NAT),
-            (service.allow.is_some(), Pool::HAS_ALLOW),
-            (stateless, Pool::STATELESS),
+            (nat, PoolFlags::NAT),
+            (service.allow.is_some(), PoolFlags::HAS_ALLOW),
+            (stateless, PoolFlags::STATELESS),
         ];
-        let flags = flags.into_iter().filter(|&(set, _)| set).fold(0, |all, (_, flag)| all | flag);
+        let flags = flags.into_iter().filter(|&(set, _)| set).map(|(_, flag)| flag).collect();
         Self { balance: service.balance, flags, members }
     }
 
@@ -34,30 +34,32 @@ impl PoolPlan {
     pub fn build(&self, ids: &[u16]) -> Box<Pool> {
         let mut pool: Box<Pool> = bytemuck::zeroed_box();
         pool.flags = self.flags;
-        pool.balance = match self.balance {
-            Balance::Hash => balance::HASH,
-            Balance::Source => balance::SOURCE,
-            Balance::RoundRobin => balance::ROUND_ROBIN,
-            Balance::LeastConn => balance::LEAST_CONN,
-        };
+        pool.algorithm = match self.balance {
+            Balance::Hash => Algorithm::Hash,
+            Balance::Source => Algorithm::Source,
+            Balance::RoundRobin => Algorithm::RoundRobin,
+            Balance::LeastConn => Algorithm::LeastConn,
+        } as u8;
         if ids.is_empty() {
             return pool;
         }
-        pool.member_count = ids.len() as u16;
+        pool.endpoint_count = ids.len() as u16;
         // A packet that meets this write may pair the old count with the new list.
-        for (member, &id) in pool.members.iter_mut().zip(ids.iter().cycle()) {
+        for (member, &id) in pool.endpoints.iter_mut().zip(ids.iter().cycle()) {
             *member = id;
         }
         if self.balance == Balance::RoundRobin {
             let weights: Vec<u32> = self.members.iter().map(|&(_, weight)| weight.into()).collect();
-            let cycle = round_robin::cycle(&weights, MAX_TURNS);
-            pool.turn_count = cycle.len() as u32;
-            for (turn, position) in pool.turns.iter_mut().zip(cycle) {
+            let cycle = round_robin::cycle(&weights, MAX_SCHEDULE);
+            pool.schedule_len = cycle.len() as u32;
+            for (turn, position) in pool.schedule.iter_mut().zip(cycle) {
                 *turn = ids[position];
             }
         }
         // The direct modes need the ring whatever the balance, for flows that they do not know.
-        if self.flags & Pool::NAT == 0 || matches!(self.balance, Balance::Hash | Balance::Source) {
+        if !self.flags.contains(PoolFlags::NAT)
+            || matches!(self.balance, Balance::Hash | Balance::Source)
+        {
             let ring = &mut pool.ring[..RING_SIZE as usize];
             let preference = |&(key, weight): &(BackendKey, u16)| {
                 Preference::new(key.address, key.port, weight.into(), RING_SIZE as usize)

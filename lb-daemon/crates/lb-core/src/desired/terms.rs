@@ -1,7 +1,7 @@
 //! What a backend's record says beside its key and its route.
 
-use lb_common::backend::flag;
-use lb_common::flow::age_of;
+use lb_common::backend::BackendFlags;
+use lb_common::conntrack::age_of;
 
 use crate::model::{Protocol, Service};
 
@@ -32,19 +32,28 @@ pub struct Terms {
     pub weight: u16,
     pub maxconn: Option<u32>,
     pub idle_age: u16,
-    pub flags: u8,
+    pub flags: BackendFlags,
     pub health: Health,
 }
 
 impl Terms {
     /// For a backend of `service` that takes no new connection.
     pub fn idle(service: &Service) -> Self {
-        let udp = if service.protocol == Protocol::Udp { flag::UDP } else { 0 };
+        let udp = if service.protocol == Protocol::Udp {
+            BackendFlags::UDP
+        } else {
+            BackendFlags::empty()
+        };
         Self {
             weight: 0,
             maxconn: None,
             idle_age: age_of(service.idle_timeout.as_secs_f64().ceil() as u64) as u16,
-            flags: udp | if service.log_connections { flag::LOG_CONNECTIONS } else { 0 },
+            flags: udp
+                | if service.log_connections {
+                    BackendFlags::LOG_CONNECTIONS
+                } else {
+                    BackendFlags::empty()
+                },
             health: Health::default(),
         }
     }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
-use bytemuck::Zeroable;
-use lb_common::backend::flag;
-use lb_common::control::{Command, Event, cause, event, operation, option};
+use lb_common::backend::BackendFlags;
+use lb_common::command::{Command, CommandFlags, Operation};
+use lb_common::conntrack::{ConnectionState, IndexFlags, SLOW_STEP};
 use lb_common::counters::Counter;
-use lb_common::flow::{SLOW_STEP, State, Word};
+use lb_common::event::{Cause, DatapathEvent, EventKind};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc;
 
@@ -112,23 +112,27 @@ impl Thread {
             self.drain();
             let orphans = self.requests.orphans_asked.load(Ordering::Relaxed);
             let mut options = if orphans == self.requests.orphans_done.load(Ordering::Relaxed) {
-                0
+                CommandFlags::empty()
             } else {
-                option::ORPHANS
+                CommandFlags::ORPHANS
             };
             let now = Instant::now();
             if now >= next {
                 // After a stall, flows are not aged in a burst that gives them no time to speak.
                 next = (next + SECOND).max(now + SECOND / 2);
                 seconds = seconds.wrapping_add(1);
-                options |= option::AGE
-                    | if seconds.is_multiple_of(SLOW_STEP) { option::AGE_SLOWLY } else { 0 };
+                options |= CommandFlags::AGE
+                    | if seconds.is_multiple_of(SLOW_STEP) {
+                        CommandFlags::AGE_SLOWLY
+                    } else {
+                        CommandFlags::empty()
+                    };
                 let lost = lost_events(&self.table);
                 if std::mem::replace(&mut self.lost, lost) != lost {
                     self.feed.lost();
                 }
             }
-            if (self.requests.sweep.swap(false, Ordering::Relaxed) || options != 0)
+            if (self.requests.sweep.swap(false, Ordering::Relaxed) || !options.is_empty())
                 && self.sweep(options).is_ok()
             {
                 self.requests.orphans_done.store(orphans, Ordering::Relaxed);
@@ -137,15 +141,10 @@ impl Thread {
         self.drain();
     }
 
-    fn sweep(&mut self, options: u32) -> std::io::Result<()> {
+    fn sweep(&mut self, options: CommandFlags) -> std::io::Result<()> {
         for first in (0..self.table.maps.index.entries()).step_by(BUCKETS_A_RUN as usize) {
-            let mut command = Command {
-                operation: operation::SWEEP,
-                options,
-                first,
-                count: BUCKETS_A_RUN,
-                ..Command::zeroed()
-            };
+            let mut command = Command::new(Operation::Sweep);
+            (command.flags, command.first, command.count) = (options, first, BUCKETS_A_RUN);
             self.table.lock().run(&mut command)?;
             self.drain();
         }
@@ -156,14 +155,17 @@ impl Thread {
         // Bounded, so that a flood of events cannot stop the sweep.
         for _ in 0..16384 {
             let Some(item) = self.events.next() else { return };
-            let Ok(event) = bytemuck::try_pod_read_unaligned::<Event>(&item) else { continue };
+            let Ok(event) = bytemuck::try_pod_read_unaligned::<DatapathEvent>(&item) else {
+                continue;
+            };
             drop(item);
-            let notice = match event.kind {
-                event::PATH_MTU => {
-                    Notice::PathMtu { backend: event.record.client.into(), mtu: event.value }
+            let notice = match event.kind() {
+                Some(EventKind::PathMtu) => {
+                    Notice::PathMtu { backend: event.entry.client.into(), mtu: event.value }
                 }
-                event::PROBE_ANSWERED => Notice::ProbeAnswered { sequence: event.value },
-                _ => {
+                Some(EventKind::ProbeAnswered) => Notice::ProbeAnswered { sequence: event.value },
+                None => continue,
+                Some(EventKind::FlowChanged) => {
                     self.flow_changed(&event);
                     continue;
                 }
@@ -173,53 +175,54 @@ impl Thread {
         }
     }
 
-    fn flow_changed(&self, event: &Event) {
-        let (before, after) = (event.word.state(), State::from_bits(event.state.into()));
+    fn flow_changed(&self, event: &DatapathEvent) {
+        let Some(cause) = event.cause() else { return };
+        let (before, after) =
+            (event.index_entry.state(), ConnectionState::from_bits(event.state.into()));
         let inner = self.table.lock();
-        let word = Word(event.word.0 & !Word::COPY).with_state(after);
-        let Some(mut entry) = inner.entry(word.with_age(0), event.record) else { return };
+        let word = event.index_entry.without(IndexFlags::REPLICA).with_state(after);
+        let Some(mut entry) = inner.entry(word.with_age(0), event.entry) else { return };
         entry.vip.set_ip(event.vip.into());
         if let Some(source) = &mut entry.nat_source {
             source.set_ip(event.nat_source.into());
         }
-        let logs = inner
-            .ledger
-            .backends
-            .get(&(word.backend() as u16))
-            .is_some_and(|backend| backend.record.flags & flag::LOG_CONNECTIONS != 0);
+        let logs =
+            inner.ledger.backends.get(&(word.backend() as u16)).is_some_and(|backend| {
+                backend.record.flags.contains(BackendFlags::LOG_CONNECTIONS)
+            });
         let ended = before.is_open() && !after.is_open();
-        let names = (logs && ended && event.cause != cause::PEER).then(|| inner.names(&entry));
+        let names = (logs && ended && cause != Cause::Peer).then(|| inner.names(&entry));
         drop(inner);
-        let given_up = matches!(event.cause, cause::EXPIRED | cause::CUT);
+        let given_up = matches!(cause, Cause::Expired | Cause::Killed);
         match entry.shared() {
             Some((flow, _)) => self.feed.opened(flow),
             None if before.is_shared() && ended && given_up => self.feed.dropped(entry.key()),
             None if before.is_shared() => self.feed.closed(entry.key()),
             None => {}
         }
-        if event.cause == cause::CUT && before.is_shared() && entry.protocol == Protocol::Tcp {
+        if cause == Cause::Killed && before.is_shared() && entry.protocol == Protocol::Tcp {
             self.table.nudger.nudge(entry.vip, entry.client, 0);
         }
         if let Some((service, backend)) = names {
-            log_connection(&service, &backend, &entry, ending(before, event.cause, entry.protocol));
+            log_connection(&service, &backend, &entry, ending(before, cause, entry.protocol));
         }
     }
 }
 
-fn ending(before: State, cause: u8, protocol: Protocol) -> &'static str {
+fn ending(before: ConnectionState, cause: Cause, protocol: Protocol) -> &'static str {
     match cause {
-        cause::CLIENT_RESET => "client_reset",
-        cause::BACKEND_RESET if before == State::HalfOpen => "refused",
-        cause::BACKEND_RESET => "backend_reset",
-        cause::EXPIRED if before == State::HalfOpen && protocol == Protocol::Tcp => {
+        Cause::ClientReset => "client_reset",
+        Cause::BackendReset if before == ConnectionState::HalfOpen => "refused",
+        Cause::BackendReset => "backend_reset",
+        Cause::Expired if before == ConnectionState::HalfOpen && protocol == Protocol::Tcp => {
             "handshake_timeout"
         }
-        cause::EXPIRED => "idle_timeout",
-        cause::RECYCLED => "recycled",
-        cause::CUT => "cut",
-        cause::REPLACED => "replaced",
-        cause::REDISPATCHED => "redispatched",
-        _ if before == State::BackendClosed => "backend_closed",
+        Cause::Expired => "idle_timeout",
+        Cause::Recycled => "recycled",
+        Cause::Killed => "cut",
+        Cause::Replaced => "replaced",
+        Cause::Redispatched => "redispatched",
+        _ if before == ConnectionState::BackendClosed => "backend_closed",
         _ => "client_closed",
     }
 }

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::SocketAddr;
 
-use lb_common::backend::{Load, Traffic, flag};
-use lb_common::control::{operation, option, outcome};
+use lb_common::backend::{BackendFlags, BackendLoad, Traffic};
+use lb_common::command::{CommandFlags, CommandOutcome, Operation};
+use lb_common::conntrack::{ConnectionState, IndexEntry, IndexFlags, seconds_of};
 use lb_common::counters::{COUNTER_SLOTS, Counter, Reason};
-use lb_common::flow::{State, Word, seconds_of};
 
-use super::store::reason_of;
 use super::table::{self, Table};
 use crate::record;
 use lb_core::backends::BackendKey;
@@ -20,7 +19,7 @@ use lb_core::topology::{Host, mac_text};
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
-    pub load: Load,
+    pub load: BackendLoad,
     pub traffic_in: Traffic,
     pub traffic_out: Traffic,
     pub weight: u16,
@@ -34,11 +33,13 @@ pub struct Readings {
     pub counters: BTreeMap<String, u64>,
 }
 
-fn state_name(state: State) -> &'static str {
+fn state_name(state: ConnectionState) -> &'static str {
     match state {
-        State::HalfOpen => "half_open",
-        State::Established => "established",
-        State::ClientClosed | State::BackendClosed | State::Leaving => "closing",
+        ConnectionState::HalfOpen => "half_open",
+        ConnectionState::Established => "established",
+        ConnectionState::ClientClosed
+        | ConnectionState::BackendClosed
+        | ConnectionState::FinWait => "closing",
         _ => "closed",
     }
 }
@@ -77,7 +78,7 @@ impl Table {
 
     pub fn list(&self, filter: &FlowFilter) -> io::Result<FlowList> {
         let mut list = FlowList { flows: Vec::new(), total: 0 };
-        let in_state = |word: Word| {
+        let in_state = |word: IndexEntry| {
             filter.state.as_deref().is_none_or(|state| state == state_name(word.state()))
         };
         self.each(in_state, |entry| {
@@ -111,7 +112,7 @@ impl Table {
                     age_seconds: entry.age().as_secs(),
                     // The first sweep may come at once after a packet.
                     idle_seconds: seconds_of(entry.word.age()).min(entry.age().as_secs()),
-                    synced: entry.word.has(Word::COPY),
+                    synced: entry.word.has(IndexFlags::REPLICA),
                 });
             }
         })?;
@@ -127,8 +128,8 @@ impl Table {
         let client = query.client.ip();
         let local =
             host.own_addresses().contains(&client) || inner.ledger.slots.contains_key(&client);
-        let mut command = table::command(operation::TRACE, query.protocol, query.client, query.vip);
-        command.options = if local { option::LOCAL_CLIENT } else { 0 };
+        let mut command = table::command(Operation::Trace, query.protocol, query.client, query.vip);
+        command.flags = if local { CommandFlags::LOCAL_CLIENT } else { CommandFlags::empty() };
         let outcome = inner.run(&mut command)?;
         let mut trace = Trace {
             verdict: "pass".into(),
@@ -137,19 +138,21 @@ impl Table {
             backend: None,
             backend_address: None,
             forward: None,
-            existing: outcome == outcome::EXISTING,
+            existing: outcome == CommandOutcome::Existing,
             interface: None,
             next_hop_mac: None,
         };
-        if outcome >= outcome::REFUSED {
-            let reason = reason_of(outcome);
+        if outcome == CommandOutcome::Refused {
+            let reason = command.refusal();
             trace.verdict = if reason == Reason::NoBackend { "refuse" } else { "drop" }.into();
             trace.reason = reason.meaning().into();
-        } else if let Some(backend) = inner.ledger.backends.get(&(command.word.backend() as u16)) {
+        } else if let Some(backend) =
+            inner.ledger.backends.get(&(command.index_entry.backend() as u16))
+        {
             let exit = record::way_of(&backend.record).and_then(|way| way.exit);
-            let translated = local || backend.record.flags & flag::LOCAL != 0;
+            let translated = local || backend.record.flags.contains(BackendFlags::LOCAL);
             (trace.verdict, trace.reason) = match service {
-                _ if backend.record.hop.ifindex == 0 => {
+                _ if backend.record.next_hop.ifindex == 0 => {
                     ("drop".into(), Reason::NoNextHop.meaning().into())
                 }
                 Some(service) if !trace.existing => {
@@ -169,7 +172,7 @@ impl Table {
             ));
             trace.forward = Some(if translated { Forward::Nat } else { backend.key.forward });
             trace.interface =
-                host.links.get(&backend.record.hop.ifindex).map(|link| link.name.clone());
+                host.links.get(&backend.record.next_hop.ifindex).map(|link| link.name.clone());
             trace.next_hop_mac = exit.and_then(|exit| exit.next_mac).map(mac_text);
         }
         Ok(trace)

@@ -4,10 +4,12 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use lb_common::address::{mac, mac_bytes};
-use lb_common::backend::flag;
-use lb_common::control::{operation, option, outcome};
-use lb_common::counters::Reason;
-use lb_common::flow::{LOCAL, State, TICK_NANOS, Word, age_of, seconds_of};
+use lb_common::backend::BackendFlags;
+use lb_common::command::{CommandFlags, CommandOutcome, Operation};
+use lb_common::conntrack::{
+    ConnectionState, IndexEntry, IndexFlags, LOCAL_INTERFACE, Progress, TICK_NANOS, age_of,
+    seconds_of,
+};
 
 use super::table::{self, Entry, Inner, Table};
 use crate::record::{self, Loopback};
@@ -31,14 +33,14 @@ impl Entry {
             interface: self.record.interface,
             age: self.age(),
             idle: Duration::from_secs(seconds_of(self.word.age())),
-            closing: self.word.state() != State::Established,
+            closing: self.word.state() != ConnectionState::Established,
         }
     }
 
     /// `None` for a flow that no other balancer could carry on.
     pub fn shared(&self) -> Option<(Flow, bool)> {
-        (self.word.state().is_shared() && self.record.interface != LOCAL)
-            .then(|| (self.flow(), self.word.has(Word::COPY)))
+        (self.word.state().is_shared() && self.record.interface != LOCAL_INTERFACE)
+            .then(|| (self.flow(), self.word.has(IndexFlags::REPLICA)))
     }
 }
 
@@ -49,9 +51,9 @@ fn not_found(what: &str) -> io::Error {
 impl Table {
     fn find(&self, key: &FlowKey) -> io::Result<Option<Entry>> {
         let inner = self.lock();
-        let mut command = table::command(operation::GET, key.protocol, key.client, key.vip);
-        let found = inner.run(&mut command)? == outcome::EXISTING;
-        Ok(found.then(|| inner.entry(command.word, command.record)).flatten())
+        let mut command = table::command(Operation::Get, key.protocol, key.client, key.vip);
+        let found = inner.run(&mut command)? == CommandOutcome::Existing;
+        Ok(found.then(|| inner.entry(command.index_entry, command.entry)).flatten())
     }
 
     /// The id of a flow's backend. One that is not listed here gets an id that takes nothing new.
@@ -105,11 +107,14 @@ impl FlowStore for Table {
 
     fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
         let is_ending = |entry: &Entry| {
-            !entry.word.has(Word::COPY)
-                && !matches!(entry.word.state(), State::HalfOpen | State::Established)
+            !entry.word.has(IndexFlags::REPLICA)
+                && !matches!(
+                    entry.word.state(),
+                    ConnectionState::HalfOpen | ConnectionState::Established
+                )
         };
         let ending = self.find(key)?.filter(is_ending);
-        Ok(ending.map(|entry| (entry.flow(), entry.word.state() == State::Closed)))
+        Ok(ending.map(|entry| (entry.flow(), entry.word.state() == ConnectionState::Closed)))
     }
 
     fn upsert(&self, flow: &Flow) -> io::Result<()> {
@@ -123,8 +128,8 @@ impl FlowStore for Table {
             .service_at(flow.key.protocol, flow.key.vip)
             .ok_or_else(|| not_found("no such service"))?;
         let mut command =
-            table::command(operation::UPSERT, flow.key.protocol, flow.key.client, flow.key.vip);
-        let record = &mut command.record;
+            table::command(Operation::Upsert, flow.key.protocol, flow.key.client, flow.key.vip);
+        let record = &mut command.entry;
         let same_family =
             |address: std::net::SocketAddr| address.is_ipv4() == flow.key.vip.is_ipv4();
         match flow.nat_source {
@@ -145,20 +150,21 @@ impl FlowStore for Table {
         record.last_hop = mac(flow.last_hop) | u64::from(flow.vlan) << 48;
         record.started =
             table::ticks().wrapping_sub((flow.age.as_nanos() / u128::from(TICK_NANOS)) as u32);
-        record.answered = 1;
-        let state = if flow.closing { State::Leaving } else { State::Established };
-        let flags = if flow.nat_source.is_some() { Word::NAT } else { 0 };
+        record.progress = Progress::Answered as u8;
+        let state =
+            if flow.closing { ConnectionState::FinWait } else { ConnectionState::Established };
+        let flags = if flow.nat_source.is_some() { IndexFlags::NAT } else { IndexFlags::empty() };
         let backend = self.backend_for(&mut inner, service, flow)?;
         // The sweep would remove it unannounced, and the peer would take its absence for a close.
-        if inner.ledger.backends[&backend].record.flags & flag::CUT != 0 {
+        if inner.ledger.backends[&backend].record.flags.contains(BackendFlags::KILL_CONNECTIONS) {
             return Err(io::Error::other("their backend has failed its checks on this node"));
         }
-        command.word =
-            Word::new(0, backend.into(), state, flags).with_age(age_of(flow.idle.as_secs()));
+        command.index_entry =
+            IndexEntry::new(0, backend.into(), state, flags).with_age(age_of(flow.idle.as_secs()));
         match inner.run(&mut command)? {
-            outcome::DONE => Ok(()),
-            outcome::NOT_OURS => Err(not_found("no such service")),
-            refused => Err(io::Error::other(reason_of(refused).meaning())),
+            CommandOutcome::Done => Ok(()),
+            CommandOutcome::NotOurs => Err(not_found("no such service")),
+            _ => Err(io::Error::other(command.refusal().meaning())),
         }
     }
 
@@ -166,18 +172,14 @@ impl FlowStore for Table {
         if let Ok(Some(entry)) = self.find(key)
             && entry.word.state().is_open()
         {
-            self.nudger.nudge(key.vip, key.client, entry.record.question());
+            self.nudger.nudge(key.vip, key.client, entry.record.ack_probe_number());
         }
     }
 
     fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()> {
-        let mut command = table::command(operation::REMOVE, key.protocol, key.client, key.vip);
-        command.options = if even_if_ours { option::EVEN_IF_OURS } else { 0 };
+        let mut command = table::command(Operation::Remove, key.protocol, key.client, key.vip);
+        command.flags =
+            if even_if_ours { CommandFlags::EVEN_IF_OURS } else { CommandFlags::empty() };
         self.lock().run(&mut command).map(drop)
     }
-}
-
-pub fn reason_of(outcome: u32) -> Reason {
-    let index = outcome.wrapping_sub(outcome::REFUSED);
-    Reason::ALL.iter().copied().find(|reason| reason.index() == index).unwrap_or(Reason::Internal)
 }

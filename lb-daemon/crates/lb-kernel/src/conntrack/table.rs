@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bytemuck::Zeroable;
+use bytemuck::Contiguous;
 use lb_common::address::Tuple;
-use lb_common::control::{COMMAND_OFFSET, Command, outcome};
-use lb_common::flow::{Record, Slot, TICK_NANOS, Word};
+use lb_common::command::{COMMAND_OFFSET, Command, CommandOutcome, Operation};
+use lb_common::conntrack::{ConntrackEntry, IndexEntry, IndexFlags, Slot, TICK_NANOS};
 use lb_common::{TCP, UDP};
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
@@ -39,8 +39,8 @@ pub struct Inner {
 /// A flow with its ids and slots looked up.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    pub word: Word,
-    pub record: Record,
+    pub word: IndexEntry,
+    pub record: ConntrackEntry,
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub vip: SocketAddr,
@@ -48,15 +48,22 @@ pub struct Entry {
     pub nat_source: Option<SocketAddr>,
 }
 
-/// The clock of `Record::started`.
+/// The clock of `ConntrackEntry::started`.
 pub fn ticks() -> u32 {
     let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Duration::from);
     (now.as_nanos() / u128::from(TICK_NANOS)) as u32
 }
 
-pub fn command(operation: u32, protocol: Protocol, client: SocketAddr, vip: SocketAddr) -> Command {
+pub fn command(
+    operation: Operation,
+    protocol: Protocol,
+    client: SocketAddr,
+    vip: SocketAddr,
+) -> Command {
     let protocol = if protocol == Protocol::Tcp { TCP } else { UDP };
-    Command { operation, tuple: Tuple::new(protocol, client, vip), ..Command::zeroed() }
+    let mut command = Command::new(operation);
+    command.tuple = Tuple::new(protocol, client, vip);
+    command
 }
 
 impl Entry {
@@ -74,17 +81,17 @@ impl Entry {
 
 impl Inner {
     /// Runs a command, again if a packet got in its way.
-    pub fn run(&self, command: &mut Command) -> io::Result<u32> {
+    pub fn run(&self, command: &mut Command) -> io::Result<CommandOutcome> {
         const START: usize = COMMAND_OFFSET as usize;
         let (program, _) =
             self.loaded.as_ref().ok_or_else(|| io::Error::other("the datapath is not loaded"))?;
         for _ in 0..8 {
             let mut frame = [0; START + size_of::<Command>()];
             frame[START..].copy_from_slice(bytemuck::bytes_of(command));
-            match sys::run_program(program.as_fd(), &mut frame)? {
-                outcome::RACED => {}
-                u32::MAX => break,
-                outcome => {
+            match CommandOutcome::from_integer(sys::run_program(program.as_fd(), &mut frame)?) {
+                Some(CommandOutcome::Raced) => {}
+                None => break,
+                Some(outcome) => {
                     *command = bytemuck::pod_read_unaligned(&frame[START..]);
                     return Ok(outcome);
                 }
@@ -93,7 +100,7 @@ impl Inner {
         Err(io::Error::other("the control program could not carry out a command"))
     }
 
-    pub fn entry(&self, word: Word, record: Record) -> Option<Entry> {
+    pub fn entry(&self, word: IndexEntry, record: ConntrackEntry) -> Option<Entry> {
         let backend = self.ledger.backends.get(&(word.backend() as u16))?.key;
         let at = |slot, port| SocketAddr::new(self.ledger.address_at(slot), u16::from_be(port));
         let vip = at(record.vip, record.ports.destination());
@@ -104,7 +111,7 @@ impl Inner {
             client: SocketAddr::new(record.client.into(), u16::from_be(record.ports.source())),
             vip,
             backend: SocketAddr::new(backend.address, backend.port.unwrap_or(vip.port())),
-            nat_source: word.has(Word::NAT).then(|| at(record.nat_source, record.nat_port)),
+            nat_source: word.has(IndexFlags::NAT).then(|| at(record.nat_source, record.nat_port)),
         })
     }
 
@@ -147,19 +154,19 @@ impl Table {
     /// Visits every flow whose word is `wanted`. No lock is held during a visit.
     pub fn each(
         &self,
-        wanted: impl Fn(Word) -> bool,
+        wanted: impl Fn(IndexEntry) -> bool,
         mut visit: impl FnMut(Entry),
     ) -> io::Result<()> {
         const BATCH: u32 = 256;
         for first in (0..self.maps.index.entries()).step_by(BATCH as usize) {
-            let words = || -> io::Result<Vec<(Slot, Word)>> {
+            let words = || -> io::Result<Vec<(Slot, IndexEntry)>> {
                 let buckets = (first..)
                     .zip(self.maps.index.range(first, BATCH)?)
-                    .filter(|(_, bucket)| bucket.words != [0; 7]);
+                    .filter(|(_, bucket)| bucket.entries != [0; 7]);
                 let all = buckets.flat_map(|(index, bucket)| {
                     (0..)
-                        .zip(bucket.words)
-                        .map(move |(way, word)| (Slot::new(index, way), Word(word)))
+                        .zip(bucket.entries)
+                        .map(move |(way, word)| (Slot::new(index, way), IndexEntry(word)))
                 });
                 Ok(all.filter(|&(_, word)| word.holds_flow() && wanted(word)).collect())
             };
@@ -169,13 +176,13 @@ impl Table {
             }
             let records = before
                 .iter()
-                .map(|(slot, _)| self.maps.records.get(&slot.record()))
+                .map(|(slot, _)| self.maps.records.get(&slot.entry_key()))
                 .collect::<io::Result<Vec<_>>>()?;
             // A slot may have passed to another flow while its record was read.
             let after = words()?;
             let entries: Vec<_> = {
                 let inner = self.lock();
-                let unchanged = |((slot, old), record): ((Slot, Word), Record)| {
+                let unchanged = |((slot, old), record): ((Slot, IndexEntry), ConntrackEntry)| {
                     let (_, word) =
                         after[after.binary_search_by_key(&slot.0, |(slot, _)| slot.0).ok()?];
                     inner

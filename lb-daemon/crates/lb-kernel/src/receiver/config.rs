@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
-use lb_common::receiver::{self, ServiceKey};
+use lb_common::receiver::{ReceiverService, ServiceKey, Tunnels};
 use lb_common::{TCP, UDP};
 
 use crate::object::Prefix;
@@ -56,7 +56,7 @@ pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> 
 }
 
 pub struct Plan {
-    pub entries: Vec<(Prefix<ServiceKey>, receiver::Service)>,
+    pub entries: Vec<(Prefix<ServiceKey>, ReceiverService)>,
     /// A line for each VIP and service.
     pub summary: Vec<String>,
 }
@@ -64,14 +64,14 @@ pub struct Plan {
 impl Plan {
     pub fn new(services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
         // By address, protocol, first port and the number of port bits that are free.
-        let mut entries: BTreeMap<_, (IpAddr, u32)> = BTreeMap::new();
+        let mut entries: BTreeMap<_, (IpAddr, Tunnels)> = BTreeMap::new();
         let mut summary = Vec::new();
         for service in services {
             let protocol = if service.protocol == Protocol::Tcp { TCP } else { UDP };
             let tunnel = match service.forward {
-                Forward::Ipip => receiver::Service::IPIP,
-                Forward::Gue => receiver::Service::GUE,
-                _ => 0,
+                Forward::Ipip => Tunnels::IPIP,
+                Forward::Gue => Tunnels::GUE,
+                Forward::Nat | Forward::Dsr => Tunnels::empty(),
             };
             let is_listed = host.own_addresses().into_iter().any(|own| lists(service, own))
                 || service.backends.iter().any(|it| matches!(it.location, Location::Host(_)));
@@ -98,21 +98,21 @@ impl Plan {
                 summary.push(format!("{place} arrives at {node}{note}"));
                 for (port, free) in blocks(service.ports) {
                     entries.insert((vip, protocol, port, free), (node, tunnel));
-                    entries.entry((node, protocol, port, free)).or_insert((node, 0));
+                    entries.entry((node, protocol, port, free)).or_insert((node, Tunnels::empty()));
                 }
-                entries.entry((vip, 0, 0, 16)).or_insert((node, 0)).1 |= tunnel;
+                entries.entry((vip, 0, 0, 16)).or_insert((node, Tunnels::empty())).1 |= tunnel;
             }
         }
         ensure!(!entries.is_empty(), "interface {} has no address of any VIP's family", link.name);
         let entry = |((address, protocol, port, free), (node, tunnels)): (
             (IpAddr, u8, u16, u32),
-            (IpAddr, u32),
+            (IpAddr, Tunnels),
         )| {
             let key = Prefix {
                 bits: size_of::<ServiceKey>() as u32 * 8 - free,
                 data: ServiceKey::new(&address.into(), protocol, port.to_be()),
             };
-            (key, receiver::Service { node: node.into(), tunnels, reserved: 0 })
+            (key, ReceiverService { node: node.into(), tunnels, reserved: 0 })
         };
         Ok(Self { entries: entries.into_iter().map(entry).collect(), summary })
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use aya::maps::MapInfo;
 use aya::programs::loaded_programs;
 use lb_common::address::{Addr, Tuple};
-use lb_common::receiver::{Origin, Settings};
+use lb_common::receiver::{Origin, ReceiverSettings};
 use rtnetlink::Handle;
 
 use crate::object;
@@ -42,7 +42,8 @@ pub async fn up(
     }
     let plan = config::Plan::new(&services, host, link)?;
     let own = host.own_addresses();
-    let settings = Settings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };
+    let settings =
+        ReceiverSettings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };
     let mut object = object::loader()
         .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
         .map_max_entries("rx_services", plan.entries.len() as u32)

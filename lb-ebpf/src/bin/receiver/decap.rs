@@ -1,43 +1,51 @@
 //! Takes a packet for one of our services out of its tunnel.
 
+use core::mem::offset_of;
+
 use aya_ebpf::bindings::BPF_F_ADJ_ROOM_FIXED_GSO;
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::helpers::generated::{bpf_skb_adjust_room, bpf_skb_change_proto};
-use lb_common::receiver::Service;
+use lb_common::receiver::Tunnels;
 use lb_ebpf::frame::{Frame, Skb, succeeded};
-use lb_ebpf::parse::{Packet, flaw, parse_ip};
-use lb_ebpf::wire::{ethernet, ip_header_len, protocol, udp};
+use lb_ebpf::parse::{Flaw, Packet, parse_ip};
+use lb_ebpf::wire::{ether_type, ip_header_len, is_ip_in_ip};
+use network_types::eth::EthHdr;
+use network_types::ip::IpProto;
+use network_types::udp::UdpHdr;
 
 use crate::maps::{is_own, service_of, settings};
 
 /// If `packet` is a tunnel packet for this node, its kind and where the inner packet starts.
 #[inline(always)]
-pub fn tunnel(packet: &Packet) -> Option<(u32, u32)> {
+pub fn tunnel(packet: &Packet) -> Option<(Tunnels, u32)> {
     let start = packet.outer.transport;
-    let tunnel = match packet.outer.protocol {
-        protocol::IPV4 | protocol::IPV6 => (Service::IPIP, start),
-        protocol::UDP if packet.tuple.ports.destination() == settings().gue_port => {
-            (Service::GUE, start + udp::LEN as u32)
-        }
-        _ => return None,
+    let protocol = packet.outer.protocol;
+    let tunnel = if is_ip_in_ip(protocol) {
+        (Tunnels::IPIP, start)
+    } else if protocol == IpProto::Udp as u8
+        && packet.tuple.ports.destination() == settings().gue_port
+    {
+        (Tunnels::GUE, start + UdpHdr::LEN as u32)
+    } else {
+        return None;
     };
-    (packet.outer.flaw == flaw::NONE && is_own(&packet.tuple.destination)).then_some(tunnel)
+    (packet.outer.flaw == Flaw::None && is_own(&packet.tuple.destination)).then_some(tunnel)
 }
 
 /// Removes the outer headers and returns their size, or returns 0 and leaves the frame as it is.
 #[inline(never)]
-pub fn unwrap(frame: Skb, packet: &mut Packet, kind: u32, inner: u32) -> u32 {
+pub fn decapsulate(frame: Skb, packet: &mut Packet, kind: Tunnels, inner: u32) -> u32 {
     remove_headers(frame, packet, kind, inner).unwrap_or(0)
 }
 
 #[inline(always)]
-fn remove_headers(frame: Skb, packet: &mut Packet, kind: u32, inner: u32) -> Option<u32> {
+fn remove_headers(frame: Skb, packet: &mut Packet, kind: Tunnels, inner: u32) -> Option<u32> {
     let (outer_v4, overhead) = (packet.tuple.is_v4(), inner.wrapping_sub(packet.outer.ip));
     frame.pull_headers();
     let v4 = frame.window::<1>(inner)?.get::<u8>(0) >> 4 == 4;
     if packet.vlan_tags != 0
         || !parse_ip(frame, packet, inner, v4)
-        || service_of(packet)?.tunnels & kind == 0
+        || !service_of(packet)?.tunnels.intersects(kind)
     {
         return None;
     }
@@ -46,13 +54,13 @@ fn remove_headers(frame: Skb, packet: &mut Packet, kind: u32, inner: u32) -> Opt
         // This also resizes the first header to the other family's. Before Linux 6.3 there is no
         // other way to tell the kernel the new family.
         // SAFETY: the pointer is the program's context.
-        succeeded(unsafe { bpf_skb_change_proto(frame.0, ethernet::type_of(v4), 0) })?;
+        succeeded(unsafe { bpf_skb_change_proto(frame.0, ether_type(v4) as u16, 0) })?;
         surplus += ip_header_len(v4) as i32 - ip_header_len(outer_v4) as i32;
     }
     // SAFETY: the pointer is the program's context.
     succeeded(unsafe {
         bpf_skb_adjust_room(frame.0, -surplus, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO.into())
     })?;
-    frame.head::<{ ethernet::LEN }>()?.set(ethernet::TYPE, ethernet::type_of(v4));
+    frame.head::<{ EthHdr::LEN }>()?.set(offset_of!(EthHdr, ether_type), ether_type(v4) as u16);
     Some(overhead)
 }

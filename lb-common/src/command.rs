@@ -1,0 +1,98 @@
+//! The daemon's commands to the control program.
+//!
+//! The daemon never writes the conntrack table. It runs the control program on a [`Command`], so
+//! the same code, with the same atomic steps, makes every change.
+
+use bitflags::bitflags;
+use bytemuck::{Contiguous, Pod, Zeroable};
+
+use crate::address::Tuple;
+use crate::conntrack::{ConntrackEntry, IndexEntry};
+use crate::counters::Reason;
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+pub enum Operation {
+    /// Ages and expires the flows of `count` buckets from `first`.
+    Sweep = 1,
+    /// Says where `tuple` would go, and changes nothing.
+    Trace = 2,
+    /// Stores `tuple`, `index_entry` and `entry` as a replica of another balancer's flow.
+    Upsert = 3,
+    Remove = 4,
+    /// Fills in `index_entry` and `entry` for `tuple`.
+    Get = 5,
+}
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct CommandFlags(u32);
+
+bitflags! {
+    impl CommandFlags: u32 {
+        /// Sweep: a second has passed.
+        const AGE = 1;
+        /// Sweep: so has a slow step.
+        const AGE_SLOWLY = 2;
+        /// Sweep: remove the flows whose VIP, port or NAT source is no longer served.
+        const ORPHANS = 4;
+        /// Remove: not only a replica.
+        const EVEN_IF_OURS = 8;
+        /// Trace: the client is on the balancer.
+        const LOCAL_CLIENT = 16;
+    }
+}
+
+/// What the control program returns. Any other number means that it could not read the command.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+pub enum CommandOutcome {
+    Done = 0,
+    /// Trace and get: the flow is in the table.
+    Existing = 1,
+    NotOurs = 2,
+    /// A packet changed the flow meanwhile; try again.
+    Raced = 3,
+    /// See [`Command::refusal`].
+    Refused = 4,
+}
+
+/// A command is passed as a frame, after space for a link header.
+pub const COMMAND_OFFSET: u32 = 16;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Command {
+    operation: u8,
+    refusal: u8,
+    reserved: u16,
+    pub flags: CommandFlags,
+    pub first: u32,
+    pub count: u32,
+    pub tuple: Tuple,
+    /// A trace returns the backend here.
+    pub index_entry: IndexEntry,
+    pub entry: ConntrackEntry,
+}
+
+impl Command {
+    pub fn new(operation: Operation) -> Self {
+        Self { operation: operation as u8, ..Self::zeroed() }
+    }
+
+    #[inline(always)]
+    pub fn operation(&self) -> Option<Operation> {
+        Operation::from_integer(self.operation)
+    }
+
+    #[inline(always)]
+    pub fn refuse(&mut self, reason: Reason) -> CommandOutcome {
+        self.refusal = reason as u8;
+        CommandOutcome::Refused
+    }
+
+    /// Why the outcome was `Refused`.
+    pub fn refusal(&self) -> Reason {
+        Reason::ALL.get(usize::from(self.refusal)).copied().unwrap_or(Reason::Internal)
+    }
+}

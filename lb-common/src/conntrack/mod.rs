@@ -1,0 +1,18 @@
+//! Connection tracking. Each flow has a 64-bit [`IndexEntry`], and a [`ConntrackEntry`] with the
+//! rest. A packet of a direct mode reads the index alone.
+
+mod age;
+mod entry;
+mod index;
+mod reverse_nat;
+pub mod slot;
+mod state;
+
+pub use age::{EXACT_AGE, MAX_AGE, SLOW_STEP, TICK_NANOS, age_of, seconds_of};
+pub use entry::{ConntrackEntry, LOCAL_INTERFACE, Progress, SynOptions};
+pub use index::{
+    Bucket, ConnectionState, FLOWS_PER_BUCKET, IndexEntry, IndexFlags, MAX_DISTANCE, Slot, WAYS,
+    preferred_way,
+};
+pub use reverse_nat::ReverseNatEntry;
+pub use state::{CLOSED_SCORE, Segment, TcpFlags};

@@ -1,0 +1,144 @@
+//! The slot protocol, by which CPUs share the conntrack index without a lock.
+//!
+//! ```text
+//! empty --claim--> busy --publish--> flow --retire--> busy --release--> empty
+//! ```
+//!
+//! Every step is one compare-and-swap on the index entry. A busy slot, with its conntrack entry,
+//! belongs to the CPU that made it busy. Only the winner of a swap adjusts the backend's counts
+//! (`BackendLoad::counts`), so they stay true.
+
+use super::age::MAX_AGE;
+use super::index::{ConnectionState, IndexEntry, IndexFlags};
+use crate::backend::BackendLoad;
+
+/// How often to repeat a compare-and-swap that another CPU beat.
+pub const RETRIES: u32 = 4;
+
+/// 64 bits that other CPUs change too. Both changes are fully ordered.
+pub trait Atomic: Copy {
+    fn load(self) -> u64;
+
+    /// Stores `new` if the value is still `old`, and says whether it was.
+    fn compare_and_swap(self, old: u64, new: u64) -> bool;
+
+    /// Adds, wrapping, and returns what was there.
+    fn fetch_add(self, value: u64) -> u64;
+
+    #[inline(always)]
+    fn subtract(self, value: u64) {
+        self.fetch_add(value.wrapping_neg());
+    }
+
+    /// Returns `value`. BPF hides it from the optimiser here, to keep the shorter 32-bit test.
+    #[inline(always)]
+    fn opaque(value: u64) -> u64 {
+        value
+    }
+}
+
+/// The place of one index entry. A step that takes `seen` fails if the slot no longer holds that.
+#[derive(Clone, Copy)]
+pub struct AtomicSlot<A>(pub A);
+
+impl<A: Atomic> AtomicSlot<A> {
+    #[inline(always)]
+    pub fn load(self) -> IndexEntry {
+        IndexEntry(self.0.load())
+    }
+
+    #[inline(always)]
+    fn swap(self, old: IndexEntry, new: IndexEntry) -> bool {
+        self.0.compare_and_swap(old.0, new.0)
+    }
+
+    /// Makes an empty slot busy.
+    #[inline(always)]
+    pub fn claim(self) -> bool {
+        self.swap(IndexEntry::EMPTY, IndexEntry::BUSY)
+    }
+
+    /// Shows other CPUs the flow in a claimed slot. Its conntrack entry must be written first.
+    #[inline(always)]
+    pub fn publish(self, flow: IndexEntry) -> bool {
+        self.swap(IndexEntry::BUSY, flow)
+    }
+
+    /// Makes a flow's slot busy. The winner must [`uncount`] the flow and release the slot.
+    #[inline(always)]
+    pub fn retire(self, seen: IndexEntry) -> bool {
+        seen.holds_flow() && self.swap(seen, IndexEntry::BUSY)
+    }
+
+    /// Empties a slot that this CPU holds busy.
+    #[inline(always)]
+    pub fn release(self) {
+        self.swap(IndexEntry::BUSY, IndexEntry::EMPTY);
+    }
+
+    /// Changes a flow's state or flags, and keeps its backend's count of open connections true.
+    #[inline(always)]
+    pub fn transition(self, seen: IndexEntry, next: IndexEntry, counts: A) -> bool {
+        if !self.swap(seen, next) {
+            return false;
+        }
+        match (seen.state().is_open(), next.state().is_open()) {
+            (true, false) => counts.subtract(BackendLoad::OPEN),
+            (false, true) => _ = counts.fetch_add(BackendLoad::OPEN),
+            _ => {}
+        }
+        true
+    }
+
+    /// Ends a half-open flow's handshake. Both states are open, so no count changes.
+    #[inline(always)]
+    pub fn establish(self, seen: IndexEntry) -> bool {
+        seen.state() == ConnectionState::HalfOpen
+            && self.swap(seen, seen.with_state(ConnectionState::Established).with_age(0))
+    }
+
+    /// Clears the age of a flow that suits the fast path. Most packets find it 0 and write nothing.
+    #[inline(always)]
+    pub fn keep_alive(self, seen: IndexEntry) -> bool {
+        seen.suits_fast_path()
+            && (A::opaque(seen.0 >> IndexEntry::AGE_SHIFT) as u32 & MAX_AGE == 0
+                || self.swap(seen, seen.with_age(0)))
+    }
+
+    /// Adds one to the age. If this loses to a packet, the flow is not idle.
+    #[inline(always)]
+    pub fn grow_older(self, seen: IndexEntry) -> bool {
+        self.swap(seen, seen.with_age((seen.age() + 1).min(MAX_AGE)))
+    }
+
+    /// Keeps the flow here, if there still is one, off the fast path: a new flow has its tag.
+    #[inline(always)]
+    pub fn mark_tag_collision(self) {
+        for _ in 0..RETRIES {
+            let seen = self.load();
+            if !seen.holds_flow() || self.swap(seen, seen.with(IndexFlags::TAG_COLLISION)) {
+                return;
+            }
+        }
+    }
+}
+
+#[inline(always)]
+const fn share_of_counts(flow: IndexEntry) -> u64 {
+    BackendLoad::ENTRY + if flow.state().is_open() { BackendLoad::OPEN } else { 0 }
+}
+
+/// Counts a new flow, and says whether its backend had room under `limit`, which is 0 for none.
+///
+/// This comes before the claim, so that two CPUs cannot both take the last place. A flow that is
+/// then not published, for this reason or another, must be uncounted.
+#[inline(always)]
+pub fn count(counts: impl Atomic, flow: IndexEntry, limit: u32) -> bool {
+    let open = counts.fetch_add(share_of_counts(flow)) as u32;
+    limit == 0 || open < limit
+}
+
+#[inline(always)]
+pub fn uncount(counts: impl Atomic, flow: IndexEntry) {
+    counts.subtract(share_of_counts(flow));
+}

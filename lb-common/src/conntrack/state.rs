@@ -1,0 +1,143 @@
+//! The connection state machine: what packets and time do to a flow.
+
+use bitflags::bitflags;
+use bytemuck::{Pod, Zeroable};
+
+use super::entry::{ConntrackEntry, Progress};
+use super::index::ConnectionState::{
+    self, BackendClosed, ClientClosed, Closed, Established, FinWait, HalfOpen,
+};
+use super::index::{IndexEntry, IndexFlags};
+use crate::backend::{BackendEntry, BackendFlags};
+
+const HALF_OPEN_AGE: u32 = 15;
+const FIN_WAIT_AGE: u32 = 30;
+const CLOSED_AGE: u32 = 5;
+
+/// How far past its SYN-ACK a backend may have sent before the client's first ACK arrives.
+const FIRST_FLIGHT: u32 = 1 << 17;
+/// How far behind its FIN a client may still be retransmitting.
+const UNACKNOWLEDGED: u32 = 1 << 25;
+
+/// The least [`IndexEntry::eviction_score`] of a closed flow. Every half-open one is below it.
+pub const CLOSED_SCORE: u64 = 1 << 16;
+
+/// The flags byte of a TCP header. Only those that conntrack reads have names.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct TcpFlags(u8);
+
+bitflags! {
+    impl TcpFlags: u8 {
+        const FIN = 0x01;
+        const SYN = 0x02;
+        const RST = 0x04;
+        const ACK = 0x10;
+    }
+}
+
+impl TcpFlags {
+    /// Whether, of the named flags, just `flags` are set.
+    #[inline(always)]
+    pub const fn is_exactly(self, flags: Self) -> bool {
+        self.0 & Self::FIN.union(Self::SYN).union(Self::RST).union(Self::ACK).0 == flags.0
+    }
+}
+
+/// What the state machine reads of a packet. A UDP datagram has no flags.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub is_tcp: bool,
+    pub flags: TcpFlags,
+    pub sequence: u32,
+    pub acknowledged: u32,
+}
+
+impl IndexEntry {
+    /// The flow's state after a packet from its client.
+    #[inline(always)]
+    pub fn state_after_client(self, segment: Segment, entry: &ConntrackEntry) -> ConnectionState {
+        let nat = self.has(IndexFlags::NAT);
+        if !segment.is_tcp {
+            return Established;
+        }
+        if segment.flags.contains(TcpFlags::RST) {
+            // A doubted reset still reaches the backend, which challenges it (RFC 5961, section 3).
+            let doubted = nat && !entry.accepts_reset(segment.sequence);
+            return if doubted { self.state() } else { Closed };
+        }
+        let mut state = self.state();
+        // Under NAT only a client that saw the backend's SYN-ACK can finish the handshake.
+        let saw_syn_ack = !entry.is(Progress::Unanswered)
+            && segment.acknowledged.wrapping_sub(entry.sequence) < FIRST_FLIGHT;
+        let is_sure = !entry.is(Progress::Guessed)
+            || entry.confirms_guess(segment.sequence, segment.acknowledged);
+        if state == HalfOpen
+            && segment.flags & (TcpFlags::SYN | TcpFlags::ACK) == TcpFlags::ACK
+            && if nat { saw_syn_ack } else { is_sure }
+        {
+            state = Established;
+        }
+        match state {
+            _ if !segment.flags.contains(TcpFlags::FIN) => state,
+            HalfOpen | Established if !nat => FinWait,
+            Established => ClientClosed,
+            BackendClosed => Closed,
+            _ => state,
+        }
+    }
+
+    /// A NAT flow's state after a packet from its backend.
+    #[inline(always)]
+    pub fn state_after_backend(self, segment: Segment, entry: &ConntrackEntry) -> ConnectionState {
+        let has = |flag| segment.flags.contains(flag);
+        match self.state() {
+            // One request and one reply leave a UDP flow recyclable.
+            _ if !segment.is_tcp && !entry.is(Progress::Unanswered) => Established,
+            _ if has(TcpFlags::RST) => Closed,
+            HalfOpen | Established if has(TcpFlags::FIN) => BackendClosed,
+            ClientClosed if has(TcpFlags::FIN) => Closed,
+            // The backend had forgotten the old connection, and takes a new one on its ports.
+            ClientClosed if has(TcpFlags::SYN) => Established,
+            state => state,
+        }
+    }
+
+    /// Whether the connection is over, so that a packet with this sequence number is of a later one.
+    #[inline(always)]
+    pub fn ended_before(self, sequence: u32, entry: &ConntrackEntry) -> bool {
+        match self.state() {
+            Closed => true,
+            FinWait => {
+                entry.is(Progress::ClientFinished)
+                    && entry.sequence.wrapping_sub(sequence) > UNACKNOWLEDGED
+            }
+            _ => false,
+        }
+    }
+
+    /// The age at which the flow expires.
+    #[inline(always)]
+    pub fn lifetime(self, backend: &BackendEntry) -> u32 {
+        let idle = backend.idle_age.into();
+        match self.state() {
+            HalfOpen if !backend.flags.contains(BackendFlags::UDP) => HALF_OPEN_AGE,
+            FinWait => FIN_WAIT_AGE.min(idle),
+            Closed => CLOSED_AGE,
+            _ => idle,
+        }
+    }
+
+    /// How readily the flow is evicted for a new one; 0 for never.
+    #[inline(always)]
+    pub fn eviction_score(self) -> u64 {
+        let age = u64::from(self.age());
+        match self.state() {
+            HalfOpen => 1 + age,
+            Closed => CLOSED_SCORE + age,
+            // A half-closed download keeps its age at 0 or 1.
+            FinWait if age >= 2 && !self.has(IndexFlags::REPLICA) => CLOSED_SCORE + age,
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What the programs tell the daemon, through the pinned ring buffer.
+
+use bytemuck::{Contiguous, Pod, Zeroable};
+
+use crate::address::Addr;
+use crate::conntrack::{ConntrackEntry, IndexEntry};
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+pub enum EventKind {
+    FlowChanged = 1,
+    /// A tunnel packet for `entry.client` was too big; `value` is the MTU.
+    PathMtu = 2,
+    /// A path probe was answered; `value` is its sequence number.
+    ProbeAnswered = 3,
+}
+
+/// Why a flow changed state.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
+pub enum Cause {
+    Packet = 0,
+    ClientReset = 1,
+    BackendReset = 2,
+    Expired = 3,
+    Recycled = 4,
+    Killed = 5,
+    Replaced = 6,
+    Redispatched = 7,
+    Peer = 8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct DatapathEvent {
+    /// An [`EventKind`].
+    pub kind: u8,
+    /// A [`Cause`].
+    pub cause: u8,
+    /// The flow's new `ConnectionState`; `Empty` when its entry is gone.
+    pub state: u8,
+    pub reserved: u8,
+    pub value: u32,
+    /// As it was before the change.
+    pub index_entry: IndexEntry,
+    pub entry: ConntrackEntry,
+    /// The addresses that the entry's slots named at the time.
+    pub vip: Addr,
+    pub nat_source: Addr,
+}
+
+impl DatapathEvent {
+    pub fn kind(&self) -> Option<EventKind> {
+        EventKind::from_integer(self.kind)
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        Cause::from_integer(self.cause)
+    }
+}
+
+const _: () = assert!(size_of::<DatapathEvent>() == 104);

@@ -1,0 +1,101 @@
+//! What packets and time do to a flow.
+
+use lb_common::backend::{BackendEntry, BackendFlags};
+use lb_common::conntrack::ConnectionState::{self, *};
+use lb_common::conntrack::{ConntrackEntry, IndexEntry, IndexFlags, Progress, Segment, TcpFlags};
+
+const DIRECT: IndexFlags = IndexFlags::empty();
+const NAT: IndexFlags = IndexFlags::NAT;
+const ACK: TcpFlags = TcpFlags::ACK;
+const FIN: TcpFlags = TcpFlags::FIN.union(ACK);
+const RST: TcpFlags = TcpFlags::RST;
+
+fn flow(state: ConnectionState, flags: IndexFlags) -> IndexEntry {
+    IndexEntry::new(0, 1, state, flags)
+}
+
+fn entry(progress: Progress, sequence: u32) -> ConntrackEntry {
+    ConntrackEntry { progress: progress as u8, sequence, nat_port: 7, ..Default::default() }
+}
+
+fn tcp(flags: TcpFlags, sequence: u32, acknowledged: u32) -> Segment {
+    Segment { is_tcp: true, flags, sequence, acknowledged }
+}
+
+#[test]
+fn nat_handshake_needs_the_backends_sequence_number() {
+    let after = |entry, ack| flow(HalfOpen, NAT).state_after_client(tcp(ACK, 1, ack), &entry);
+    assert_eq!(after(entry(Progress::Unanswered, 100), 101), HalfOpen);
+    assert_eq!(after(entry(Progress::Answered, 100), 99), HalfOpen);
+    assert_eq!(after(entry(Progress::Answered, 100), 101), Established);
+    assert_eq!(after(entry(Progress::Answered, u32::MAX), 0), Established);
+}
+
+#[test]
+fn guessed_backend_is_established_only_once_the_connection_moves() {
+    let mut guessed = ConntrackEntry::default();
+    guessed.guess(1000, 500);
+    let after = |segment| flow(HalfOpen, DIRECT).state_after_client(segment, &guessed);
+    assert_eq!(after(tcp(ACK, 2000, 500)), HalfOpen);
+    assert_eq!(after(tcp(ACK, 1000, 501)), Established);
+    assert_eq!(after(tcp(ACK, 2 << 20, 500)), Established);
+}
+
+#[test]
+fn nat_flow_closes_once_both_sides_have_sent_a_fin() {
+    let (entry, fin) = (entry(Progress::Answered, 0), tcp(FIN, 1, 1));
+    assert_eq!(flow(Established, NAT).state_after_client(fin, &entry), ClientClosed);
+    assert_eq!(flow(ClientClosed, NAT).state_after_client(fin, &entry), ClientClosed);
+    assert_eq!(flow(ClientClosed, NAT).state_after_backend(fin, &entry), Closed);
+    assert_eq!(flow(Established, NAT).state_after_backend(fin, &entry), BackendClosed);
+    assert_eq!(flow(BackendClosed, NAT).state_after_client(fin, &entry), Closed);
+    assert_eq!(flow(Established, DIRECT).state_after_client(fin, &entry), FinWait);
+}
+
+#[test]
+fn reset_outside_the_window_does_not_close_a_nat_flow() {
+    let mut entry = entry(Progress::Answered, 0);
+    entry.set_received(1 << 30);
+    let after = |mode, seq| flow(Established, mode).state_after_client(tcp(RST, seq, 0), &entry);
+    assert_eq!(after(NAT, 5), Established);
+    assert_eq!(after(NAT, (1 << 30) + 5), Closed);
+    assert_eq!(after(NAT, entry.ack_probe_number()), Closed);
+    assert_eq!(after(DIRECT, 5), Closed);
+}
+
+#[test]
+fn udp_flow_stays_recyclable_after_one_reply() {
+    let udp = Segment { is_tcp: false, ..tcp(TcpFlags::empty(), 0, 0) };
+    let after = |progress| flow(HalfOpen, NAT).state_after_backend(udp, &entry(progress, 0));
+    assert_eq!(after(Progress::Unanswered), HalfOpen);
+    assert_eq!(after(Progress::Answered), Established);
+}
+
+#[test]
+fn retransmission_behind_a_fin_is_not_a_new_connection() {
+    let entry = entry(Progress::ClientFinished, 1 << 28);
+    assert!(!flow(FinWait, DIRECT).ended_before((1 << 28) - 1000, &entry));
+    assert!(flow(FinWait, DIRECT).ended_before(0, &entry));
+    assert!(!flow(Established, DIRECT).ended_before(0, &entry));
+}
+
+#[test]
+fn closed_flows_are_evicted_before_half_open_ones_and_live_ones_never() {
+    let score = |state, flags, age| flow(state, flags).with_age(age).eviction_score();
+    assert!(score(Closed, NAT, 0) > score(HalfOpen, NAT, 4095));
+    assert!(score(HalfOpen, NAT, 0) > 0 && score(FinWait, DIRECT, 2) > 0);
+    assert_eq!([score(FinWait, DIRECT, 1), score(FinWait, IndexFlags::REPLICA, 9)], [0, 0]);
+    for state in [Established, ClientClosed, BackendClosed] {
+        assert_eq!(score(state, NAT, 4095), 0);
+    }
+}
+
+#[test]
+fn only_tcp_handshakes_and_closes_expire_before_the_idle_timeout() {
+    let lifetimes = |flags| {
+        let backend = BackendEntry { idle_age: 600, flags, ..Default::default() };
+        [HalfOpen, Established, FinWait, Closed].map(|state| flow(state, NAT).lifetime(&backend))
+    };
+    assert_eq!(lifetimes(BackendFlags::empty()), [15, 600, 30, 5]);
+    assert_eq!(lifetimes(BackendFlags::UDP)[0], 600);
+}

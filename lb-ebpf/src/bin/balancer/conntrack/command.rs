@@ -1,0 +1,109 @@
+//! Executes the daemon's commands on the conntrack table.
+
+use aya_ebpf::helpers::generated::bpf_skb_store_bytes;
+use lb_common::command::{COMMAND_OFFSET, CommandFlags, CommandOutcome, Operation};
+use lb_common::conntrack::{IndexEntry, IndexFlags, LOCAL_INTERFACE};
+use lb_common::counters::Reason;
+use lb_common::event::Cause;
+use lb_ebpf::frame::{Frame, Skb, succeeded};
+use lb_ebpf::machine::non_null;
+
+use super::index::entry_at;
+use super::{gc, lifecycle, table};
+use crate::context::PacketContext;
+use crate::select::backend::select_backend;
+use crate::select::frontend::{admit_client, find_frontend};
+
+#[inline(always)]
+pub fn run(frame: Skb) -> Option<CommandOutcome> {
+    let ctx = PacketContext::for_command()?;
+    frame.copy(COMMAND_OFFSET, bytemuck::bytes_of_mut(&mut ctx.command))?;
+    let command = &ctx.command;
+    let operation = command.operation()?;
+    if operation == Operation::Sweep {
+        gc::sweep(command.first, command.count, command.flags);
+        return Some(CommandOutcome::Done);
+    }
+    (ctx.packet.tuple, ctx.entry) = (command.tuple, command.entry);
+    if !find_frontend(ctx) || ctx.pool == 0 {
+        return Some(CommandOutcome::NotOurs);
+    }
+    let found = table::find_flow(ctx);
+    let outcome = match operation {
+        Operation::Trace => trace_flow(ctx, found),
+        Operation::Upsert => upsert_replica(ctx, found),
+        Operation::Remove if found => remove(ctx),
+        Operation::Get if found => {
+            (ctx.command.index_entry, ctx.command.entry) = (ctx.index_entry, *entry_at(ctx.slot)?);
+            CommandOutcome::Existing
+        }
+        Operation::Remove | Operation::Get | Operation::Sweep => CommandOutcome::Done,
+    };
+    let reply = bytemuck::bytes_of(&ctx.command);
+    // SAFETY: the pointer is the program's context, and the length is that of `reply`.
+    succeeded(unsafe {
+        bpf_skb_store_bytes(frame.0, COMMAND_OFFSET, reply.as_ptr().cast(), reply.len() as u32, 0)
+    })?;
+    Some(outcome)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn trace_flow(ctx: &mut PacketContext, found: bool) -> CommandOutcome {
+    let Some(ctx) = non_null(ctx) else { return CommandOutcome::Done };
+    if found && ctx.index_entry.state().is_open() {
+        ctx.command.index_entry = ctx.index_entry;
+        return CommandOutcome::Existing;
+    }
+    ctx.dry_run = true;
+    let is_local = ctx.command.flags.contains(CommandFlags::LOCAL_CLIENT);
+    ctx.entry.interface = if is_local { LOCAL_INTERFACE } else { 0 };
+    if !admit_client(ctx) || !select_backend(ctx) {
+        return ctx.command.refuse(ctx.reason);
+    }
+    ctx.command.index_entry = IndexEntry(ctx.backend.into());
+    CommandOutcome::Done
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn upsert_replica(ctx: &mut PacketContext, found: bool) -> CommandOutcome {
+    let Some(ctx) = non_null(ctx) else { return CommandOutcome::Done };
+    let wanted = ctx.command.index_entry;
+    let flags = wanted.flags() & IndexFlags::NAT | IndexFlags::REPLICA;
+    let replica =
+        IndexEntry::new(ctx.hash, wanted.backend(), wanted.state(), flags).with_age(wanted.age());
+    if found {
+        let (slot, old) = (ctx.slot, ctx.index_entry);
+        let Some(entry) = entry_at(slot) else { return ctx.command.refuse(Reason::Internal) };
+        let nat = replica.has(IndexFlags::NAT);
+        let same_backend = old.backend() == replica.backend() && old.has(IndexFlags::NAT) == nat;
+        let same_port =
+            entry.nat_source == ctx.entry.nat_source && entry.nat_port == ctx.entry.nat_port;
+        if same_backend && (same_port || !nat) {
+            (entry.last_hop, entry.interface) = (ctx.entry.last_hop, ctx.entry.interface);
+            // The connection has moved on at another balancer.
+            entry.set_received(0);
+            let next = replica.with(old.flags() & IndexFlags::TAG_COLLISION);
+            let changed = lifecycle::change_flow(slot.0, old.0, next.0);
+            return if changed { CommandOutcome::Done } else { CommandOutcome::Raced };
+        }
+        if !table::remove_flow(slot.0, old.0, Cause::Peer) {
+            return CommandOutcome::Raced;
+        }
+    }
+    lifecycle::set_key(ctx);
+    (ctx.index_entry, ctx.backend) = (replica, replica.backend());
+    if lifecycle::insert(ctx, 0) { CommandOutcome::Done } else { ctx.command.refuse(ctx.reason) }
+}
+
+#[inline(always)]
+fn remove(ctx: &PacketContext) -> CommandOutcome {
+    let spared = !ctx.index_entry.has(IndexFlags::REPLICA)
+        && !ctx.command.flags.contains(CommandFlags::EVEN_IF_OURS);
+    if spared || table::remove_flow(ctx.slot.0, ctx.index_entry.0, Cause::Peer) {
+        CommandOutcome::Done
+    } else {
+        CommandOutcome::Raced
+    }
+}

@@ -1,0 +1,66 @@
+//! The conntrack GC: ages flows, and removes those whose time is up.
+
+use core::ops::ControlFlow::{Break, Continue};
+
+use lb_common::TCP;
+use lb_common::backend::BackendFlags;
+use lb_common::command::CommandFlags;
+use lb_common::conntrack::{EXACT_AGE, IndexEntry, IndexFlags, Slot, WAYS};
+use lb_common::event::Cause;
+use lb_common::service::RoleFlags;
+use lb_ebpf::machine::{Entries, repeat};
+
+use super::index::{bucket_at, entry_at, slot_at};
+use super::table::remove_flow;
+use crate::maps::BACKENDS;
+use crate::select::frontend;
+
+#[inline(always)]
+pub fn sweep(first: u32, count: u32, flags: CommandFlags) {
+    repeat(count, |step| {
+        let number = first.wrapping_add(step);
+        let Some(bucket) = bucket_at(number) else { return Break(()) };
+        if bucket.entries.into_iter().fold(0, |all, bits| all | bits) != 0 {
+            for way in 0..WAYS {
+                sweep_slot(Slot::new(number, way).0, flags.bits());
+            }
+        }
+        Continue(())
+    });
+}
+
+#[inline(always)]
+fn is_served(slot: Slot, seen: IndexEntry) -> Option<bool> {
+    let entry = entry_at(slot)?;
+    let vip = frontend::role(entry.vip.into())?;
+    Some(
+        frontend::pool_at(vip, entry.protocol == TCP, entry.ports.destination()) != 0
+            && (!seen.has(IndexFlags::NAT)
+                || frontend::role(entry.nat_source.into())?.flags.contains(RoleFlags::NAT_SOURCE)),
+    )
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn sweep_slot(slot: u32, flags: u32) -> bool {
+    let (slot, flags) = (Slot(slot), CommandFlags::from_bits_retain(flags));
+    let Some(place) = slot_at(slot) else { return false };
+    let seen = place.load();
+    let Some(backend) = BACKENDS.entry(seen.backend()).filter(|_| seen.holds_flow()) else {
+        return true;
+    };
+    if backend.flags.contains(BackendFlags::KILL_CONNECTIONS)
+        || flags.contains(CommandFlags::ORPHANS) && is_served(slot, seen) == Some(false)
+    {
+        return remove_flow(slot.0, seen.0, Cause::Killed);
+    }
+    let step = if seen.age() < EXACT_AGE { CommandFlags::AGE } else { CommandFlags::AGE_SLOWLY };
+    if !flags.intersects(step) {
+        return true;
+    }
+    // The first step may come at once after a packet, so a flow is never removed early.
+    if seen.age() >= seen.lifetime(backend) {
+        return remove_flow(slot.0, seen.0, Cause::Expired);
+    }
+    place.grow_older(seen)
+}

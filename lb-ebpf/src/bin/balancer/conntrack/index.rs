@@ -1,0 +1,84 @@
+//! The slots and buckets of the conntrack index, and the entries that go with them.
+
+use lb_common::conntrack::slot::{Atomic, AtomicSlot};
+use lb_common::conntrack::{
+    Bucket, ConntrackEntry, IndexEntry, MAX_DISTANCE, Slot, WAYS, preferred_way,
+};
+use lb_ebpf::machine::{Entries, MapAtomic, opaque, prefetch};
+
+use crate::maps::{CONNTRACK_ENTRIES, CONNTRACK_INDEX, settings};
+
+pub type MapSlot = AtomicSlot<MapAtomic>;
+
+/// The number of the bucket `distance` past `start`, which may be a hash.
+#[inline(always)]
+pub fn bucket_from(start: u32, distance: u32) -> u32 {
+    start.wrapping_add(distance) & settings().bucket_mask
+}
+
+#[inline(always)]
+pub fn bucket_at(number: u32) -> Option<&'static mut Bucket> {
+    CONNTRACK_INDEX.entry(number)
+}
+
+#[inline(always)]
+pub fn slot_in(bucket: &mut Bucket, way: usize) -> Option<MapSlot> {
+    bucket.entries.get_mut(way).map(|bits| AtomicSlot(MapAtomic::new(bits)))
+}
+
+#[inline(always)]
+pub fn slot_at(slot: Slot) -> Option<MapSlot> {
+    let way = opaque(slot.way().into()) as usize;
+    slot_in(bucket_at(slot.bucket())?, way)
+}
+
+#[inline(always)]
+pub fn entry_at(slot: Slot) -> Option<&'static mut ConntrackEntry> {
+    CONNTRACK_ENTRIES.entry(slot.entry_key())
+}
+
+/// The way and index entry in `bucket` with the tag of `hash`.
+#[inline(always)]
+pub fn find_tag(bucket: &mut Bucket, hash: u64) -> Option<(u32, IndexEntry)> {
+    let mut at = |way: u32| {
+        let seen = IndexEntry(MapAtomic::new(&mut bucket.entries[way as usize]).load());
+        seen.has_tag_of(hash).then_some((way, seen))
+    };
+    at(preferred_way(hash)).or_else(|| (0..WAYS).find_map(at))
+}
+
+/// Reads the bucket and the likeliest entry for `hash` at once, so that their cache misses overlap.
+#[inline(always)]
+pub fn prefetch_flow(hash: u64) {
+    let slot = Slot::new(bucket_from(hash as u32, 0), preferred_way(hash));
+    if let (Some(bucket), Some(entry)) = (bucket_at(slot.bucket()), entry_at(slot)) {
+        prefetch(&bucket.overflow);
+        // An entry lies across two cache lines more often than not.
+        prefetch(&entry.client.high);
+        prefetch(&entry.distance);
+    }
+}
+
+/// Adds `change` to the overflow count of the `distance` buckets before `slot`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn count_overflow(slot: u32, distance: u32, change: u64) -> bool {
+    for back in 1..MAX_DISTANCE {
+        if opaque(back.into()) > distance.into() {
+            break;
+        }
+        if let Some(bucket) = bucket_at(bucket_from(Slot(slot).bucket(), back.wrapping_neg())) {
+            MapAtomic::new(&mut bucket.overflow).fetch_add(change);
+        }
+    }
+    true
+}
+
+/// Empties a slot that this CPU holds busy.
+#[inline(always)]
+pub fn release(slot: Slot, distance: u8) {
+    count_overflow(slot.0, distance.into(), u64::MAX);
+    if let Some(slot) = slot_at(slot) {
+        slot.release();
+    }
+}

@@ -1,0 +1,12 @@
+//! Connection tracking on the pinned maps. `lb_common::conntrack` has the entries, the state
+//! machine and the slot protocol.
+
+pub mod command;
+mod events;
+pub mod flood;
+mod gc;
+pub mod index;
+pub mod lifecycle;
+pub mod reverse_nat;
+mod snat;
+pub mod table;

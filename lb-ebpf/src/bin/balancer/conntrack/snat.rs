@@ -1,0 +1,170 @@
+//! SNAT ports. A port is ours once its reverse-NAT entry is: one compare-and-swap decides.
+
+use core::ops::ControlFlow::{self, Break, Continue};
+
+use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
+use lb_common::backend::ForwardingMode;
+use lb_common::conntrack::slot::Atomic;
+use lb_common::conntrack::{CLOSED_SCORE, IndexFlags, ReverseNatEntry};
+use lb_common::counters::Reason;
+use lb_common::event::Cause;
+use lb_common::service::{Role, RoleFlags};
+use lb_ebpf::machine::{Entries, MapAtomic, item, non_null, repeat};
+
+use super::index::{MapSlot, slot_at};
+use super::reverse_nat::{self, NatFlow, Pair};
+use super::{flood, table};
+use crate::context::PacketContext;
+use crate::maps::{ADDRESSES, BACKENDS, settings};
+use crate::select::frontend;
+use crate::stats;
+
+const FIRST_PORT: u32 = 1024;
+const ATTEMPTS: u32 = 256;
+/// Or every SYN to a backend with no port left would cost a long search.
+const ATTEMPTS_AFTER_FAILURE: u32 = 16;
+/// Ports are tried in order first, which leaves the longest time before one is used again.
+const ATTEMPTS_IN_ORDER: u32 = 2;
+const ATTEMPTS_BEFORE_RECYCLING_CLOSED: u32 = 8;
+
+/// Gives `ctx.entry` a source, a port and a reverse-NAT entry that leads to `ctx.slot`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn allocate_port(ctx: &mut PacketContext) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    (ctx.search.found, ctx.search.score) = (false, 0);
+    ctx.search.flooded = flood::is_on();
+    let Some(pressure) = flood::pressure() else { return ctx.fail(Reason::Internal) };
+    let bit = 1 << (ctx.backend & 63);
+    let attempts = if pressure.out_of_ports & bit == 0 { ATTEMPTS } else { ATTEMPTS_AFTER_FAILURE };
+    repeat(attempts, |attempt| try_port(ctx, attempt));
+    let found = ctx.search.found
+        || table::recycle_victim(&ctx.search) && propose_port(ctx, ctx.search.start) && take(ctx);
+    if !found {
+        pressure.out_of_ports |= bit;
+        return ctx.fail(Reason::NoPort);
+    }
+    pressure.out_of_ports &= !bit;
+    true
+}
+
+#[inline(always)]
+fn try_port(ctx: &mut PacketContext, attempt: u32) -> ControlFlow<()> {
+    let Some(load) = stats::load(ctx.backend) else { return Break(()) };
+    let number = if attempt < ATTEMPTS_IN_ORDER {
+        MapAtomic::new(&mut load.port_cursor).fetch_add(1) as u32
+    } else {
+        // SAFETY: the helper takes no argument.
+        unsafe { bpf_get_prandom_u32() }
+    };
+    if !propose_port(ctx, number) {
+        return Continue(());
+    }
+    if take(ctx) {
+        ctx.search.found = true;
+        return Break(());
+    }
+    let search = &mut ctx.search;
+    if let Some(slot) = Pair::at(ctx.entry.reverse_nat_index).and_then(|pair| pair.own().slot())
+        && let Some(holder) = slot_at(slot).map(MapSlot::load)
+        && holder.eviction_score() > search.score
+    {
+        search.score = holder.eviction_score();
+        (search.victim_slot, search.victim, search.start) = (slot, holder, number);
+    }
+    let tried_enough = attempt >= ATTEMPTS_BEFORE_RECYCLING_CLOSED && search.score >= CLOSED_SCORE;
+    if tried_enough || search.flooded && search.score != 0 { Break(()) } else { Continue(()) }
+}
+
+/// Puts the source and port that `number` stands for, and their reverse-NAT index, in `ctx.entry`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn propose_port(ctx: &mut PacketContext, number: u32) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    let (settings, v4) = (settings(), ctx.packet.tuple.is_v4());
+    let Some(backend) = BACKENDS.entry(ctx.backend) else { return false };
+    let listed = if v4 { &settings.nat_sources[1] } else { &settings.nat_sources[0] };
+    let (source, number) = if !backend.mode().is_some_and(ForwardingMode::translates) {
+        // A backend of a direct mode may hold the VIP itself, and would never reply to it.
+        (backend.source_slot, number)
+    } else if let Some(position) = number.checked_rem(listed.count) {
+        let Some(source) = item(&listed.slots, position) else { return false };
+        (*source, number / listed.count)
+    } else if ctx.role.flags.contains(RoleFlags::OWN_SOURCE) {
+        (ctx.address as u16, number)
+    } else {
+        (backend.source_slot, number)
+    };
+    let Some(role) = frontend::role(source.into()) else { return false };
+    let Some(port) = port_for(role, number) else { return false };
+    if frontend::pool_at(role, ctx.packet.tuple.is_tcp(), port) != 0 {
+        return false;
+    }
+    (ctx.entry.nat_source, ctx.entry.nat_port) = (source, port);
+    set_reply_tuple(ctx)
+}
+
+#[inline(always)]
+fn port_for(role: &Role, number: u32) -> Option<u16> {
+    let first = u32::from(settings().ephemeral_first).max(FIRST_PORT);
+    let ephemeral = (u32::from(settings().ephemeral_last) + 1).saturating_sub(first);
+    let skipped = if role.flags.contains(RoleFlags::DEDICATED) { 0 } else { ephemeral };
+    let port = FIRST_PORT + number.checked_rem(0x10000 - FIRST_PORT - skipped)?;
+    let port = if port >= first { port + skipped } else { port };
+    role.flags.contains(RoleFlags::NAT_SOURCE).then_some((port as u16).to_be())
+}
+
+/// Leaves the tuple of the flow's replies in `ctx.out`, and its reverse-NAT index in `ctx.entry`.
+#[inline(always)]
+fn set_reply_tuple(ctx: &mut PacketContext) -> bool {
+    let Some(backend) = BACKENDS.entry(ctx.backend) else { return false };
+    let Some(source) = ADDRESSES.entry(ctx.entry.nat_source.into()) else { return false };
+    ctx.out = ctx.entry.tuple_to_backend(backend, source).reversed();
+    ctx.entry.reverse_nat_index = reverse_nat::index_of(&ctx.out, ctx.out.is_v4());
+    true
+}
+
+#[inline(always)]
+fn take(ctx: &PacketContext) -> bool {
+    let Some(pair) = Pair::at(ctx.entry.reverse_nat_index) else { return false };
+    // A flow spilled into the other entry may have this very tuple.
+    reverse_nat::is_free(pair.own())
+        && !pair.other().is_spilled()
+        && pair.set(ReverseNatEntry::for_flow(ctx.slot))
+}
+
+/// Takes the reverse-NAT entry for the source and port that another balancer chose.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn adopt_port(ctx: &mut PacketContext) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    set_reply_tuple(ctx);
+    let home = ctx.entry.reverse_nat_index;
+    if !evict_port_holder(ctx, home) || !evict_port_holder(ctx, home ^ 1) {
+        return ctx.fail(Reason::NoPort);
+    }
+    let own = (home, ReverseNatEntry::for_flow(ctx.slot));
+    let spilled = (home ^ 1, ReverseNatEntry::for_spilled_flow(ctx.slot));
+    for (index, lead) in [own, spilled] {
+        if let Some(pair) = Pair::at(index)
+            && pair.own().slot().is_none()
+            && pair.set(lead)
+        {
+            ctx.entry.reverse_nat_index = index;
+            return true;
+        }
+    }
+    ctx.fail(Reason::NoPort)
+}
+
+/// Removes a stale flow that has the tuple in `ctx.out`, and fails if a live one has it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn evict_port_holder(ctx: &mut PacketContext, index: u32) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    let Some(pair) = Pair::at(index) else { return false };
+    let holder = reverse_nat::flow_of(pair.own(), &ctx.out, ctx.entry.nat_source.into());
+    let Some(NatFlow { slot, seen, .. }) = holder else { return true };
+    let stale = seen.has(IndexFlags::REPLICA) || seen.eviction_score() != 0;
+    stale && table::remove_flow(slot.0, seen.0, Cause::Peer)
+}

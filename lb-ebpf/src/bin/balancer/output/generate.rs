@@ -1,0 +1,220 @@
+//! Packets that the balancer makes itself, each in the frame of the one that caused it.
+
+use core::mem::offset_of;
+use core::ops::ControlFlow::{Break, Continue};
+
+use lb_common::address::Tuple;
+use lb_common::checksum::Sum;
+use lb_common::conntrack::TcpFlags;
+use lb_ebpf::frame::Frame;
+use lb_ebpf::machine::{opaque, repeat};
+use lb_ebpf::wire::{
+    IPV4_DONT_FRAGMENT, IPV4_NO_OPTIONS, IcmpHdr, IcmpKind, TcpOption, ether_type, icmp_protocol,
+    ip_header_len,
+};
+use network_types::eth::EthHdr;
+use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
+use network_types::tcp::TcpHdr;
+use network_types::vlan::VlanHdr;
+
+use crate::context::PacketContext;
+
+const HOP_LIMIT: u8 = 64;
+const SYN_WINDOW: u16 = 64240;
+
+/// Writes an IP header from `ctx.out` in place of the packet's own, for `length` bytes of `protocol`.
+#[inline(never)]
+fn ip_header<F: Frame>(frame: F, ctx: &PacketContext, protocol: IpProto, length: u32) -> bool {
+    let Tuple { source, destination, .. } = &ctx.out;
+    if ctx.out.is_v4() {
+        let Some(header) = frame.window::<{ Ipv4Hdr::LEN }>(ctx.packet.outer.ip) else {
+            return false;
+        };
+        let first = u32::from(IPV4_NO_OPTIONS)
+            | u32::from((length as u16 + Ipv4Hdr::LEN as u16).to_be()) << 16;
+        let second = u32::from(IPV4_DONT_FRAGMENT) << 16;
+        let third = u16::from_le_bytes([HOP_LIMIT, protocol as u8]);
+        let sum = Sum::ZERO.plus(first).plus(second).plus(third.into());
+        header.set(0, first);
+        header.set(offset_of!(Ipv4Hdr, id), second);
+        header.set(offset_of!(Ipv4Hdr, ttl), third);
+        header.set(
+            offset_of!(Ipv4Hdr, check),
+            sum.plus(source.v4()).plus(destination.v4()).checksum(),
+        );
+        header.set_address(offset_of!(Ipv4Hdr, src_addr), source, true);
+        header.set_address(offset_of!(Ipv4Hdr, dst_addr), destination, true);
+    } else {
+        let Some(header) = frame.window::<{ Ipv6Hdr::LEN }>(ctx.packet.outer.ip) else {
+            return false;
+        };
+        header.set(0, (6_u32 << 28).to_be());
+        header.set(offset_of!(Ipv6Hdr, payload_len), (length as u16).to_be());
+        header.set(offset_of!(Ipv6Hdr, next_hdr), u16::from_le_bytes([protocol as u8, HOP_LIMIT]));
+        header.set_address(offset_of!(Ipv6Hdr, src_addr), source, false);
+        header.set_address(offset_of!(Ipv6Hdr, dst_addr), destination, false);
+    }
+    true
+}
+
+#[inline(always)]
+fn pseudo_header(tuple: &Tuple, protocol: IpProto, length: u32) -> Sum {
+    let v4 = tuple.is_v4();
+    Sum::ZERO
+        .plus_address(&tuple.source, v4)
+        .plus_address(&tuple.destination, v4)
+        .plus_protocol_and_length(protocol as u8, length)
+}
+
+/// Makes the frame a TCP segment with no data, sent as `ctx.out`. `words` follow the ports.
+#[inline(always)]
+fn segment<F: Frame, const LENGTH: usize>(
+    frame: F,
+    ctx: &mut PacketContext,
+    words: impl FnOnce(&PacketContext) -> [u32; 7],
+) -> Option<()> {
+    let start = ctx.packet.outer.ip + ip_header_len(ctx.out.is_v4());
+    frame.set_length(start + LENGTH as u32)?;
+    ip_header(frame, ctx, IpProto::Tcp, LENGTH as u32).then_some(())?;
+    let header = frame.window::<LENGTH>(start)?;
+    header.set(0, ctx.out.ports.0);
+    let mut sum = Sum::ZERO.plus(ctx.out.ports.0);
+    for (index, word) in words(ctx).into_iter().enumerate().take(LENGTH / 4 - 1) {
+        header.set(4 + index * 4, word);
+        sum = sum.plus(word);
+    }
+    let pseudo = pseudo_header(&ctx.out, IpProto::Tcp, LENGTH as u32);
+    frame.patch_checksum(start + offset_of!(TcpHdr, check) as u32, pseudo, sum, false)
+}
+
+#[inline(always)]
+fn flags_word(length: usize, flags: TcpFlags, window: u16) -> u32 {
+    u32::from_le_bytes([(length as u8) << 2, flags.bits(), (window >> 8) as u8, window as u8])
+}
+
+/// Replies with a reset that the sender accepts (RFC 9293, section 3.10.7.1).
+#[inline(never)]
+pub fn reset<F: Frame>(frame: F, ctx: &mut PacketContext) -> bool {
+    ctx.out = ctx.packet.tuple.reversed();
+    let words = |ctx: &PacketContext| {
+        let packet = &ctx.packet;
+        if packet.has_flag(TcpFlags::ACK) {
+            return [
+                packet.acknowledged.to_be(),
+                0,
+                flags_word(TcpHdr::LEN, TcpFlags::RST, 0),
+                0,
+                0,
+                0,
+                0,
+            ];
+        }
+        let data = packet.end() - packet.outer.transport - u32::from(packet.tcp_header_len);
+        let taken = data
+            + u32::from(packet.has_flag(TcpFlags::SYN))
+            + u32::from(packet.has_flag(TcpFlags::FIN));
+        let acknowledged = packet.sequence.wrapping_add(taken).to_be();
+        [0, acknowledged, flags_word(TcpHdr::LEN, TcpFlags::RST | TcpFlags::ACK, 0), 0, 0, 0, 0]
+    };
+    segment::<F, { TcpHdr::LEN }>(frame, ctx, words).is_some()
+}
+
+/// Makes the client's SYN again from `ctx.entry`. It offers no timestamps, which a client allows.
+#[inline(never)]
+pub fn syn<F: Frame>(frame: F, ctx: &mut PacketContext) -> bool {
+    const LENGTH: usize = TcpHdr::LEN + 12;
+    const NOP: u8 = TcpOption::Nop as u8;
+    let words = |ctx: &PacketContext| {
+        let options = ctx.entry.syn_options;
+        let option =
+            |present: bool, bytes| u32::from_le_bytes(if present { bytes } else { [NOP; 4] });
+        let [high, low] = options.mss.to_ne_bytes();
+        let shift = options.window_scale.wrapping_sub(1);
+        [
+            ctx.packet.sequence.to_be(),
+            0,
+            flags_word(LENGTH, TcpFlags::SYN, SYN_WINDOW),
+            0,
+            option(options.mss != 0, [TcpOption::Mss as u8, 4, high, low]),
+            option(options.window_scale != 0, [NOP, TcpOption::WindowScale as u8, 3, shift]),
+            option(options.selective_ack != 0, [NOP, NOP, TcpOption::SackPermitted as u8, 2]),
+        ]
+    };
+    grow_for_syn(frame, ctx, LENGTH as u32)
+        .and_then(|()| segment::<F, LENGTH>(frame, ctx, words))
+        .is_some()
+}
+
+/// A reset is shorter than a SYN, and XDP promises space only in front of a frame.
+#[inline(always)]
+fn grow_for_syn<F: Frame>(frame: F, ctx: &PacketContext, length: u32) -> Option<()> {
+    let (ip, v4) = (ctx.packet.outer.ip, ctx.out.is_v4());
+    if frame.set_length(ip + ip_header_len(v4) + length).is_none() {
+        frame.grow_front(length - TcpHdr::LEN as u32)?;
+        frame.window::<2>(ip.wrapping_sub(2))?.set(0, ether_type(v4) as u16);
+    }
+    Some(())
+}
+
+/// Replies with an ICMP error of `kind`, whose second word is `rest`.
+#[inline(never)]
+pub fn icmp_error<F: Frame>(frame: F, ctx: &mut PacketContext, kind: IcmpKind, rest: u32) -> bool {
+    build_icmp_error(frame, ctx, kind, rest).is_some()
+}
+
+#[inline(always)]
+fn build_icmp_error<F: Frame>(
+    frame: F,
+    ctx: &mut PacketContext,
+    kind: IcmpKind,
+    rest: u32,
+) -> Option<()> {
+    ctx.out = ctx.packet.tuple.reversed();
+    let v4 = ctx.out.is_v4();
+    // The whole error fits the least MTU of its family (RFC 1812, RFC 4443).
+    let quoted = ctx.packet.outer.length.min(if v4 { 548 } else { 1232 });
+    frame.set_length(ctx.packet.outer.ip + quoted)?;
+    sum_of_packet(frame, ctx, quoted).then_some(())?;
+
+    // The link header with its tags, and a little that the IP header then overwrites.
+    const LINK: usize = (EthHdr::LEN + 2 * VlanHdr::LEN).next_multiple_of(8);
+    let link = frame.head::<LINK>()?;
+    ctx.chunk[..3].copy_from_slice(&[link.get(0), link.get(8), link.get(16)]);
+    frame.grow_front(ip_header_len(v4) + IcmpHdr::LEN as u32)?;
+    let link = frame.head::<LINK>()?;
+    for index in 0..3 {
+        link.set(index * 8, ctx.chunk[index]);
+    }
+
+    let length = IcmpHdr::LEN as u32 + quoted;
+    ip_header(frame, ctx, icmp_protocol(v4), length).then_some(())?;
+    let pseudo = if v4 { Sum::ZERO } else { pseudo_header(&ctx.out, IpProto::Ipv6Icmp, length) };
+    let header = frame.window::<{ IcmpHdr::LEN }>(ctx.packet.outer.ip + ip_header_len(v4))?;
+    header.set(offset_of!(IcmpHdr, type_), kind.0);
+    header.set(
+        offset_of!(IcmpHdr, check),
+        pseudo.and(Sum(ctx.sum)).plus(kind.0.into()).plus(rest.to_be()).checksum(),
+    );
+    header.set(offset_of!(IcmpHdr, data), rest.to_be());
+    Some(())
+}
+
+/// Leaves the sum of the packet's first `length` bytes in `ctx.sum`.
+#[inline(never)]
+pub fn sum_of_packet<F: Frame>(frame: F, ctx: &mut PacketContext, length: u32) -> bool {
+    const CHUNK: u32 = 64;
+    (ctx.sum, ctx.search.start) = (0, length);
+    repeat(length.div_ceil(CHUNK), |step| {
+        let last = opaque(ctx.search.start.min(CHUNK).wrapping_sub(1).into());
+        ctx.chunk = [0; 8];
+        let bytes: &mut [u8] = bytemuck::bytes_of_mut(&mut ctx.chunk);
+        let Some(part) = bytes.get_mut(..=last as usize) else { return Break(()) };
+        if frame.copy(ctx.packet.outer.ip.wrapping_add(step.wrapping_mul(CHUNK)), part).is_none() {
+            return Break(());
+        }
+        ctx.sum = ctx.chunk.into_iter().fold(Sum(ctx.sum), Sum::plus_wide).0;
+        ctx.search.start = ctx.search.start.saturating_sub(CHUNK);
+        Continue(())
+    });
+    ctx.search.start == 0
+}

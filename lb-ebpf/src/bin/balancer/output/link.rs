@@ -1,0 +1,113 @@
+//! Interfaces, Ethernet headers and VLAN tags.
+
+use core::mem::offset_of;
+
+use aya_ebpf::bindings::BPF_F_INGRESS;
+use aya_ebpf::bindings::xdp_action::XDP_TX;
+use aya_ebpf::helpers::generated::{bpf_redirect, bpf_skb_vlan_push};
+use lb_common::UNBALANCED_MARK;
+use lb_common::address::MAC_MASK;
+use lb_common::backend::NextHop;
+use lb_common::conntrack::{ConntrackEntry, LOCAL_INTERFACE};
+use lb_ebpf::frame::{Frame, Skb, Xdp, succeeded};
+use lb_ebpf::machine::item;
+use network_types::eth::{EthHdr, EtherType};
+use network_types::vlan::VlanHdr;
+
+use crate::context::PacketContext;
+use crate::maps::settings;
+
+/// Marks what [`to_wire`] sends, so that `tc::egress` does not take it for the host's own.
+pub const FORWARDED_MARK: u32 = UNBALANCED_MARK + 1;
+
+/// The position of the listed interface that a frame with this MAC is for.
+#[inline(always)]
+pub fn interface_for(frame: Xdp, mac: u64) -> Option<u8> {
+    let settings = settings();
+    // The program is attached to the listed interfaces only.
+    if settings.interface_count == 1 {
+        return (settings.interfaces[0].mac == mac).then_some(0);
+    }
+    search_interfaces(frame.ifindex(), mac).checked_sub(1).map(|position| position as u8)
+}
+
+/// One more than the position, or 0.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_interfaces(ifindex: u32, mac: u64) -> u32 {
+    settings()
+        .interfaces
+        .iter()
+        .position(|interface| interface.ifindex == ifindex && interface.mac == mac)
+        .map_or(0, |position| position as u32 + 1)
+}
+
+/// The neighbour that the client's packets came from, and the MTU towards it.
+#[inline(always)]
+pub fn next_hop_to_client(entry: &ConntrackEntry) -> (NextHop, u32) {
+    let settings = settings();
+    match item(&settings.interfaces, entry.interface.into()) {
+        Some(interface) => {
+            let mac = entry.last_hop & MAC_MASK;
+            (NextHop::new(mac, interface.mac, interface.ifindex), interface.mtu)
+        }
+        None if entry.interface == LOCAL_INTERFACE => {
+            (NextHop::new(0, settings.handover_mac, settings.loopback), u32::MAX)
+        }
+        None => (NextHop::default(), 0),
+    }
+}
+
+/// Removes the VLAN tags. The MACs are left for the caller to write.
+#[inline(always)]
+pub fn untag(frame: Xdp, ctx: &mut PacketContext) -> bool {
+    let tags = ctx.packet.outer.ip.wrapping_sub(EthHdr::LEN as u32);
+    ctx.packet.outer.ip = EthHdr::LEN as u32;
+    tags == 0 || frame.move_front(tags as i32).is_some()
+}
+
+/// Gives an untagged frame the MACs of `ctx.next_hop`, and the tag of `ctx.vlan`.
+#[inline(never)]
+pub fn set_next_hop(frame: Xdp, ctx: &PacketContext) -> bool {
+    if ctx.vlan != 0 && frame.grow_front(VlanHdr::LEN as u32).is_none() {
+        return false;
+    }
+    let Some(link) = frame.head::<{ EthHdr::LEN + VlanHdr::LEN }>() else { return false };
+    link.set_macs(&ctx.next_hop);
+    if ctx.vlan != 0 {
+        link.set(offset_of!(EthHdr, ether_type), EtherType::Ieee8021q as u16);
+        link.set(EthHdr::LEN + offset_of!(VlanHdr, tci), (ctx.vlan as u16).to_be());
+    }
+    true
+}
+
+/// The XDP action that sends the frame out of an interface.
+#[inline(always)]
+pub fn transmit(frame: Xdp, ifindex: u32) -> u32 {
+    if settings().interface_count == 1 || frame.ifindex() == ifindex {
+        return XDP_TX;
+    }
+    // SAFETY: the helper takes two integers.
+    unsafe { bpf_redirect(ifindex, 0) as u32 }
+}
+
+/// Redirecting, even from `lo` itself, makes the kernel route and track the packet afresh.
+#[inline(always)]
+pub fn to_host() -> i32 {
+    // SAFETY: the helper takes two integers.
+    unsafe { bpf_redirect(settings().loopback, BPF_F_INGRESS.into()) as i32 }
+}
+
+/// The tc action that sends the frame to `ctx.next_hop`.
+#[inline(always)]
+pub fn to_wire(frame: Skb, ctx: &PacketContext) -> Option<i32> {
+    frame.head::<{ EthHdr::LEN }>()?.set_macs(&ctx.next_hop);
+    if ctx.vlan != 0 {
+        let protocol = EtherType::Ieee8021q as u16;
+        // SAFETY: the pointer is the program's context.
+        succeeded(unsafe { bpf_skb_vlan_push(frame.0, protocol, ctx.vlan as u16) })?;
+    }
+    frame.set_mark(FORWARDED_MARK);
+    // SAFETY: the helper takes two integers.
+    Some(unsafe { bpf_redirect(ctx.next_hop.ifindex, 0) as i32 })
+}

@@ -1,0 +1,5 @@
+//! Writes the frames that leave, and sends them.
+
+pub mod direct;
+pub mod generate;
+pub mod link;

@@ -1,0 +1,139 @@
+//! Which backend a new connection gets.
+
+use core::ops::ControlFlow::{self, Break, Continue};
+
+use lb_common::address::Tuple;
+use lb_common::backend::{BackendEntry, BackendFlags};
+use lb_common::conntrack::slot::Atomic;
+use lb_common::counters::Reason;
+use lb_common::hash;
+use lb_common::service::{Algorithm, MAX_ENDPOINTS, Pool, RING_SIZE};
+use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, item, non_null, repeat};
+
+use super::frontend::pool;
+use super::maps::{BACKEND_ALIASES, POOL_CURSORS};
+use crate::context::PacketContext;
+use crate::maps::BACKENDS;
+use crate::stats;
+
+/// An entry that says how to reach backend `id`. Its weight and limits may be another backend's.
+#[inline(always)]
+pub fn alias_of(id: u32) -> Option<&'static BackendEntry> {
+    entry_named_by(&BACKENDS, item(BACKEND_ALIASES.entry(0)?, id)?)
+}
+
+/// The Maglev choice, which every balancer makes alike; 0 for none.
+#[inline(always)]
+pub fn maglev(pool: &Pool, tuple: &Tuple, v4: bool) -> u32 {
+    let hash = if pool.uses(Algorithm::Source) {
+        hash::source(&tuple.source)
+    } else {
+        hash::balance(tuple, v4)
+    };
+    item(&pool.ring, hash::scale(hash, RING_SIZE)).map_or(0, |&id| id.into())
+}
+
+/// Puts the Maglev choice in `ctx.backend`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn select_by_hash(ctx: &mut PacketContext) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    let tuple = &ctx.packet.tuple;
+    ctx.backend = pool(ctx.pool).map_or(0, |pool| maglev(pool, tuple, tuple.is_v4()));
+    ctx.backend != 0 || ctx.fail(Reason::NoBackend)
+}
+
+/// Puts the backend for a new connection in `ctx.backend`.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn select_backend(ctx: &mut PacketContext) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    let Some(pool) = pool(ctx.pool) else { return ctx.fail(Reason::Internal) };
+    let endpoints = u32::from(pool.endpoint_count).min(MAX_ENDPOINTS as u32);
+    ctx.reason = Reason::NoBackend;
+    ctx.search.found = false;
+    let tuple = &ctx.packet.tuple;
+    ctx.search.start = hash::balance(tuple, tuple.is_v4()) >> 1;
+    if ctx.avoid != 0 {
+        // Each try starts one further on, so that every backend is tried.
+        ctx.search.start += u32::from(ctx.entry.tries);
+    } else if pool.uses(Algorithm::LeastConn) {
+        ctx.search.start = advance_cursor(ctx) as u32 & 0x7fff_ffff;
+        ctx.search.score = u64::MAX;
+        repeat(endpoints, |step| keep_least_loaded(ctx, step));
+        return ctx.search.found;
+    } else {
+        if pool.uses(Algorithm::RoundRobin) {
+            let position = advance_cursor(ctx).checked_rem(pool.schedule_len.into()).unwrap_or(0);
+            ctx.backend = item(&pool.schedule, position as u32).map_or(0, |&id| id.into());
+        } else {
+            select_by_hash(ctx);
+        }
+        if backend_accepts(ctx, ctx.backend) {
+            return true;
+        }
+    }
+    repeat(endpoints, |step| take_first(ctx, step));
+    ctx.search.found
+}
+
+#[inline(always)]
+fn advance_cursor(ctx: &PacketContext) -> u64 {
+    POOL_CURSORS
+        .entry(ctx.pool)
+        .map_or(0, |cursor| MapAtomic::new(cursor).fetch_add((!ctx.dry_run).into()))
+}
+
+#[inline(always)]
+fn endpoint(ctx: &PacketContext, step: u32) -> Option<u32> {
+    let pool = pool(ctx.pool)?;
+    let position = ctx.search.start.wrapping_add(step).checked_rem(pool.endpoint_count.into())?;
+    item(&pool.endpoints, position).map(|&id| id.into())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn backend_accepts(ctx: &mut PacketContext, id: u32) -> bool {
+    let Some(ctx) = non_null(ctx) else { return false };
+    let (Some(backend), Some(load)) = (BACKENDS.entry(id), stats::load(id)) else { return false };
+    // These flows use NAT whatever the mode, and NAT cannot change the family.
+    let translated = ctx.is_local() || backend.flags.contains(BackendFlags::LOCAL);
+    if backend.weight == 0
+        || id == ctx.avoid
+        || translated && backend.address.is_v4() != ctx.packet.tuple.is_v4()
+    {
+        return false;
+    }
+    if backend.maxconn != 0 && load.open() >= backend.maxconn {
+        return ctx.fail(Reason::BackendsFull);
+    }
+    true
+}
+
+#[inline(always)]
+fn take_first(ctx: &mut PacketContext, step: u32) -> ControlFlow<()> {
+    let Some(id) = endpoint(ctx, step) else { return Break(()) };
+    if !backend_accepts(ctx, id) {
+        return Continue(());
+    }
+    (ctx.backend, ctx.search.found) = (id, true);
+    Break(())
+}
+
+/// As HAProxy: an idle backend first, then the least load for its weight with this one added.
+#[inline(always)]
+fn keep_least_loaded(ctx: &mut PacketContext, step: u32) -> ControlFlow<()> {
+    let Some(id) = endpoint(ctx, step) else { return Break(()) };
+    if !backend_accepts(ctx, id) {
+        return Continue(());
+    }
+    let (Some(backend), Some(load)) = (BACKENDS.entry(id), stats::load(id)) else {
+        return Break(());
+    };
+    let open = u64::from(load.open());
+    let score = if open == 0 { 0 } else { ((open + 1) << 24) / u64::from(backend.weight.max(1)) };
+    if score < ctx.search.score {
+        (ctx.search.score, ctx.backend, ctx.search.found) = (score, id, true);
+    }
+    if score == 0 { Break(()) } else { Continue(()) }
+}

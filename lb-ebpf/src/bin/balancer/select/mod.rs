@@ -1,0 +1,5 @@
+//! Which service a packet is for, and which backend a new connection gets.
+
+pub mod backend;
+pub mod frontend;
+mod maps;

@@ -1,0 +1,198 @@
+//! Classifies a packet from a client to a service.
+
+use lb_common::backend::{BackendFlags, ForwardingMode};
+use lb_common::conntrack::ConnectionState::{ClientClosed, Established, HalfOpen};
+use lb_common::conntrack::{
+    ConntrackEntry, IndexEntry, IndexFlags, Progress, TICK_NANOS, TcpFlags,
+};
+use lb_common::counters::{Counter, Reason};
+use lb_common::event::Cause;
+use lb_common::service::PoolFlags;
+use lb_ebpf::machine::{Entries, copy, non_null};
+
+use super::verdict::{Verdict, check_egress};
+use crate::conntrack::lifecycle::{self, Sender};
+use crate::conntrack::{flood, index, table};
+use crate::context::PacketContext;
+use crate::maps::{ADDRESSES, BACKENDS};
+use crate::select::backend::{select_backend, select_by_hash};
+use crate::select::frontend;
+use crate::stats;
+
+/// A SYN repeated sooner than this is a duplicate, not a client that gave up waiting.
+const IGNORED_AFTER: u32 = (500_000_000 / TICK_NANOS) as u32;
+
+#[inline(always)]
+pub fn classify(ctx: &mut PacketContext) -> Verdict {
+    if table::find_flow(ctx) {
+        let verdict = classify_known(ctx);
+        if verdict != Verdict::Pass {
+            return verdict;
+        }
+    }
+    classify_unknown(ctx)
+}
+
+/// Returns `Pass` once it has removed a flow that the packet does not belong to.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
+    let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+    ctx.backend = ctx.index_entry.backend();
+    let (Some(entry), Some(backend)) = (index::entry_at(ctx.slot), BACKENDS.entry(ctx.backend))
+    else {
+        return Verdict::Drop.because(ctx, Reason::Internal);
+    };
+    if ctx.packet.is_icmp_error() {
+        return route_to_backend(ctx);
+    }
+    // The GC would be too late for this packet, or kill the flow before its reply came.
+    if backend.flags.contains(BackendFlags::KILL_CONNECTIONS) && table::evict(ctx, Cause::Killed) {
+        return Verdict::Pass;
+    }
+    if ctx.packet.is_syn() {
+        let state = ctx.index_entry.state();
+        let waiting = state == HalfOpen && entry.is(Progress::Unanswered);
+        if waiting && entry.sequence == ctx.packet.sequence {
+            if let Some(verdict) = retransmitted_syn(ctx, entry) {
+                return verdict;
+            }
+        } else {
+            // On an open flow the backend gets the SYN: if the connection is stale, its reply makes
+            // the client reset it. A forged SYN thus ends nothing.
+            let open = !waiting && matches!(state, HalfOpen | Established | ClientClosed);
+            if (!open || backend.weight == 0) && table::evict(ctx, Cause::Replaced) {
+                return Verdict::Pass;
+            }
+        }
+    } else if is_successor(ctx, entry) && table::evict(ctx, Cause::Replaced) {
+        return Verdict::Pass;
+    }
+    if ctx.index_entry.has(IndexFlags::NAT) && ctx.packet.vlan_tags <= 1 {
+        (entry.last_hop, entry.interface) = (ctx.entry.last_hop, ctx.entry.interface);
+    }
+    lifecycle::advance_flow(ctx, Sender::Client);
+    route_to_backend(ctx)
+}
+
+/// Moves a connection that its backend ignores to another backend, if there is one.
+#[inline(always)]
+fn retransmitted_syn(ctx: &mut PacketContext, entry: &ConntrackEntry) -> Option<Verdict> {
+    if lifecycle::now().wrapping_sub(entry.started) < IGNORED_AFTER {
+        return None;
+    }
+    (ctx.avoid, ctx.entry.tries) = (ctx.backend, entry.tries.saturating_add(1));
+    if !select_backend(ctx) {
+        ctx.backend = ctx.avoid;
+        return None;
+    }
+    Some(if lifecycle::redispatch(ctx) { route_to_backend(ctx) } else { not_opened(ctx) })
+}
+
+/// Whether the packet is of a later connection than the closed one found, whose SYN passed unseen
+/// in a flood and went by hash.
+#[inline(always)]
+fn is_successor(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
+    ctx.index_entry.ended_before(ctx.packet.sequence, entry)
+        && !ctx.index_entry.has(IndexFlags::NAT)
+        && !ctx.packet.has_flag(TcpFlags::RST)
+        && frontend::pool(ctx.pool).is_some_and(|pool| pool.flags.contains(PoolFlags::STATELESS))
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn classify_unknown(ctx: &mut PacketContext) -> Verdict {
+    let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+    if !frontend::admit_client(ctx) {
+        return Verdict::Drop;
+    }
+    let Some(pool) = frontend::pool(ctx.pool) else {
+        return Verdict::Drop.because(ctx, Reason::Internal);
+    };
+    let direct = !pool.flags.contains(PoolFlags::NAT) && !ctx.is_local();
+    if !ctx.packet.is_icmp_error() && ctx.packet.may_open_flow() {
+        if direct && pool.flags.contains(PoolFlags::STATELESS) && flood::is_on() {
+            return route_untracked(ctx);
+        }
+        let opened = select_backend(ctx) && lifecycle::open_flow(ctx);
+        return if opened { route_to_backend(ctx) } else { not_opened(ctx) };
+    }
+    if !direct {
+        return Verdict::Reject.because(ctx, Reason::UnknownFlow);
+    }
+    if !select_remote_by_hash(ctx) {
+        return Verdict::Reject;
+    }
+    if ctx.packet.tcp_flags.is_exactly(TcpFlags::ACK) {
+        stats::count(if lifecycle::open_flow(ctx) { Counter::Adopted } else { Counter::Untracked });
+    }
+    ctx.index_entry = IndexEntry::EMPTY;
+    route_to_backend(ctx)
+}
+
+/// The Maglev choice, unless only NAT could reach it, which needs an entry from the start.
+#[inline(always)]
+fn select_remote_by_hash(ctx: &mut PacketContext) -> bool {
+    if !select_by_hash(ctx) {
+        return false;
+    }
+    let backend = BACKENDS.entry(ctx.backend);
+    backend.is_some_and(|backend| !backend.flags.contains(BackendFlags::LOCAL))
+        || ctx.fail(Reason::UnknownFlow)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn route_untracked(ctx: &mut PacketContext) -> Verdict {
+    let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+    if !select_remote_by_hash(ctx) {
+        return Verdict::Reject;
+    }
+    stats::count(Counter::Untracked);
+    ctx.index_entry = IndexEntry::EMPTY;
+    route_to_backend(ctx)
+}
+
+#[inline(always)]
+fn not_opened(ctx: &mut PacketContext) -> Verdict {
+    match ctx.reason {
+        Reason::TableFull if !ctx.index_entry.has(IndexFlags::NAT) => route_untracked(ctx),
+        // With no queue, the client's retries do the waiting.
+        Reason::BackendsFull | Reason::SwallowedRefusal | Reason::VlanDepth => Verdict::Drop,
+        _ => Verdict::Reject,
+    }
+}
+
+/// Aims the packet at `ctx.backend`, by NAT if `ctx.index_entry` says so.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn route_to_backend(ctx: &mut PacketContext) -> Verdict {
+    let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+    let Some(backend) = BACKENDS.entry(ctx.backend) else {
+        return Verdict::Drop.because(ctx, Reason::Internal);
+    };
+    copy(&mut ctx.next_hop, &backend.next_hop);
+    (ctx.vlan, ctx.inner_mtu) = (backend.vlan.into(), backend.inner_mtu.into());
+    let verdict = if ctx.index_entry.has(IndexFlags::NAT) {
+        let Some(entry) = index::entry_at(ctx.slot) else {
+            return Verdict::Drop.because(ctx, Reason::Internal);
+        };
+        let Some(source) = ADDRESSES.entry(entry.nat_source.into()) else {
+            return Verdict::Drop.because(ctx, Reason::Internal);
+        };
+        ctx.out = entry.tuple_to_backend(backend, source);
+        ctx.inner_mtu = backend.mtu.into();
+        Verdict::Translate
+    } else if backend.mode().is_some_and(ForwardingMode::translates) || ctx.is_local() {
+        return Verdict::Reject.because(ctx, Reason::UnknownFlow);
+    } else {
+        Verdict::Direct
+    };
+    if let Some(verdict) = check_egress(ctx) {
+        return verdict;
+    }
+    if let Some(traffic) = stats::traffic_in(ctx.backend) {
+        traffic.add_packet(ctx.packet.outer.length);
+    }
+    verdict
+}

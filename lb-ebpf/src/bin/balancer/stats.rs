@@ -1,0 +1,100 @@
+//! Counters, events and the debug log.
+
+use aya_ebpf::maps::PerCpuArray;
+use aya_log_ebpf::debug;
+use lb_common::address::{Addr, Tuple};
+use lb_common::backend::{BackendLoad, IDS_A_BLOCK, Traffic, TrafficBlock};
+use lb_common::counters::{Counter, Reason};
+use lb_common::event::{DatapathEvent, EventKind};
+use lb_ebpf::machine::{Entries, item, opaque, prefetch};
+
+use crate::maps::{COUNTERS, EVENTS, LOADS, TRAFFIC_IN, TRAFFIC_OUT};
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    bump(counter.index());
+}
+
+#[inline(always)]
+pub fn count_drop(reason: Reason) {
+    bump(reason.index());
+}
+
+#[inline(always)]
+fn bump(index: u32) {
+    if let Some(count) = COUNTERS.entry(index) {
+        *count += 1;
+    }
+}
+
+#[inline(always)]
+pub fn load(backend: u32) -> Option<&'static mut BackendLoad> {
+    LOADS.entry(backend)
+}
+
+/// What this CPU has sent to a backend.
+#[inline(always)]
+pub fn traffic_in(backend: u32) -> Option<&'static mut Traffic> {
+    traffic(&TRAFFIC_IN, backend)
+}
+
+/// What this CPU has forwarded from a backend.
+#[inline(always)]
+pub fn traffic_out(backend: u32) -> Option<&'static mut Traffic> {
+    traffic(&TRAFFIC_OUT, backend)
+}
+
+/// Starts to bring the counters into the cache, so ask for them early.
+#[inline(always)]
+fn traffic(map: &PerCpuArray<TrafficBlock>, backend: u32) -> Option<&'static mut Traffic> {
+    let place = opaque(backend.into()) as u32 % IDS_A_BLOCK;
+    let traffic = &mut map.entry(backend / IDS_A_BLOCK)?[place as usize];
+    prefetch(&traffic.packets);
+    Some(traffic)
+}
+
+/// The verifier needs a text's length to be a constant, so each is padded to this.
+const MEANING_LEN: usize = 48;
+
+static MEANINGS: [[u8; MEANING_LEN]; Reason::ALL.len()] = {
+    let mut all = [[b' '; MEANING_LEN]; Reason::ALL.len()];
+    let mut index = 0;
+    while index < all.len() {
+        let meaning = Reason::ALL[index].meaning().as_bytes();
+        all[index].split_at_mut(meaning.len()).0.copy_from_slice(meaning);
+        index += 1;
+    }
+    all
+};
+
+#[inline(always)]
+pub fn log_drop(tuple: &Tuple, reason: Reason) {
+    let Some(meaning) = item(&MEANINGS, reason.index()) else { return };
+    debug!(
+        (),
+        "not forwarded: [{:i}]:{} to [{:i}]:{}: {}",
+        bytemuck::cast::<Addr, [u8; 16]>(tuple.source),
+        u16::from_be(tuple.ports.source()),
+        bytemuck::cast::<Addr, [u8; 16]>(tuple.destination),
+        u16::from_be(tuple.ports.destination()),
+        // SAFETY: it is a `str` followed by spaces.
+        unsafe { core::str::from_utf8_unchecked(meaning) },
+    );
+}
+
+#[inline(always)]
+pub fn send_event(kind: EventKind, fill: impl FnOnce(&mut DatapathEvent)) {
+    let Some(mut entry) = EVENTS.reserve::<DatapathEvent>(0) else {
+        return count(Counter::EventsLost);
+    };
+    // SAFETY: the ring's memory is initialised, and any bits are a valid `DatapathEvent`.
+    let event = unsafe { entry.assume_init_mut() };
+    event.kind = kind as u8;
+    fill(event);
+    entry.submit(0);
+}
+
+#[inline(always)]
+pub fn notify(kind: EventKind, address: &Addr, value: u32) {
+    send_event(kind, |event| (event.entry.client, event.value) = (*address, value));
+}
