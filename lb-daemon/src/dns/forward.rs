@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::listen::{read_message, write_message};
-use super::message::{Question, Transport, Verdict};
+use lb_proto::dns::packet::{Question, Transport, Verdict};
 
 /// The head start of each upstream over the next. A late answer still counts.
 const PATIENCE: Duration = Duration::from_millis(400);

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query};
 use hickory_proto::rr::{Name, RecordType};
 
-use super::host;
-use super::message::{self, Step, Transport, Verdict};
-use super::zone::Zone;
 use crate::fuzz::{Target, texts};
+use lb_proto::dns::packet::{self, Step, Transport, Verdict};
+use lb_proto::dns::resolv_conf;
+use lb_proto::dns::zone::Zone;
 
 const ID: u16 = 77;
 
@@ -31,7 +31,7 @@ pub const RESOLV_CONF: Target = Target {
     name: "resolv_conf",
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
-        let servers = host::nameservers(&text);
+        let servers = resolv_conf::nameservers(&text);
         assert!(servers.len() <= text.matches("nameserver").count());
         !servers.is_empty()
     },
@@ -51,7 +51,7 @@ fn about(name: &str, kind: MessageType) -> Vec<u8> {
 }
 
 fn query(bytes: &[u8]) -> bool {
-    match message::handle(&ZONE, bytes, Transport::Udp, false) {
+    match packet::handle(&ZONE, bytes, Transport::Udp, false) {
         Step::Ignore => false,
         Step::Forward(_) => panic!("it was forwarded for a stranger"),
         Step::Reply(reply) => {
@@ -64,7 +64,7 @@ fn query(bytes: &[u8]) -> bool {
 
 fn upstream(bytes: &[u8]) -> bool {
     let asked = about("other.test.", MessageType::Query);
-    let Step::Forward(question) = message::handle(&ZONE, &asked, Transport::Udp, true) else {
+    let Step::Forward(question) = packet::handle(&ZONE, &asked, Transport::Udp, true) else {
         panic!("it was not forwarded");
     };
     if question.judge(ID, bytes) != Verdict::Answer {

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use lb_proto::dns::resolv_conf::nameservers;
 use nix::sys::socket::SockaddrStorage;
 
 /// Each address of the host, with the length of its network.
@@ -29,15 +30,6 @@ pub fn resolvers() -> Vec<SocketAddr> {
         }
     }
     listed
-}
-
-pub fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
-    let server = |line: &str| {
-        let mut words = line.split(['#', ';']).next()?.split_whitespace();
-        words.next().filter(|word| *word == "nameserver")?;
-        Some(SocketAddr::new(words.next()?.parse().ok()?, 53))
-    };
-    resolv_conf.lines().filter_map(server).collect()
 }
 
 /// Whether a query sent to `upstream` would come back to one of `listen`.

@@ -18,8 +18,8 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-use super::message::{Step, Transport};
 use super::responder::Responder;
+use lb_proto::dns::packet::{Step, Transport};
 
 const MAX_QUERY_BYTES: u16 = 4096;
 /// Past this, the oldest connection makes way.

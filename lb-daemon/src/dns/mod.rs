@@ -1,17 +1,13 @@
 //! The DNS server: the cluster's own names, and forwarding for the clients that may have it.
-//!
-//! `zone` and `message` decide every answer, without a socket or a clock.
 
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod host;
 mod listen;
-mod message;
 mod responder;
 #[cfg(test)]
 mod tests;
-mod zone;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -9,9 +9,9 @@ use tracing::warn;
 
 use super::forward::Forwarder;
 use super::host;
-use super::message::{self, Step, Transport};
-use super::zone::Zone;
 use lb_core::model::Dns;
+use lb_proto::dns::packet::{self, Step, Transport};
+use lb_proto::dns::zone::Zone;
 
 /// How stale the host's networks and resolvers may be.
 const REFRESH: Duration = Duration::from_secs(5);
@@ -62,7 +62,7 @@ impl Responder {
         // An upstream that asks us would only pass its own question back.
         let usable = |upstream: &SocketAddr| upstream.ip() != client || client.is_loopback();
         let upstreams: Arc<[_]> = view.upstreams.iter().copied().filter(usable).collect();
-        (message::handle(&view.zone, bytes, transport, allowed && !upstreams.is_empty()), upstreams)
+        (packet::handle(&view.zone, bytes, transport, allowed && !upstreams.is_empty()), upstreams)
     }
 }
 

@@ -5,11 +5,7 @@ use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
-use super::message::{self, Step, Transport, Verdict};
-use super::zone::Zone;
 use super::{Server, host};
 use lb_core::model::Config;
 
@@ -20,10 +16,6 @@ fn configuration(listen: &str, keys: &str) -> Config {
     let text =
         format!("dns: {{listen: [{listen}], domain: Lab.Test., records: {RECORDS}, {keys}}}");
     lb_config::parse(&text, "test").unwrap().config
-}
-
-fn zone() -> Zone {
-    Zone::new(&configuration("127.0.0.1", "").dns.unwrap())
 }
 
 fn query(name: &str, kind: RecordType) -> Vec<u8> {
@@ -41,73 +33,9 @@ fn summary(bytes: &[u8]) -> String {
     }
 }
 
-fn decide(bytes: &[u8], may_forward: bool) -> String {
-    match message::handle(&zone(), bytes, Transport::Udp, may_forward) {
-        Step::Ignore => "ignored".into(),
-        Step::Forward(_) => "forwarded".into(),
-        Step::Reply(reply) => summary(&reply),
-    }
-}
-
-#[test]
-fn own_names_are_answered_for_all_and_the_rest_is_forwarded_for_some() {
-    use RecordType::{A, AAAA, AXFR, MX, PTR};
-    let cases = [
-        ("API.lab.TEST.", A, "198.18.0.11", "198.18.0.11"),
-        ("api.lab.test.", AAAA, "", ""),
-        ("api.lab.test.", MX, "", ""),
-        ("node.lab.test.", AAAA, "2001:db8::11", "2001:db8::11"),
-        ("a.b.y.apps.lab.test.", A, "198.18.0.101", "198.18.0.101"),
-        ("x.y.apps.lab.test.", A, "198.18.0.102", "198.18.0.102"),
-        (
-            "11.0.18.198.in-addr.arpa.",
-            PTR,
-            "node.lab.test. api.lab.test.",
-            "node.lab.test. api.lab.test.",
-        ),
-        ("101.0.18.198.in-addr.arpa.", PTR, "forwarded", "Refused"),
-        ("apps.lab.test.", A, "forwarded", ""),
-        ("rack.lab.test.", A, "forwarded", ""),
-        ("other.lab.test.", A, "forwarded", "NXDomain"),
-        ("api.xlab.test.", A, "forwarded", "Refused"),
-        ("lab.test.", AXFR, "Refused", "Refused"),
-    ];
-    for (name, kind, allowed, stranger) in cases {
-        let query = query(name, kind);
-        assert_eq!(
-            [decide(&query, true), decide(&query, false)],
-            [allowed, stranger],
-            "{name} {kind}"
-        );
-    }
-}
-
-#[test]
-fn what_is_no_query_gets_an_error_or_nothing() {
-    let good = query("api.lab.test.", RecordType::A);
-    let with_flags = |flags: u8| [&good[..2], &[flags], &good[3..]].concat();
-    assert_eq!(decide(&good[..11], true), "ignored");
-    assert_eq!(decide(&with_flags(0x80), true), "ignored");
-    assert_eq!(decide(&with_flags(5 << 3), true), "NotImp");
-    assert_eq!(decide(&good[..20], true), "FormErr");
-}
-
-#[test]
-fn upstream_answer_must_match_the_id_and_the_question() {
-    let asked = query("a.test.", RecordType::A);
-    let Step::Forward(question) = message::handle(&zone(), &asked, Transport::Udp, true) else {
-        panic!()
-    };
-    let answer = |query: &[u8]| Message::from_vec(query).unwrap().into_response().to_vec().unwrap();
-    assert_eq!(question.judge(77, &answer(&asked)), Verdict::Answer);
-    assert_eq!(question.judge(78, &answer(&asked)), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &asked), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &answer(&query("b.test.", RecordType::A))), Verdict::Unrelated);
-}
-
 #[test]
 fn host_resolvers_are_read_less_ourselves() {
-    let found = host::nameservers(
+    let found = lb_proto::dns::resolv_conf::nameservers(
         "# x\nsearch a\nnameserver 198.18.0.2 ; us\nnameserver\t2001:db8::53\nnameserver x\n",
     );
     assert_eq!(
@@ -203,31 +131,4 @@ async fn failed_change_leaves_the_old_listener_and_a_good_one_moves_it() {
     server.configure(&on(&new)).await.unwrap();
     assert_eq!(ask(&new, "api.lab.test.").unwrap(), "198.18.0.11");
     assert!(ask(&old, "api.lab.test.").is_err());
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(53),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn damaged_query_gets_a_small_valid_reply_or_none(
-        edits in prop::collection::vec((0..36_usize, any::<u8>()), 1..4),
-        tail in prop::collection::vec(any::<u8>(), 0..40),
-    ) {
-        static ZONE: std::sync::LazyLock<Zone> = std::sync::LazyLock::new(zone);
-        let mut bytes = [query("some.apps.lab.test.", RecordType::A), tail].concat();
-        edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        match message::handle(&ZONE, &bytes, Transport::Udp, false) {
-            Step::Ignore => prop_assert!(bytes[2] & 0x80 != 0),
-            Step::Forward(_) => prop_assert!(false, "forwarded for a stranger"),
-            Step::Reply(reply) => {
-                prop_assert!(reply.len() <= 512 && reply[..2] == bytes[..2]);
-                prop_assert!(Message::from_vec(&reply).is_ok());
-            }
-        }
-    }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
-use super::checksum;
+use lb_proto::checksum;
 
 /// The pauses after each announcement. The last repeats, well within a switch's ageing time.
 const PAUSES_MS: [u64; 6] = [50, 200, 750, 1000, 3000, 30_000];

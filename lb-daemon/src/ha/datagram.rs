@@ -4,6 +4,7 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 
+use lb_proto::ip::Envelope;
 use nix::sys::socket::{
     ControlMessageOwned as Control, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
 };
@@ -13,13 +14,6 @@ use tokio::net::UdpSocket;
 
 /// The DSCP of routing protocols (class selector 6), as a whole TOS byte.
 const NETWORK_CONTROL: u32 = 0xc0;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Envelope {
-    pub source: IpAddr,
-    pub destination: IpAddr,
-    pub ttl: u8,
-}
 
 /// Sends with a TTL of 255, which proves to a neighbour that the packet crossed no router.
 pub fn mark_as_control(socket: &Socket, ipv4: bool) -> io::Result<()> {

@@ -6,7 +6,6 @@
 mod announce;
 mod bfd;
 mod bgp;
-mod checksum;
 mod datagram;
 mod host;
 mod keeper;

@@ -2,20 +2,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use proptest::test_runner::{Config, RngSeed};
-
 use super::Wish;
 use super::host::{Address, Host, LOOPBACK, Link, Rule};
 use super::plan::{GATEWAY_TABLE, Plan, Role};
-
-pub fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(5),
-        failure_persistence: None,
-        cases: 512,
-        ..Config::default()
-    }
-}
 
 pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()

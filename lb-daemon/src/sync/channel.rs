@@ -8,8 +8,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
-use super::seal::{self, HELLO_LENGTH, NodeId, Reject, Seal, Side};
 use lb_core::model::Secret;
+use lb_proto::sync::auth::{self, HELLO_LENGTH, NodeId, Reject, Seal, Side};
 
 /// Each side sends a frame at least this often, if only an empty one.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -76,14 +76,14 @@ pub async fn handshake(
 ) -> Result<(Sender, Receiver), Failure> {
     stream.set_nodelay(true)?;
     let (mut read, mut write) = stream.into_split();
-    let (ours, mut theirs) = (seal::hello(node, random()?), [0; HELLO_LENGTH]);
+    let (ours, mut theirs) = (auth::hello(node, random()?), [0; HELLO_LENGTH]);
     write.write_all(&ours).await?;
     promptly(read.read_exact(&mut theirs)).await?;
-    let (sending, receiving) = seal::agree(key.expose(), side, &ours, &theirs)?;
+    let (sending, receiving) = auth::agree(key.expose(), side, &ours, &theirs)?;
     let (mut sender, mut receiver) = (Sender(write, sending), Receiver(read, receiving));
     sender.send(&[]).await?;
     receiver.receive().await?;
-    if seal::is_same_node(&ours, &theirs) {
+    if auth::is_same_node(&ours, &theirs) {
         Err(Reject::Ourselves.into())
     } else {
         Ok((sender, receiver))

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::record::{Listing, Record};
-use super::seal::{HELLO_LENGTH, Hello, Seal, Side, agree, hello};
 use super::{Flow, FlowKey};
 use crate::fuzz::Target;
 use lb_core::model::Protocol;
+use lb_proto::sync::auth::{HELLO_LENGTH, Hello, Seal, Side, agree, hello};
+use lb_proto::sync::packet::{Listing, Record};
 
 const KEY: &str = "at-least-sixteen-characters";
 

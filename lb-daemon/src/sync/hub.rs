@@ -9,10 +9,10 @@ use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::channel::Failure;
-use super::outbox::{Closures, Outbox};
-use super::seal::NodeId;
 use lb_core::flow::{Flow, FlowKey, FlowStore};
 use lb_core::status::SyncPeerStatus;
+use lb_proto::sync::auth::NodeId;
+use lb_proto::sync::outbox::{Closures, Outbox};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Link {

@@ -8,11 +8,7 @@ mod doubts;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod hub;
-mod merge;
-mod outbox;
 mod publisher;
-mod record;
-mod seal;
 mod subscriber;
 #[cfg(test)]
 mod tests;

@@ -14,11 +14,11 @@ use tracing::{debug, warn};
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
 use super::hub::{Hub, Link};
-use super::outbox::LIMIT;
-use super::record::{Listing, Record};
-use super::seal::Side;
 use lb_core::flow::{Flow, FlowKey};
 use lb_core::model::Secret;
+use lb_proto::sync::auth::Side;
+use lb_proto::sync::outbox::LIMIT;
+use lb_proto::sync::packet::{Listing, Record};
 
 /// Records of each of the two kinds in a frame: few enough that news never waits long for a listing.
 const BATCH: usize = 256;

@@ -12,11 +12,11 @@ use tokio::net::TcpStream;
 
 use super::channel::{Failure, HEARTBEAT, Receiver, Sender, handshake};
 use super::hub::{Hub, Link};
-use super::merge::{self, Holders, Past};
-use super::record::{Listing, Record};
-use super::seal::{Reject, Side};
 use lb_core::flow::{Flow, FlowKey};
 use lb_core::model::Secret;
+use lb_proto::sync::auth::{Reject, Side};
+use lb_proto::sync::merge::{self, Holders, Past};
+use lb_proto::sync::packet::{Listing, Record};
 
 const RETRY: Duration = Duration::from_millis(250);
 /// Shorter than TCP's first retransmission, so that a healed link is soon found.

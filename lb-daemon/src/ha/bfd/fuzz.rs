@@ -3,10 +3,10 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use super::machine::Session;
-use super::packet::{Control, State};
 use crate::fuzz::Target;
 use lb_core::model::Bfd;
+use lb_proto::bfd::machine::Session;
+use lb_proto::bfd::packet::{Control, State};
 
 pub const BFD: Target = Target { name: "bfd", run: packets, seeds };
 

@@ -2,10 +2,6 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod machine;
-mod packet;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -21,9 +17,9 @@ use tokio::sync::watch;
 use super::datagram::{Receiver, mark_as_control};
 use super::publish;
 use lb_core::model::Bfd;
-use machine::Session;
-use packet::Control;
-pub use packet::State;
+use lb_proto::bfd::machine::Session;
+use lb_proto::bfd::packet::Control;
+pub use lb_proto::bfd::packet::State;
 
 const PORT: u16 = 3784;
 const FIRST_SOURCE_PORT: u16 = 49152;

@@ -8,9 +8,9 @@ use nix::sys::socket::{setsockopt, sockopt::SetStruct};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::ha::checksum::octets;
 use crate::ha::datagram::mark_as_control;
 use lb_core::model::Secret;
+use lb_proto::ip::octets;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Ends a session whose neighbour has stopped reading, and so cannot hear of a withdrawal.

@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use super::message::{self, Family, GracefulRestart};
-use super::session::{NextHops, Offer, Session, Settings, State};
 use crate::fuzz::Target;
 use lb_core::model::PeerAsn;
+use lb_proto::bgp::machine::{NextHops, Offer, Session, Settings, State};
+use lb_proto::bgp::packet::{self, Family, GracefulRestart};
 
 pub const BGP: Target = Target {
     name: "bgp",
     run: stream,
     seeds: || {
         let open = session(3, Instant::now()).output;
-        vec![[open, message::keepalive(), message::end_of_rib(Family::Ipv6)].concat()]
+        vec![[open, packet::keepalive(), packet::end_of_rib(Family::Ipv6)].concat()]
     },
 };
 
@@ -45,7 +45,7 @@ fn stream(bytes: &[u8]) -> bool {
     let (outcome, state, output) = whole;
     let mut sent = &output[..];
     while !sent.is_empty() {
-        sent = &sent[message::decode(sent).expect("a sound message").expect("a whole one").1..];
+        sent = &sent[packet::decode(sent).expect("a sound message").expect("a whole one").1..];
     }
     outcome.is_ok() && state == State::Established
 }

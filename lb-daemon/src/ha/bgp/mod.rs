@@ -3,8 +3,6 @@
 mod connect;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod message;
-mod session;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -22,8 +20,8 @@ use super::host::{Host, is_link_local};
 use super::{Leave, Wish, bfd, publish};
 use lb_core::model::{self, Config, Neighbor, Placement};
 use lb_core::status::NeighborStatus;
-use message::GracefulRestart;
-use session::{Offer, Settings};
+use lb_proto::bgp::machine::{Offer, Settings};
+use lb_proto::bgp::packet::GracefulRestart;
 use task::{Orders, Peering, Task};
 
 struct Running {

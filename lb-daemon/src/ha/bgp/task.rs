@@ -11,13 +11,13 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 
 use super::connect::connect;
-use super::message::{MAX_LENGTH, Notification};
-use super::session::{NextHops, Offer, Session, Settings, State};
 use crate::ha::bfd::Paths;
 use crate::ha::host::{Address, is_link_local};
 use crate::ha::{Leave, publish};
 use lb_core::model::Secret;
 use lb_core::status::NeighborStatus;
+use lb_proto::bgp::machine::{NextHops, Offer, Session, Settings, State};
+use lb_proto::bgp::packet::{MAX_LENGTH, Notification};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(4);

@@ -3,10 +3,10 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
-use super::packet::{Advert, PROTOCOL};
 use crate::fuzz::Target;
-use crate::ha::checksum;
-use crate::ha::datagram::Envelope;
+use lb_proto::checksum;
+use lb_proto::ip::Envelope;
+use lb_proto::vrrp::packet::{Advert, PROTOCOL};
 
 const IPV6: u8 = 1;
 const MEND: u8 = 2;

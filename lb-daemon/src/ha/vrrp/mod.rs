@@ -3,8 +3,6 @@
 mod commands;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod machine;
-mod packet;
 mod socket;
 mod task;
 #[cfg(test)]
@@ -25,7 +23,8 @@ use super::reconcile::VRRP_LIFETIME;
 use super::{Leave, Wish, publish};
 use commands::Notifier;
 use lb_core::model::VrrpGroup;
-use machine::Inheritance;
+use lb_proto::vrrp::machine::Inheritance;
+use lb_proto::vrrp::packet;
 use socket::Attachment;
 use task::Orders;
 pub use task::Standing;

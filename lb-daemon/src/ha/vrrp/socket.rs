@@ -8,8 +8,9 @@ use std::os::fd::AsRawFd;
 use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
-use super::packet::{Advert, PROTOCOL};
-use crate::ha::datagram::{Envelope, Receiver, mark_as_control};
+use crate::ha::datagram::{Receiver, mark_as_control};
+use lb_proto::ip::Envelope;
+use lb_proto::vrrp::packet::{Advert, PROTOCOL};
 
 const GROUP_V4: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 18);
 const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x12);

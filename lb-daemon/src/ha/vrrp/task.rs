@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch};
 
 use super::commands::Trackers;
-use super::machine::{Inheritance, Machine, Settings, Transmit};
-use super::packet::{self, Advert, Reject};
 use super::socket::{Attachment, VrrpSocket};
 use crate::ha::datagram::Receiver;
 use crate::ha::{Leave, publish};
 use lb_core::model::VrrpGroup;
 use lb_core::status::VrrpStatus;
+use lb_proto::vrrp::machine::{Inheritance, Machine, Settings, Transmit};
+use lb_proto::vrrp::packet::{self, Advert, Reject};
 
 /// The longest sleep, which is also how often a socket that failed to open is tried again.
 const IDLE: Duration = Duration::from_secs(1);

@@ -1,5 +1,4 @@
 mod doubts;
-mod format;
 mod peers;
 
 use std::net::SocketAddr;

@@ -13,11 +13,11 @@ use tokio::task::JoinHandle;
 
 use super::{at, flow};
 use crate::sync::hub::{Hub, Link, Peer};
-use crate::sync::merge::{Holders, Past, adds};
-use crate::sync::outbox::{LIMIT, Outbox};
 use crate::sync::subscriber::Subscriber;
 use crate::sync::{Flow, FlowKey, FlowStore, Service, publisher};
 use lb_core::model::{self, Secret};
+use lb_proto::sync::merge::{Holders, Past, adds};
+use lb_proto::sync::outbox::{LIMIT, Outbox};
 
 const LOCAL: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const KEY: &str = "at-least-sixteen-characters";
@@ -340,6 +340,6 @@ fn absent_peer_is_told_only_of_the_closes_of_flows_that_it_knew() {
     outbox.tidy(later + Duration::from_secs(600));
     outbox.attach(later + Duration::from_secs(600));
     assert!(
-        matches!(outbox.take(9)[..], [crate::sync::record::Record::Closed { key, .. }] if key.client.port() == 1)
+        matches!(outbox.take(9)[..], [lb_proto::sync::packet::Record::Closed { key, .. }] if key.client.port() == 1)
     );
 }

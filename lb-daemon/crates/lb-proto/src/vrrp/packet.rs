@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::ha::checksum;
-use crate::ha::datagram::Envelope;
+use crate::checksum;
+use crate::ip::{Envelope, octets};
 use lb_core::model::VrrpGroup;
 
 pub const PROTOCOL: u8 = 112;
@@ -102,7 +102,7 @@ impl Advert {
             bytes.extend(((self.interval.as_millis() / 10).clamp(1, 0xfff) as u16).to_be_bytes());
         }
         bytes.extend([0, 0]);
-        bytes.extend(self.addresses.iter().copied().flat_map(checksum::octets));
+        bytes.extend(self.addresses.iter().copied().flat_map(octets));
         let sum = if self.version == 2 {
             bytes.extend(self.password.unwrap_or_default());
             checksum::plain(&bytes)

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::record::Record;
+use super::packet::Record;
 use lb_core::flow::{Flow, FlowKey};
 
 /// The most entries in each collection. Past it a complete listing makes good what is dropped.

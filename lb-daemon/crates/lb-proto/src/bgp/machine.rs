@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use super::message::{self, Family, GracefulRestart, Message, Notification, Open, Path};
+use super::packet::{self, Family, GracefulRestart, Message, Notification, Open, Path};
 use lb_core::model::PeerAsn;
 
 /// How long a neighbour may take to answer our OPEN.
@@ -111,7 +111,7 @@ impl Session {
         self.input.extend(bytes);
         let mut start = 0;
         while let Some((message, length)) =
-            message::decode(&self.input[start..]).map_err(|error| {
+            packet::decode(&self.input[start..]).map_err(|error| {
                 self.close(&error, format!("the neighbour sent a bad message: {error}"))
             })?
         {
@@ -240,10 +240,10 @@ impl Session {
             let gone: Vec<_> = told.vips.difference(&vips).copied().collect();
             let new: Vec<_> =
                 vips.iter().copied().filter(|vip| !same_path || !told.vips.contains(vip)).collect();
-            self.output.extend(message::withdraw(family, &gone));
-            self.output.extend(message::announce(family, &new, &path));
+            self.output.extend(packet::withdraw(family, &gone));
+            self.output.extend(packet::announce(family, &new, &path));
             if offer.complete && !told.end_of_rib {
-                self.output.extend(message::end_of_rib(family));
+                self.output.extend(packet::end_of_rib(family));
             }
             *told = Told { vips, path: Some(path), end_of_rib: told.end_of_rib || offer.complete };
         }
@@ -258,6 +258,6 @@ impl Session {
 
     fn keep_alive(&mut self, now: Instant) {
         self.last_keepalive = now;
-        self.output.extend(message::keepalive());
+        self.output.extend(packet::keepalive());
     }
 }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::machine::Session;
 use super::packet::{Control, State};
-use crate::ha::tests::seeded;
+use crate::testing::seeded;
 use lb_core::model::Bfd;
 
 const MS: Duration = Duration::from_millis(1);

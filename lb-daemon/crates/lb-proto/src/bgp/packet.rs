@@ -5,7 +5,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::ha::checksum::octets;
+use crate::ip::octets;
 
 pub const MAX_LENGTH: usize = 4096;
 const MARKER: [u8; 16] = [0xff; 16];

@@ -1,6 +1,8 @@
-//! The Internet checksum (RFC 1071), for the packets that presence builds.
+//! The Internet checksum (RFC 1071).
 
 use std::net::IpAddr;
+
+use crate::ip::octets;
 
 /// Is 0 over data that holds its own correct checksum.
 pub fn plain(data: &[u8]) -> u16 {
@@ -11,13 +13,6 @@ pub fn plain(data: &[u8]) -> u16 {
 pub fn with_pseudo_header(source: IpAddr, destination: IpAddr, protocol: u8, data: &[u8]) -> u16 {
     let addresses = sum(&octets(source)) + sum(&octets(destination));
     fold(addresses + u64::from(protocol) + data.len() as u64 + sum(data))
-}
-
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
-    }
 }
 
 fn sum(data: &[u8]) -> u64 {

@@ -1,0 +1,7 @@
+//! DNS (RFC 1034 and 1035), for an authoritative server that also forwards.
+
+pub mod packet;
+pub mod resolv_conf;
+#[cfg(test)]
+mod tests;
+pub mod zone;
