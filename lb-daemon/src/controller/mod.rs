@@ -169,7 +169,8 @@ impl Controller {
 
     async fn take_over(&mut self) -> Result<()> {
         self.admin.configure(&self.config).await?;
-        self.dns.configure(&self.config).await?;
+        self.dns.commit(self.dns.prepare(&self.config).await?);
+        let sync = self.sync.prepare(&self.config).await.context("cannot start sync")?;
         for (name, addresses) in self.names.load() {
             self.roster.remember(&name, addresses);
         }
@@ -183,16 +184,17 @@ impl Controller {
         if let Some(failure) = self.program_kernel().await.into_iter().next() {
             return Err(failure);
         }
-        self.configure_sync().context("cannot start sync")
+        self.commit_sync(sync);
+        Ok(())
     }
 
-    fn configure_sync(&self) -> Result<()> {
+    fn commit_sync(&mut self, prepared: sync::Prepared) {
         if let Some(shortest) =
             self.config.services.iter().map(|service| service.idle_timeout).min()
         {
             self.sync.set_idle_timeout(shortest);
         }
-        self.sync.configure(self.config.sync.clone())
+        self.sync.commit(prepared);
     }
 
     /// Waits for something to do. It loses nothing when it is cancelled.

@@ -113,9 +113,9 @@ impl Controller {
     fn report_cuts(&mut self) {
         let before = std::mem::replace(&mut self.cut, self.datapath.cut_backends());
         if !before.is_subset(&self.cut) {
-            self.sync.cut_ended();
+            self.sync.kill_ended();
         } else if before != self.cut {
-            self.sync.cut_began();
+            self.sync.kill_began();
         }
     }
 

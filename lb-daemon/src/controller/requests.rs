@@ -101,15 +101,13 @@ impl Controller {
 
     async fn switch_config(&mut self, config: Arc<Config>) -> Result<()> {
         self.admin.configure(&config).await?;
-        self.dns.configure(&config).await?;
-        // Tried first with the old services, as a busy port must refuse the reload untouched.
-        if config.sync != self.config.sync {
-            self.sync.configure(config.sync.clone())?;
-        }
+        let (dns, sync) = (self.dns.prepare(&config).await?, self.sync.prepare(&config).await?);
         (self.config, self.relist) = (config, true);
-        match self.program_kernel().await.into_iter().next() {
-            Some(failure) => Err(failure),
-            None => self.configure_sync(),
+        if let Some(failure) = self.program_kernel().await.into_iter().next() {
+            return Err(failure);
         }
+        self.dns.commit(dns);
+        self.commit_sync(sync);
+        Ok(())
     }
 }

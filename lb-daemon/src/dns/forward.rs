@@ -1,4 +1,4 @@
-//! Asks the upstreams in order, and moves on from one that fails or is slow.
+//! Queries the upstreams in order, and moves on from one that fails or is slow.
 
 use std::collections::HashMap;
 use std::io;
@@ -12,11 +12,11 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
-use super::listen::{read_message, write_message};
-use lb_proto::dns::packet::{Question, Transport, Verdict};
+use super::tcp::{read_message, write_message};
+use lb_proto::dns::packet::{ClientQuery, Transport, UpstreamResponse};
 
 /// The head start of each upstream over the next. A late answer still counts.
-const PATIENCE: Duration = Duration::from_millis(400);
+const HEAD_START: Duration = Duration::from_millis(400);
 /// Under the 5 s that the C library waits.
 const TIMEOUT: Duration = Duration::from_secs(4);
 /// How long an upstream that was passed over goes to the back of the queue.
@@ -24,18 +24,18 @@ const PENALTY: Duration = Duration::from_secs(10);
 const MAX_IN_FLIGHT: usize = 256;
 
 pub struct Forwarder {
-    places: Semaphore,
+    in_flight: Semaphore,
     passed_over: Mutex<HashMap<SocketAddr, Instant>>,
     /// When the log last said that no upstream answers, unless one has since.
-    complained: Mutex<Option<Instant>>,
+    warned_at: Mutex<Option<Instant>>,
 }
 
 impl Default for Forwarder {
     fn default() -> Self {
         Self {
-            places: Semaphore::new(MAX_IN_FLIGHT),
+            in_flight: Semaphore::new(MAX_IN_FLIGHT),
             passed_over: Mutex::default(),
-            complained: Mutex::default(),
+            warned_at: Mutex::default(),
         }
     }
 }
@@ -46,27 +46,27 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Forwarder {
     /// The reply for the client, which is SERVFAIL if no upstream gives one.
-    pub async fn ask(&self, question: &Question, upstreams: &[SocketAddr]) -> Vec<u8> {
-        let Ok(_place) = self.places.try_acquire() else { return question.failure() };
-        let outcome = timeout(TIMEOUT, self.race(question, upstreams)).await;
-        let mut complained = lock(&self.complained);
+    pub async fn forward(&self, query: &ClientQuery, upstreams: &[SocketAddr]) -> Vec<u8> {
+        let Ok(_permit) = self.in_flight.try_acquire() else { return query.failure() };
+        let outcome = timeout(TIMEOUT, self.race(query, upstreams)).await;
+        let mut warned_at = lock(&self.warned_at);
         match outcome {
             Ok(Some(answer)) => {
-                if complained.take_if(|at| at.elapsed() > PENALTY).is_some() {
+                if warned_at.take_if(|at| at.elapsed() > PENALTY).is_some() {
                     info!("a DNS upstream answers again");
                 }
-                return question.relay(answer);
+                return query.relay(answer);
             }
-            Err(_) if complained.is_none() => {
+            Err(_) if warned_at.is_none() => {
                 warn!("a forwarded DNS query timed out; the upstreams are {upstreams:?}");
-                *complained = Some(Instant::now());
+                *warned_at = Some(Instant::now());
             }
             _ => {}
         }
-        question.failure()
+        query.failure()
     }
 
-    async fn race(&self, question: &Question, upstreams: &[SocketAddr]) -> Option<Vec<u8>> {
+    async fn race(&self, query: &ClientQuery, upstreams: &[SocketAddr]) -> Option<Vec<u8>> {
         let mut order = upstreams.to_vec();
         {
             let mut passed_over = lock(&self.passed_over);
@@ -79,11 +79,11 @@ impl Forwarder {
         loop {
             if let Some(upstream) = waiting.next() {
                 silent.push(upstream);
-                attempts.push(async move { (upstream, exchange(question, upstream).await) });
+                attempts.push(async move { (upstream, exchange(query, upstream).await) });
             }
             let (upstream, outcome) = tokio::select! {
                 finished = attempts.next() => finished?,
-                () = sleep(PATIENCE), if waiting.len() > 0 => continue,
+                () = sleep(HEAD_START), if waiting.len() > 0 => continue,
             };
             match outcome {
                 Ok(answer) => {
@@ -102,10 +102,10 @@ impl Forwarder {
 }
 
 /// A fresh port and a random id for each query make a forged answer hard to aim (RFC 5452).
-async fn exchange(question: &Question, upstream: SocketAddr) -> io::Result<Vec<u8>> {
+async fn exchange(query: &ClientQuery, upstream: SocketAddr) -> io::Result<Vec<u8>> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
     let id = u16::from_be_bytes(random.map_err(|_| io::Error::other("no randomness"))?.expose());
-    let query = question.with_id(id);
+    let request = query.with_id(id);
     let any = if upstream.is_ipv4() {
         SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0))
     } else {
@@ -113,27 +113,27 @@ async fn exchange(question: &Question, upstream: SocketAddr) -> io::Result<Vec<u
     };
     let socket = UdpSocket::bind(any).await?;
     socket.connect(upstream).await?;
-    socket.send(&query).await?;
+    socket.send(&request).await?;
     let mut buffer = vec![0; 4096];
     loop {
         let length = socket.recv(&mut buffer).await?;
-        let cut = match question.judge(id, &buffer[..length]) {
-            Verdict::Unrelated => continue,
-            Verdict::Failed(code) => return Err(io::Error::other(code.to_string())),
-            Verdict::Truncated => true,
-            Verdict::Answer => length == buffer.len(),
+        let truncated = match query.classify(id, &buffer[..length]) {
+            UpstreamResponse::Unrelated => continue,
+            UpstreamResponse::Failed(code) => return Err(io::Error::other(code.to_string())),
+            UpstreamResponse::Truncated => true,
+            UpstreamResponse::Answer => length == buffer.len(),
         };
-        if cut && question.transport == Transport::Tcp {
+        if truncated && query.transport == Transport::Tcp {
             break;
         }
         buffer.truncate(length);
         return Ok(buffer);
     }
     let mut stream = TcpStream::connect(upstream).await?;
-    write_message(&mut stream, &query).await?;
+    write_message(&mut stream, &request).await?;
     let answer = read_message(&mut stream, u16::MAX).await?;
-    match question.judge(id, &answer) {
-        Verdict::Answer => Ok(answer),
+    match query.classify(id, &answer) {
+        UpstreamResponse::Answer => Ok(answer),
         other => Err(io::Error::other(format!("over TCP: {other:?}"))),
     }
 }

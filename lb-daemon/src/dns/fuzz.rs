@@ -6,7 +6,8 @@ use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query};
 use hickory_proto::rr::{Name, RecordType};
 
 use crate::fuzz::{Target, texts};
-use lb_proto::dns::packet::{self, Step, Transport, Verdict};
+use lb_proto::dns::machine::{self, Action};
+use lb_proto::dns::packet::{Transport, UpstreamResponse};
 use lb_proto::dns::resolv_conf;
 use lb_proto::dns::zone::Zone;
 
@@ -51,10 +52,10 @@ fn about(name: &str, kind: MessageType) -> Vec<u8> {
 }
 
 fn query(bytes: &[u8]) -> bool {
-    match packet::handle(&ZONE, bytes, Transport::Udp, false) {
-        Step::Ignore => false,
-        Step::Forward(_) => panic!("it was forwarded for a stranger"),
-        Step::Reply(reply) => {
+    match machine::handle_query(&ZONE, bytes, Transport::Udp, false) {
+        Action::Ignore => false,
+        Action::Forward(_) => panic!("it was forwarded for a stranger"),
+        Action::Reply(reply) => {
             assert!(bytes[2] & 0x80 == 0, "an answer was answered");
             assert!(reply.len() <= 1232 && reply[..2] == bytes[..2]);
             Message::from_vec(&reply).unwrap().metadata.authoritative
@@ -64,13 +65,13 @@ fn query(bytes: &[u8]) -> bool {
 
 fn upstream(bytes: &[u8]) -> bool {
     let asked = about("other.test.", MessageType::Query);
-    let Step::Forward(question) = packet::handle(&ZONE, &asked, Transport::Udp, true) else {
+    let Action::Forward(query) = machine::handle_query(&ZONE, &asked, Transport::Udp, true) else {
         panic!("it was not forwarded");
     };
-    if question.judge(ID, bytes) != Verdict::Answer {
+    if query.classify(ID, bytes) != UpstreamResponse::Answer {
         return false;
     }
     assert!(bytes[..2] == asked[..2] && bytes[2] & 0x80 != 0);
-    assert!(question.relay(bytes.into()).len() <= 512);
+    assert!(query.relay(bytes.into()).len() <= 512);
     true
 }

@@ -22,7 +22,7 @@ pub fn resolvers() -> Vec<SocketAddr> {
     let read =
         |path| nameservers(&String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()));
     let listed = read("/etc/resolv.conf");
-    // systemd-resolved may be forwarding to us, so ask the servers behind it.
+    // systemd-resolved may be forwarding to us, so query the servers behind it.
     if listed == [SocketAddr::from(([127, 0, 0, 53], 53))] {
         let behind = read("/run/systemd/resolve/resolv.conf");
         if !behind.is_empty() {

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
-use tracing::warn;
+use tokio::sync::watch;
 
 use super::forward::Forwarder;
 use super::host;
 use lb_core::model::Dns;
-use lb_proto::dns::packet::{self, Step, Transport};
+use lb_proto::dns::machine::{self, Action};
+use lb_proto::dns::packet::Transport;
 use lb_proto::dns::zone::Zone;
 
 /// How stale the host's networks and resolvers may be.
@@ -18,63 +19,74 @@ const REFRESH: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Responder {
-    view: Mutex<Option<View>>,
+    /// A query holds it only to clone it, so replacing it never waits for one.
+    pub view: watch::Sender<Option<Arc<View>>>,
     pub forwarder: Forwarder,
 }
 
-struct View {
-    dns: Dns,
-    vips: Vec<IpAddr>,
+/// All that one configuration decides.
+pub struct View {
+    pub dns: Dns,
+    pub vips: Vec<IpAddr>,
     zone: Zone,
+    recursion: Mutex<Recursion>,
+    /// The upstreams are left to the host, and it had none at first.
+    pub lacks_upstreams: bool,
+}
+
+/// Who may have names forwarded, and to where. The defaults follow the host.
+struct Recursion {
     allow: Vec<IpNet>,
     upstreams: Vec<SocketAddr>,
     read_at: Instant,
 }
 
 impl Responder {
-    pub fn configure(&self, dns: Option<Dns>, vips: Vec<IpAddr>) {
-        let view = dns.map(|dns| {
-            let (zone, read_at) = (Zone::new(&dns), Instant::now());
-            let mut view = View { dns, vips, zone, allow: vec![], upstreams: vec![], read_at };
-            view.refresh();
-            if view.upstreams.is_empty() && view.dns.upstreams.is_none() {
-                warn!("DNS forwards nothing: the host has no other resolver; set dns.upstreams");
-            }
-            view
-        });
-        *self.view.lock().unwrap_or_else(PoisonError::into_inner) = view;
-    }
-
-    /// The next step, and the upstreams to take it with.
+    /// What to do with a query, and the upstreams to forward it to.
     pub fn handle(
         &self,
         bytes: &[u8],
         client: IpAddr,
         transport: Transport,
-    ) -> (Step, Arc<[SocketAddr]>) {
-        let mut view = self.view.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(view) = view.as_mut() else { return (Step::Ignore, Arc::default()) };
-        if view.read_at.elapsed() > REFRESH {
-            view.refresh();
+    ) -> (Action, Arc<[SocketAddr]>) {
+        let Some(view) = self.view.borrow().clone() else {
+            return (Action::Ignore, Arc::default());
+        };
+        let mut recursion = view.recursion.lock().unwrap_or_else(PoisonError::into_inner);
+        if recursion.read_at.elapsed() > REFRESH {
+            recursion.read_at = Instant::now();
+            // Short of descriptors, the last reading is better than none.
+            if let Ok(fresh) = Recursion::read(&view.dns, &view.vips) {
+                *recursion = fresh;
+            }
         }
         let client = client.to_canonical();
-        let allowed = view.allow.iter().any(|network| network.contains(&client));
-        // An upstream that asks us would only pass its own question back.
+        let allowed = recursion.allow.iter().any(|network| network.contains(&client));
+        // An upstream that queries us would only get its own query back.
         let usable = |upstream: &SocketAddr| upstream.ip() != client || client.is_loopback();
-        let upstreams: Arc<[_]> = view.upstreams.iter().copied().filter(usable).collect();
-        (packet::handle(&view.zone, bytes, transport, allowed && !upstreams.is_empty()), upstreams)
+        let upstreams: Arc<[_]> = recursion.upstreams.iter().copied().filter(usable).collect();
+        let may_forward = allowed && !upstreams.is_empty();
+        (machine::handle_query(&view.zone, bytes, transport, may_forward), upstreams)
     }
 }
 
 impl View {
-    fn refresh(&mut self) {
-        self.read_at = Instant::now();
-        // Short of descriptors, the last reading is better than none.
-        let Ok(networks) = host::addresses() else { return };
-        let own: Vec<_> = networks.iter().map(IpNet::addr).chain(self.vips.clone()).collect();
-        self.upstreams = self.dns.upstreams.clone().unwrap_or_else(host::resolvers);
-        self.upstreams.retain(|upstream| !host::is_ourselves(*upstream, &self.dns.listen, &own));
+    /// Reads the host's addresses and files, so it may block.
+    pub fn new(dns: Dns, vips: Vec<IpAddr>) -> nix::Result<Self> {
+        let recursion = Recursion::read(&dns, &vips)?;
+        let lacks_upstreams = dns.upstreams.is_none() && recursion.upstreams.is_empty();
+        Ok(Self { zone: Zone::new(&dns), recursion: recursion.into(), dns, vips, lacks_upstreams })
+    }
+}
+
+impl Recursion {
+    fn read(dns: &Dns, vips: &[IpAddr]) -> nix::Result<Self> {
+        let networks = host::addresses()?;
+        let own: Vec<_> = networks.iter().map(IpNet::addr).chain(vips.iter().copied()).collect();
+        let mut upstreams = dns.upstreams.clone().unwrap_or_else(host::resolvers);
+        upstreams.retain(|upstream| !host::is_ourselves(*upstream, &dns.listen, &own));
         let attached = || networks.into_iter().filter(|net| net.prefix_len() > 0).collect();
-        self.allow = self.dns.allow.clone().unwrap_or_else(attached);
+        let allow = dns.allow.clone().unwrap_or_else(attached);
+        Ok(Self { allow, upstreams, read_at: Instant::now() })
     }
 }

@@ -1,10 +1,12 @@
 //! The server on loopback, against upstreams of its own.
 
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
+
+use socket2::{Domain, Socket, Type};
 
 use super::{Server, host};
 use lb_core::model::Config;
@@ -85,8 +87,8 @@ fn upstream(code: Option<ResponseCode>) -> SocketAddr {
     address
 }
 
-/// A connected socket takes an answer only from the address that it asked.
-fn ask(server: &str, name: &str) -> std::io::Result<String> {
+/// A connected socket takes an answer only from the address that it queried.
+fn resolve(server: &str, name: &str) -> std::io::Result<String> {
     let (socket, mut buffer) = (UdpSocket::bind("127.0.0.1:0")?, [0; 512]);
     socket.set_read_timeout(Some(Duration::from_secs(20)))?;
     socket.connect(server)?;
@@ -102,7 +104,7 @@ fn free_address(host: &str) -> String {
 
 #[tokio::test]
 async fn forwarding_passes_over_silent_and_failing_upstreams() {
-    let (server, address) = (Server::start().unwrap(), free_address("127.0.0.56"));
+    let (mut server, address) = (Server::start().unwrap(), free_address("127.0.0.56"));
     let [silent, failing, good] =
         [None, Some(ResponseCode::Refused), Some(ResponseCode::NoError)].map(upstream);
     let cases = [
@@ -112,23 +114,130 @@ async fn forwarding_passes_over_silent_and_failing_upstreams() {
         ("upstreams: []".into(), "Refused"),
     ];
     for (keys, answer) in cases {
-        server.configure(&configuration(&format!("'{address}'"), &keys)).await.unwrap();
-        assert_eq!(ask(&address, "a.test.").unwrap(), answer, "{keys}");
+        let config = configuration(&format!("'{address}'"), &keys);
+        server.commit(server.prepare(&config).await.unwrap());
+        assert_eq!(resolve(&address, "a.test.").unwrap(), answer, "{keys}");
     }
+}
+
+fn listening_on(address: &str) -> Config {
+    configuration(&format!("'{address}'"), "upstreams: []")
+}
+
+/// Returns once the old listeners have closed.
+async fn move_to(server: &mut Server, address: &str) -> anyhow::Result<()> {
+    server.commit(server.prepare(&listening_on(address)).await?);
+    server.closing.closed().await;
+    Ok(())
+}
+
+fn serves(address: &str) -> bool {
+    let over_udp = resolve(address, "api.lab.test.").is_ok_and(|answer| answer == "198.18.0.11");
+    assert_eq!(TcpStream::connect(address).is_ok(), over_udp, "TCP and UDP differ on {address}");
+    over_udp
+}
+
+/// A wildcard, and two addresses under it, with a port that is free on all.
+fn one_port(wildcard: &str) -> [String; 3] {
+    let port = TcpListener::bind("[::]:0").unwrap().local_addr().unwrap().port();
+    [wildcard, "127.0.0.58", "127.0.0.1"].map(|host| format!("{host}:{port}"))
+}
+
+/// Another program's sockets, with the options that would let it share a port.
+fn other_program(address: &str, shares: bool) -> std::io::Result<[Socket; 2]> {
+    let address: SocketAddr = address.parse().unwrap();
+    let sockets =
+        [Type::DGRAM, Type::STREAM].map(|kind| Socket::new(Domain::IPV4, kind, None).unwrap());
+    for socket in &sockets {
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(shares)?;
+        socket.bind(&address.into())?;
+    }
+    sockets[1].listen(1).map(|()| sockets)
 }
 
 #[tokio::test]
 async fn failed_change_leaves_the_old_listener_and_a_good_one_moves_it() {
-    let server = Server::start().unwrap();
+    let mut server = Server::start().unwrap();
     let (old, new) = (free_address("127.0.0.57"), free_address("127.0.0.55"));
-    let on = |address: &str| configuration(&format!("'{address}'"), "upstreams: []");
-    server.configure(&on(&old)).await.unwrap();
+    move_to(&mut server, &old).await.unwrap();
     let holder = TcpListener::bind(&new).unwrap();
-    let error = server.configure(&on(&new)).await.unwrap_err().to_string();
+    let error = move_to(&mut server, &new).await.unwrap_err().to_string();
     assert!(error.starts_with(&format!("cannot serve DNS on {new}")), "{error}");
-    assert_eq!(ask(&old, "api.lab.test.").unwrap(), "198.18.0.11");
+    assert!(serves(&old));
     drop(holder);
-    server.configure(&on(&new)).await.unwrap();
-    assert_eq!(ask(&new, "api.lab.test.").unwrap(), "198.18.0.11");
-    assert!(ask(&old, "api.lab.test.").is_err());
+    move_to(&mut server, &new).await.unwrap();
+    assert!(serves(&new) && !serves(&old));
+}
+
+#[tokio::test]
+async fn listener_moves_to_a_wildcard_and_back_and_answers_throughout() {
+    for wildcard in ["0.0.0.0", "[::]"] {
+        let (mut server, [wildcard, specific, other]) =
+            (Server::start().unwrap(), one_port(wildcard));
+        move_to(&mut server, &specific).await.unwrap();
+        for address in [&wildcard, &specific, &wildcard, &specific] {
+            let prepared = server.prepare(&listening_on(address)).await.unwrap();
+            assert!(serves(&specific));
+            server.commit(prepared);
+            server.closing.closed().await;
+            assert!(serves(&specific));
+            assert_eq!(serves(&other), *address == wildcard);
+            assert!(other_program(&specific, true).is_err(), "the port is left shared");
+        }
+    }
+}
+
+#[tokio::test]
+async fn listener_moves_between_the_two_wildcards() {
+    let (mut server, [ipv4, specific, _]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    let [both, ipv6] = ["[::]", "[::1]"].map(|host| ipv4.replace("0.0.0.0", host));
+    for address in [&ipv4, &both, &ipv4] {
+        move_to(&mut server, address).await.unwrap();
+        assert!(serves(&specific));
+        assert_eq!(TcpStream::connect(&ipv6).is_ok(), *address == both);
+    }
+}
+
+#[tokio::test]
+async fn wildcard_is_refused_while_another_program_has_an_address_under_it() {
+    let (mut server, [wildcard, specific, other]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    move_to(&mut server, &specific).await.unwrap();
+    // As systemd-resolved, on an address that no interface lists; and as Unbound.
+    for (address, shares) in [(other.replace("127.0.0.1", "127.0.0.59"), false), (other, true)] {
+        let _holder = other_program(&address, shares).unwrap();
+        let error = move_to(&mut server, &wildcard).await.unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot serve DNS on {wildcard}")), "{error}");
+        assert!(serves(&specific));
+        assert!(other_program(&specific, true).is_err(), "the port is left shared");
+    }
+}
+
+#[tokio::test]
+async fn dropped_preparation_changes_no_answer_and_frees_its_sockets() {
+    let (mut server, [wildcard, specific, other]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    move_to(&mut server, &specific).await.unwrap();
+    let mut config = listening_on(&wildcard);
+    config.dns.as_mut().unwrap().records.clear();
+    drop(server.prepare(&config).await.unwrap());
+    assert!(serves(&specific));
+    other_program(&other, false).unwrap();
+}
+
+#[tokio::test]
+async fn unchanged_configuration_keeps_open_connections() {
+    use std::io::{Read, Write};
+    let (mut server, address) = (Server::start().unwrap(), free_address("127.0.0.60"));
+    move_to(&mut server, &address).await.unwrap();
+    let (mut stream, query) =
+        (TcpStream::connect(&address).unwrap(), query("api.lab.test.", RecordType::A));
+    for _ in 0..2 {
+        stream.write_all(&[&[0, query.len() as u8], &query[..]].concat()).unwrap();
+        let mut reply = [0; 512];
+        stream.read_exact(&mut reply[..2]).unwrap();
+        let length = usize::from(reply[1]);
+        stream.read_exact(&mut reply[..length]).unwrap();
+        assert_eq!(summary(&reply[..length]), "198.18.0.11");
+        move_to(&mut server, &address).await.unwrap();
+    }
 }

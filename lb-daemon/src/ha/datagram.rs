@@ -4,7 +4,7 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsRawFd;
 
-use lb_proto::ip::Envelope;
+use lb_proto::ip::IpHeader;
 use nix::sys::socket::{
     ControlMessageOwned as Control, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
 };
@@ -57,19 +57,19 @@ impl Receiver {
     /// Visits what has arrived, up to a limit that keeps a flood from delaying timers.
     ///
     /// Call it before acting on a time-out: after a pause, the packet that was due may be waiting.
-    pub fn drain(&self, mut visit: impl FnMut(&[u8], Envelope)) {
+    pub fn drain(&self, mut visit: impl FnMut(&[u8], IpHeader)) {
         let mut buffer = [0; 4200];
         for _ in 0..256 {
             // The second attempt, through tokio, is what clears its readiness flag.
             let received = self
                 .receive(&mut buffer)
                 .or_else(|_| self.0.try_io(Interest::READABLE, || self.receive(&mut buffer)));
-            let Ok((length, envelope)) = received else { return };
-            visit(&buffer[..length], envelope);
+            let Ok((length, ip_header)) = received else { return };
+            visit(&buffer[..length], ip_header);
         }
     }
 
-    fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, Envelope)> {
+    fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, IpHeader)> {
         let (mut slices, mut space) =
             ([IoSliceMut::new(buffer)], nix::cmsg_space!(libc::in6_pktinfo, libc::c_int));
         let message = recvmsg::<SockaddrStorage>(
@@ -83,19 +83,20 @@ impl Receiver {
             ipv4.or(address.as_sockaddr_in6().map(|address| IpAddr::V6(address.ip())))
         });
         let source = source.ok_or(io::ErrorKind::InvalidData)?;
-        let mut envelope = Envelope { source, destination: source, ttl: 0 };
+        let mut ip_header = IpHeader { source, destination: source, ttl: 0 };
         for control in message.cmsgs()? {
             match control {
-                Control::Ipv4Ttl(ttl) | Control::Ipv6HopLimit(ttl) => envelope.ttl = ttl as u8,
+                Control::Ipv4Ttl(ttl) | Control::Ipv6HopLimit(ttl) => ip_header.ttl = ttl as u8,
                 Control::Ipv4PacketInfo(info) => {
-                    envelope.destination = Ipv4Addr::from(info.ipi_addr.s_addr.to_ne_bytes()).into()
+                    ip_header.destination =
+                        Ipv4Addr::from(info.ipi_addr.s_addr.to_ne_bytes()).into()
                 }
                 Control::Ipv6PacketInfo(info) => {
-                    envelope.destination = info.ipi6_addr.s6_addr.into()
+                    ip_header.destination = info.ipi6_addr.s6_addr.into()
                 }
                 _ => {}
             }
         }
-        Ok((message.bytes, envelope))
+        Ok((message.bytes, ip_header))
     }
 }

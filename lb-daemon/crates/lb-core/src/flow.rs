@@ -29,39 +29,39 @@ pub struct Flow {
     pub closing: bool,
 }
 
-/// A flow is *ours* if its last packet came here, and a *copy* if a peer told us of it.
+/// A flow is *ours* if its last packet came here, and a *replica* if a peer told us of it.
 ///
 /// Half-open and closed entries are not flows: `scan` and `get` leave them out.
 pub trait FlowStore: Send + Sync {
-    /// The flag is true for a copy. `visit` may wait for a peer, so no lock may be held across it.
+    /// The flag is true for a replica. `visit` may wait for a peer, so no lock may be held across it.
     fn scan(&self, visit: &mut dyn FnMut(Flow, bool)) -> io::Result<()>;
 
-    /// The flag is true for a copy.
+    /// The flag is true for a replica.
     fn get(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
 
     /// An entry of ours that is closing or has just closed. The flag is true if it has closed.
     fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>>;
 
-    /// Stores a copy. Fails with `NotFound` for a service that this node does not have.
+    /// Stores a replica. Fails with `NotFound` for a service that this node does not have.
     fn upsert(&self, flow: &Flow) -> io::Result<()>;
 
     fn remove(&self, key: &FlowKey, even_if_ours: bool) -> io::Result<()>;
 
-    /// Makes a TCP flow's client send a packet: a reset, if it no longer has the connection.
-    fn ask_client(&self, key: &FlowKey);
+    /// Sends an ACK probe to a TCP flow's client, which resets a connection that it no longer has.
+    fn probe_client(&self, key: &FlowKey);
 }
 
 /// Told of each change to a flow that a peer could carry on.
 pub trait FlowEvents: Send {
-    /// A flow became established here, or a packet arrived for a copy.
+    /// A flow became established here, or a packet arrived for a replica.
     fn opened(&self, flow: Flow);
 
     /// The client or the backend ended a flow of ours.
     fn closed(&self, key: FlowKey);
 
-    /// This node gave up an open flow of its own accord: it expired, or its backend was cut.
+    /// This node dropped an open flow of its own accord: it expired, or was killed as its backend failed.
     fn dropped(&self, key: FlowKey);
 
-    /// Some changes went untold.
+    /// Some events were lost.
     fn lost(&self);
 }

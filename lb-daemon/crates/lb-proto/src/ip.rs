@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+/// The parts of a received packet's IP header that VRRP and BFD check.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct IpHeader {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub ttl: u8,

@@ -17,9 +17,9 @@ use tokio::sync::watch;
 use super::datagram::{Receiver, mark_as_control};
 use super::publish;
 use lb_core::model::Bfd;
-use lb_proto::bfd::machine::Session;
-use lb_proto::bfd::packet::Control;
-pub use lb_proto::bfd::packet::State;
+use lb_proto::bfd::machine::BfdSession;
+use lb_proto::bfd::packet::BfdState;
+use lb_proto::bfd::packet::ControlPacket;
 
 const PORT: u16 = 3784;
 const FIRST_SOURCE_PORT: u16 = 49152;
@@ -27,28 +27,28 @@ const FIRST_SOURCE_PORT: u16 = 49152;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Each neighbour's address, which has a scope if it is link-local. The port is ignored.
-pub type Wanted = BTreeMap<IpAddr, (SocketAddr, Bfd)>;
+pub type DesiredSessions = BTreeMap<IpAddr, (SocketAddr, Bfd)>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Paths {
-    pub sessions: BTreeMap<IpAddr, Path>,
+pub struct BfdReport {
+    pub sessions: BTreeMap<IpAddr, SessionReport>,
     pub problems: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path {
-    pub state: State,
+pub struct SessionReport {
+    pub state: BfdState,
     pub failures: u64,
 }
 
-struct Peer {
-    session: Session,
+struct Neighbor {
+    session: BfdSession,
     socket: Socket,
     address: SocketAddr,
 }
 
-impl Peer {
-    fn open(mut address: SocketAddr, settings: Bfd) -> io::Result<Self> {
+impl Neighbor {
+    fn open(mut address: SocketAddr, parameters: Bfd) -> io::Result<Self> {
         let random = RandomState::new().hash_one(address);
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
         mark_as_control(&socket, address.is_ipv4())?;
@@ -59,7 +59,7 @@ impl Peer {
             .ok_or(io::ErrorKind::AddrInUse)?;
         address.set_port(PORT);
         let peer = Self {
-            session: Session::new(settings, NonZeroU32::MIN | random as u32),
+            session: BfdSession::new(parameters, NonZeroU32::MIN | random as u32),
             socket,
             address,
         };
@@ -68,22 +68,22 @@ impl Peer {
         Ok(peer)
     }
 
-    fn send(&self, packet: Control) {
+    fn send(&self, packet: ControlPacket) {
         // A packet that cannot leave is a lost packet, which is what BFD is there to notice.
         let _ = self.socket.send_to(&packet.encode(), &self.address.into());
     }
 }
 
 /// Runs until `wanted` is dropped.
-pub async fn run(mut wanted: watch::Receiver<Wanted>, paths: watch::Sender<Paths>) {
-    let mut peers = BTreeMap::<IpAddr, Peer>::new();
+pub async fn run(mut wanted: watch::Receiver<DesiredSessions>, report: watch::Sender<BfdReport>) {
+    let mut peers = BTreeMap::<IpAddr, Neighbor>::new();
     let (mut ipv4, mut ipv6) = (None, None);
     let mut problems = Vec::new();
     let mut adjust_at = Instant::now();
     loop {
         if adjust_at <= Instant::now() {
             let wanted = wanted.borrow_and_update().clone();
-            part(
+            shut_down(
                 peers
                     .extract_if(.., |address, _| !wanted.contains_key(address))
                     .map(|(_, peer)| peer)
@@ -95,9 +95,9 @@ pub async fn run(mut wanted: watch::Receiver<Wanted>, paths: watch::Sender<Paths
         }
         let now = Instant::now();
         for listener in [&ipv4, &ipv6].into_iter().flatten() {
-            listener.drain(|bytes, envelope| {
+            listener.drain(|bytes, ip_header| {
                 if let (Some(peer), Some(packet), 255) =
-                    (peers.get_mut(&envelope.source), Control::decode(bytes), envelope.ttl)
+                    (peers.get_mut(&ip_header.source), ControlPacket::decode(bytes), ip_header.ttl)
                 {
                     peer.session.handle_packet(packet, now);
                 }
@@ -109,10 +109,12 @@ pub async fn run(mut wanted: watch::Receiver<Wanted>, paths: watch::Sender<Paths
                 peer.send(packet);
             }
         }
-        let path =
-            |peer: &Peer| Path { state: peer.session.state(), failures: peer.session.failures() };
+        let path = |peer: &Neighbor| SessionReport {
+            state: peer.session.state(),
+            failures: peer.session.failures(),
+        };
         let sessions = peers.iter().map(|(address, peer)| (*address, path(peer))).collect();
-        publish(&paths, Paths { sessions, problems: problems.clone() });
+        publish(&report, BfdReport { sessions, problems: problems.clone() });
 
         let deadline = peers
             .values()
@@ -124,7 +126,7 @@ pub async fn run(mut wanted: watch::Receiver<Wanted>, paths: watch::Sender<Paths
             () = tokio::time::sleep_until(deadline.into()) => {}
             changed = wanted.changed() => match changed {
                 Ok(()) => adjust_at = now,
-                Err(_) => return part(peers.into_values().collect()).await,
+                Err(_) => return shut_down(peers.into_values().collect()).await,
             },
         }
     }
@@ -132,8 +134,8 @@ pub async fn run(mut wanted: watch::Receiver<Wanted>, paths: watch::Sender<Paths
 
 /// Opens what is wanted and missing, and returns what went wrong.
 fn adjust(
-    wanted: &Wanted,
-    peers: &mut BTreeMap<IpAddr, Peer>,
+    wanted: &DesiredSessions,
+    peers: &mut BTreeMap<IpAddr, Neighbor>,
     listeners: [&mut Option<Receiver>; 2],
 ) -> Vec<String> {
     let mut problems = Vec::new();
@@ -151,10 +153,10 @@ fn adjust(
                 }
             }
         }
-        for (address, (socket_address, settings)) in family() {
+        for (address, (socket_address, parameters)) in family() {
             match peers.entry(*address) {
-                Entry::Occupied(peer) => peer.into_mut().session.configure(*settings),
-                Entry::Vacant(place) => match Peer::open(*socket_address, *settings) {
+                Entry::Occupied(peer) => peer.into_mut().session.configure(*parameters),
+                Entry::Vacant(place) => match Neighbor::open(*socket_address, *parameters) {
                     Ok(peer) => drop(place.insert(peer)),
                     Err(error) => {
                         problems.push(format!("cannot open a BFD socket for {address}: {error}"))
@@ -166,7 +168,7 @@ fn adjust(
     problems
 }
 
-async fn part(peers: Vec<Peer>) {
+async fn shut_down(peers: Vec<Neighbor>) {
     for _ in 0..if peers.is_empty() { 0 } else { 3 } {
         peers.iter().for_each(|peer| peer.send(peer.session.admin_down()));
         tokio::time::sleep(Duration::from_millis(5)).await;

@@ -20,26 +20,27 @@ use super::host::{Host, is_link_local};
 use super::{Leave, Wish, bfd, publish};
 use lb_core::model::{self, Config, Neighbor, Placement};
 use lb_core::status::NeighborStatus;
-use lb_proto::bgp::machine::{Offer, Settings};
+use lb_proto::bfd::packet::BfdState;
+use lb_proto::bgp::machine::{LocRib, SessionAttributes};
 use lb_proto::bgp::packet::GracefulRestart;
-use task::{Orders, Peering, Task};
+use task::{NeighborInput, NeighborTask, Peering};
 
 struct Running {
     peering: Peering,
-    orders: watch::Sender<Orders>,
+    input: watch::Sender<NeighborInput>,
     status: watch::Receiver<NeighborStatus>,
     task: JoinHandle<()>,
     /// Whether the session was up, and the reason, as last logged.
-    told: (bool, String),
+    logged: (bool, String),
 }
 
 pub struct Speaker {
     timers: Handle,
     status_changed: Arc<Notify>,
     running: Vec<Running>,
-    bfd_wanted: watch::Sender<bfd::Wanted>,
+    bfd_wanted: watch::Sender<bfd::DesiredSessions>,
     bfd_task: JoinHandle<()>,
-    paths: watch::Receiver<bfd::Paths>,
+    bfd_report: watch::Receiver<bfd::BfdReport>,
     /// Chosen once, so that a change of address does not reset every session.
     default_router_id: Option<Ipv4Addr>,
     /// Whether a previous daemon was forwarding when this one started.
@@ -48,10 +49,10 @@ pub struct Speaker {
 
 impl Speaker {
     pub fn new(timers: Handle, status_changed: Arc<Notify>) -> Self {
-        let (bfd_wanted, wanted) = watch::channel(bfd::Wanted::new());
-        let (sender, paths) = watch::channel(bfd::Paths::default());
+        let (bfd_wanted, wanted) = watch::channel(bfd::DesiredSessions::new());
+        let (sender, bfd_report) = watch::channel(bfd::BfdReport::default());
         let bfd_task = timers.spawn(bfd::run(wanted, sender));
-        let (mut watched, changed) = (paths.clone(), status_changed.clone());
+        let (mut watched, changed) = (bfd_report.clone(), status_changed.clone());
         tokio::spawn(async move {
             while watched.changed().await.is_ok() {
                 changed.notify_one();
@@ -63,7 +64,7 @@ impl Speaker {
             running: Vec::new(),
             bfd_wanted,
             bfd_task,
-            paths,
+            bfd_report,
             default_router_id: None,
             resumed: None,
         }
@@ -80,10 +81,10 @@ impl Speaker {
             })
         });
         let mut old = std::mem::take(&mut self.running);
-        let mut bfd_wanted = bfd::Wanted::new();
+        let mut bfd_wanted = bfd::DesiredSessions::new();
         if let Some(speaker) = config.bgp.as_ref().and_then(|bgp| bgp.speaker.as_ref()) {
-            let orders = Orders {
-                offer: Offer {
+            let input = NeighborInput {
+                rib: LocRib {
                     vips: present.iter().copied().filter(is_routed).collect(),
                     complete: !wish.waiting,
                     communities: speaker.communities.clone(),
@@ -100,15 +101,15 @@ impl Speaker {
                     .extend(neighbor.bfd.map(|bfd| (neighbor.address, (peering.address, bfd))));
                 let running = match old.iter().position(|running| running.peering == peering) {
                     Some(index) => old.swap_remove(index),
-                    None => self.spawn(peering, orders.clone()),
+                    None => self.spawn(peering, input.clone()),
                 };
-                publish(&running.orders, orders.clone());
+                publish(&running.input, input.clone());
                 self.running.push(running);
             }
         }
         publish(&self.bfd_wanted, bfd_wanted);
         for removed in old {
-            removed.orders.send_modify(|orders| orders.leave = Some(Leave::Stop));
+            removed.input.send_modify(|input| input.leave = Some(Leave::Stop));
         }
     }
 
@@ -132,7 +133,7 @@ impl Speaker {
             .into(),
             address => SocketAddr::new(address, neighbor.port),
         };
-        let settings = Settings {
+        let attributes = SessionAttributes {
             asn: speaker.asn,
             router_id: speaker.router_id.or(self.default_router_id)?,
             hold_time: speaker.hold_time,
@@ -144,11 +145,11 @@ impl Speaker {
             }),
             over_ipv6: address.is_ipv6(),
         };
-        Some(Peering { address, password: neighbor.password.clone(), settings })
+        Some(Peering { address, password: neighbor.password.clone(), attributes })
     }
 
-    fn spawn(&self, peering: Peering, orders: Orders) -> Running {
-        let (orders, receiver) = watch::channel(orders);
+    fn spawn(&self, peering: Peering, input: NeighborInput) -> Running {
+        let (input, receiver) = watch::channel(input);
         let (sender, status) = watch::channel(NeighborStatus {
             address: peering.address.ip(),
             state: "connect".into(),
@@ -157,59 +158,59 @@ impl Speaker {
             bfd: None,
             announced: Vec::new(),
         });
-        let task = Task {
+        let task = NeighborTask {
             peering: peering.clone(),
-            orders: receiver,
-            paths: self.paths.clone(),
+            input: receiver,
+            bfd_report: self.bfd_report.clone(),
             status: sender,
             status_changed: self.status_changed.clone(),
             was_established: false,
-            objection: None,
+            last_error: None,
         };
         Running {
             peering,
-            orders,
+            input,
             status,
             task: self.timers.spawn(task.run()),
-            told: Default::default(),
+            logged: Default::default(),
         }
     }
 
     /// Each neighbour's status, and the problems. Logs what has changed.
     pub fn report(&mut self) -> (Vec<NeighborStatus>, Vec<String>) {
-        let paths = self.paths.borrow().clone();
+        let bfd_report = self.bfd_report.borrow().clone();
         let mut neighbors = Vec::new();
         for running in &mut self.running {
             let mut status = running.status.borrow().clone();
             let NeighborStatus { address, reason, .. } = &status;
             let now = (status.state == "established", reason.clone());
             match &now {
-                _ if now == running.told => {}
+                _ if now == running.logged => {}
                 (true, _) if reason.is_empty() => {
                     info!("BGP session with {address} is established")
                 }
                 (true, _) => info!("BGP session with {address} is established: {reason}"),
                 (false, _) => warn!("BGP session with {address} is down: {reason}"),
             }
-            running.told = now;
+            running.logged = now;
             if self.bfd_wanted.borrow().contains_key(address) {
                 status.bfd = Some(
-                    paths
+                    bfd_report
                         .sessions
                         .get(address)
-                        .map_or(bfd::State::Down, |path| path.state)
-                        .word()
+                        .map_or(BfdState::Down, |path| path.state)
+                        .as_str()
                         .into(),
                 );
             }
             neighbors.push(status);
         }
-        (neighbors, paths.problems)
+        (neighbors, bfd_report.problems)
     }
 
     pub async fn leave(self, leave: Leave) {
         for running in &self.running {
-            running.orders.send_modify(|orders| orders.leave = Some(leave));
+            running.input.send_modify(|input| input.leave = Some(leave));
         }
         for running in self.running {
             let _ = running.task.await;

@@ -11,30 +11,30 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 
 use super::connect::connect;
-use crate::ha::bfd::Paths;
+use crate::ha::bfd::BfdReport;
 use crate::ha::host::{Address, is_link_local};
 use crate::ha::{Leave, publish};
 use lb_core::model::Secret;
 use lb_core::status::NeighborStatus;
-use lb_proto::bgp::machine::{NextHops, Offer, Session, Settings, State};
+use lb_proto::bgp::machine::{BgpSession, BgpState, LocRib, NextHops, SessionAttributes};
 use lb_proto::bgp::packet::{MAX_LENGTH, Notification};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(4);
-/// The longest wait for the neighbour to take our last words and close.
-const PARTING: Duration = Duration::from_millis(500);
+/// The longest wait for the neighbour to read the last messages and close.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A change to any of this needs a new task.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peering {
     pub address: SocketAddr,
     pub password: Option<Secret>,
-    pub settings: Settings,
+    pub attributes: SessionAttributes,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Orders {
-    pub offer: Offer,
+pub struct NeighborInput {
+    pub rib: LocRib,
     /// The host's own addresses, from which next hops are taken.
     pub addresses: Vec<Address>,
     /// How long routes are held back after a lost session, so that missed flows can be learned.
@@ -42,29 +42,29 @@ pub struct Orders {
     pub leave: Option<Leave>,
 }
 
-pub struct Task {
+pub struct NeighborTask {
     pub peering: Peering,
-    pub orders: watch::Receiver<Orders>,
-    pub paths: watch::Receiver<Paths>,
+    pub input: watch::Receiver<NeighborInput>,
+    pub bfd_report: watch::Receiver<BfdReport>,
     pub status: watch::Sender<NeighborStatus>,
     pub status_changed: Arc<Notify>,
     pub was_established: bool,
-    /// Why the last attempt was refused in so many words. A router may then hang up for a while.
-    pub objection: Option<String>,
+    /// The protocol error that ended the last attempt. A router may then hang up for a while.
+    pub last_error: Option<String>,
 }
 
-impl Task {
+impl NeighborTask {
     pub async fn run(mut self) {
         let mut retry = FIRST_RETRY;
-        let mut orders = self.orders.clone();
+        let mut input = self.input.clone();
         loop {
             let connected = tokio::select! {
                 connected = connect(self.peering.address, self.peering.password.as_ref()) => connected,
-                _ = orders.wait_for(|orders| orders.leave.is_some()) => return,
+                _ = input.wait_for(|input| input.leave.is_some()) => return,
             };
             let started = Instant::now();
             let reason = match connected {
-                Ok(stream) => self.converse(stream).await,
+                Ok(stream) => self.run_session(stream).await,
                 Err(reason) => reason,
             };
             self.report("active", reason, None);
@@ -73,7 +73,7 @@ impl Task {
             } else {
                 (retry * 2).min(LAST_RETRY)
             };
-            if tokio::time::timeout(retry, orders.wait_for(|orders| orders.leave.is_some()))
+            if tokio::time::timeout(retry, input.wait_for(|input| input.leave.is_some()))
                 .await
                 .is_ok()
             {
@@ -83,37 +83,38 @@ impl Task {
     }
 
     /// Returns why the session ended.
-    async fn converse(&mut self, mut stream: TcpStream) -> String {
-        let mut settings = self.peering.settings.clone();
-        if let Some(restart) = settings.graceful_restart.as_mut().filter(|_| self.was_established) {
+    async fn run_session(&mut self, mut stream: TcpStream) -> String {
+        let mut attributes = self.peering.attributes.clone();
+        if let Some(restart) = attributes.graceful_restart.as_mut().filter(|_| self.was_established)
+        {
             (restart.restarted, restart.forwarding_kept) = (false, true);
         }
-        let mut session = Session::new(settings, Instant::now());
+        let mut session = BgpSession::new(attributes, Instant::now());
         let Err(reason) = self.exchange(&stream, &mut session).await;
-        if session.state() == State::Established {
-            (self.was_established, self.objection) = (true, None);
+        if session.state() == BgpState::Established {
+            (self.was_established, self.last_error) = (true, None);
         }
         // Closing with data unread would send a reset, which may overtake the NOTIFICATION.
-        let parting = async {
+        let closing = async {
             stream.write_all(&session.output).await?;
             stream.shutdown().await?;
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         };
-        let _ = tokio::time::timeout(PARTING, parting).await;
-        self.objection.clone().unwrap_or(reason)
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, closing).await;
+        self.last_error.clone().unwrap_or(reason)
     }
 
     async fn exchange(
         &mut self,
         stream: &TcpStream,
-        session: &mut Session,
+        session: &mut BgpSession,
     ) -> Result<std::convert::Infallible, String> {
         let broken = |error| format!("the connection broke: {error}");
         let (local, peer) = (stream.local_addr().map_err(broken)?.ip(), self.peering.address.ip());
-        let failures = |paths: &Paths| paths.sessions.get(&peer).map_or(0, |path| path.failures);
-        let mut known_failures = failures(&self.paths.borrow_and_update());
-        let settle =
-            if self.was_established { self.orders.borrow().settle } else { Duration::ZERO };
+        let failures =
+            |bfd_report: &BfdReport| bfd_report.sessions.get(&peer).map_or(0, |path| path.failures);
+        let mut known_failures = failures(&self.bfd_report.borrow_and_update());
+        let settle = if self.was_established { self.input.borrow().settle } else { Duration::ZERO };
         let settled = Instant::now() + settle;
         let mut buffer = [0; MAX_LENGTH];
         loop {
@@ -125,20 +126,20 @@ impl Task {
                 ),
                 Ok(length) => session
                     .handle_bytes(&buffer[..length], now)
-                    .inspect_err(|reason| self.objection = Some(reason.clone()))?,
+                    .inspect_err(|reason| self.last_error = Some(reason.clone()))?,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => return Err(broken(error)),
             }
             session.handle_timeout(now)?;
-            let latest = failures(&self.paths.borrow_and_update());
+            let latest = failures(&self.bfd_report.borrow_and_update());
             if latest > std::mem::replace(&mut known_failures, latest) {
                 return Err(
                     session.close(&Notification::BFD_DOWN, "BFD found the path down".into())
                 );
             }
             let shortfall = {
-                let orders = self.orders.borrow_and_update();
-                match orders.leave {
+                let input = self.input.borrow_and_update();
+                match input.leave {
                     Some(Leave::Stop) => {
                         return Err(session.close(&Notification::SHUTDOWN, "stopping".into()));
                     }
@@ -152,7 +153,7 @@ impl Task {
                         Some("the neighbour is not reading".into())
                     }
                     None => {
-                        session.offer(&orders.offer, &next_hops(local, peer, &orders.addresses))
+                        session.advertise(&input.rib, &next_hops(local, peer, &input.addresses))
                     }
                 }
             };
@@ -165,9 +166,9 @@ impl Task {
             }
             let (state, reason) = match session.state() {
                 // The last failure stays in view, since the same one is likely to follow.
-                State::OpenSent => ("opensent", self.status.borrow().reason.clone()),
-                State::OpenConfirm => ("openconfirm", self.status.borrow().reason.clone()),
-                State::Established => ("established", shortfall.unwrap_or_default()),
+                BgpState::OpenSent => ("opensent", self.status.borrow().reason.clone()),
+                BgpState::OpenConfirm => ("openconfirm", self.status.borrow().reason.clone()),
+                BgpState::Established => ("established", shortfall.unwrap_or_default()),
             };
             self.report(state, reason, Some(session));
 
@@ -178,20 +179,20 @@ impl Task {
                 _ = stream.readable() => tokio::task::yield_now().await,
                 _ = stream.writable(), if !session.output.is_empty() => {}
                 () = tokio::time::sleep_until(deadline.into()) => {}
-                Ok(()) = self.paths.changed() => {}
-                changed = self.orders.changed() => changed.map_err(|_| "stopping")?,
+                Ok(()) = self.bfd_report.changed() => {}
+                changed = self.input.changed() => changed.map_err(|_| "stopping")?,
             }
         }
     }
 
-    fn report(&self, state: &str, reason: String, session: Option<&Session>) {
+    fn report(&self, state: &str, reason: String, session: Option<&BgpSession>) {
         let status = NeighborStatus {
             address: self.peering.address.ip(),
             state: state.into(),
             reason,
-            asn: session.and_then(Session::peer_asn),
+            asn: session.and_then(BgpSession::peer_asn),
             bfd: None,
-            announced: session.map(Session::announced).unwrap_or_default(),
+            announced: session.map(BgpSession::announced).unwrap_or_default(),
         };
         if publish(&self.status, status) {
             self.status_changed.notify_one();

@@ -1,15 +1,15 @@
-//! VRRP adverts. An input's first byte picks the family, and whether to mend the checksum.
+//! VRRP adverts. An input's first byte picks the family, and whether to fix the checksum.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use crate::fuzz::Target;
 use lb_proto::checksum;
-use lb_proto::ip::Envelope;
-use lb_proto::vrrp::packet::{Advert, PROTOCOL};
+use lb_proto::ip::IpHeader;
+use lb_proto::vrrp::packet::{Advertisement, PROTOCOL};
 
 const IPV6: u8 = 1;
-const MEND: u8 = 2;
+const FIX_CHECKSUM: u8 = 2;
 
 pub const VRRP: Target = Target { name: "vrrp", run: advert, seeds };
 
@@ -24,16 +24,17 @@ fn seeds() -> Vec<Vec<u8>> {
     let seed = |(version, choice)| {
         let (host, interval) = (host(choice), Duration::from_secs(1));
         let (addresses, password) = (vec![host; 2], (version == 2).then_some(*b"password"));
-        let advert = Advert { version, id: 51, priority: 100, interval, addresses, password };
+        let advert =
+            Advertisement { version, id: 51, priority: 100, interval, addresses, password };
         [vec![choice], advert.encode(host, host)].concat()
     };
-    [(2, MEND), (3, MEND), (3, MEND | IPV6), (3, 0)].map(seed).into()
+    [(2, FIX_CHECKSUM), (3, FIX_CHECKSUM), (3, FIX_CHECKSUM | IPV6), (3, 0)].map(seed).into()
 }
 
 fn advert(input: &[u8]) -> bool {
     let [choice, bytes @ ..] = input else { return false };
     let (host, mut bytes) = (host(*choice), bytes.to_vec());
-    if choice & MEND != 0 && bytes.len() >= 8 {
+    if choice & FIX_CHECKSUM != 0 && bytes.len() >= 8 {
         bytes[6..8].fill(0);
         let sum = match host {
             IpAddr::V4(_) => checksum::plain(&bytes),
@@ -41,9 +42,9 @@ fn advert(input: &[u8]) -> bool {
         };
         bytes[6..8].copy_from_slice(&sum.to_be_bytes());
     }
-    let envelope = Envelope { source: host, destination: host, ttl: 255 };
-    let Ok(advert) = Advert::decode(&bytes, envelope) else { return false };
+    let ip_header = IpHeader { source: host, destination: host, ttl: 255 };
+    let Ok(advert) = Advertisement::decode(&bytes, ip_header) else { return false };
     assert!(!advert.interval.is_zero());
-    assert_eq!(Advert::decode(&advert.encode(host, host), envelope), Ok(advert));
+    assert_eq!(Advertisement::decode(&advert.encode(host, host), ip_header), Ok(advert));
     true
 }

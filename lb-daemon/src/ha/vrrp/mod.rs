@@ -26,16 +26,16 @@ use lb_core::model::VrrpGroup;
 use lb_proto::vrrp::machine::Inheritance;
 use lb_proto::vrrp::packet;
 use socket::Attachment;
-use task::Orders;
-pub use task::Standing;
+use task::GroupInput;
+pub use task::GroupReport;
 
 struct Running {
-    orders: watch::Sender<Orders>,
-    standing: watch::Receiver<Option<Standing>>,
+    input: watch::Sender<GroupInput>,
+    report: watch::Receiver<Option<GroupReport>>,
     task: JoinHandle<Option<Duration>>,
     inheritance: Inheritance,
-    /// The state that the log and `notify` were last told of.
-    told: String,
+    /// The state that the log and `notify` were last notified of.
+    notified: String,
 }
 
 pub struct Groups {
@@ -54,15 +54,15 @@ impl Groups {
     pub fn steer(&mut self, wish: &Wish, host: &Host) {
         let mut old = std::mem::take(&mut self.running);
         for group in &wish.config.vrrp {
-            let orders = orders(group, wish, host);
+            let input = input(group, wish, host);
             let running = match old
                 .iter()
-                .position(|running| is_same_group(&running.orders.borrow().group, group))
+                .position(|running| is_same_group(&running.input.borrow().group, group))
             {
                 Some(index) => old.swap_remove(index),
-                None => self.spawn(orders.clone(), inheritance(group, host)),
+                None => self.spawn(input.clone(), inheritance(group, host)),
             };
-            publish(&running.orders, orders);
+            publish(&running.input, input);
             self.running.push(running);
         }
         for removed in old {
@@ -70,25 +70,25 @@ impl Groups {
         }
     }
 
-    fn spawn(&self, orders: Orders, inheritance: Inheritance) -> Running {
-        let (orders, receiver) = watch::channel(orders);
-        let (sender, standing) = watch::channel(None);
+    fn spawn(&self, input: GroupInput, inheritance: Inheritance) -> Running {
+        let (input, receiver) = watch::channel(input);
+        let (sender, report) = watch::channel(None);
         let task =
             self.timers.spawn(task::run(receiver, inheritance, sender, self.role_changed.clone()));
-        Running { orders, standing, task, inheritance, told: String::new() }
+        Running { input, report, task, inheritance, notified: String::new() }
     }
 
     fn dismiss(&self, running: &Running, leave: Leave) {
-        running.orders.send_modify(|orders| orders.leave = Some(leave));
+        running.input.send_modify(|input| input.leave = Some(leave));
         if leave == Leave::Stop {
-            let group = &running.orders.borrow().group;
+            let group = &running.input.borrow().group;
             self.notifier.notify(&group.notify, group.id, "stop", group.priority);
         }
     }
 
     pub fn roles(&self) -> Vec<Role> {
-        let role = |running: &Running| match &*running.standing.borrow() {
-            Some(Standing { status, holds, is_master, contests, .. }) => {
+        let role = |running: &Running| match &*running.report.borrow() {
+            Some(GroupReport { status, holds, is_master, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
                 Role { holds: *holds, announces: *is_master, contests: *contests, reason }
@@ -103,17 +103,17 @@ impl Groups {
         self.running.iter().map(role).collect()
     }
 
-    pub fn standings(&self) -> Vec<Standing> {
-        self.running.iter().filter_map(|running| running.standing.borrow().clone()).collect()
+    pub fn standings(&self) -> Vec<GroupReport> {
+        self.running.iter().filter_map(|running| running.report.borrow().clone()).collect()
     }
 
     /// Logs each change of state and runs its `notify` command, once the addresses have moved.
     pub fn tell(&mut self, applied: &[Role]) {
         for (running, role) in self.running.iter_mut().zip(applied) {
-            let Some(Standing { status, holds, .. }) = running.standing.borrow().clone() else {
+            let Some(GroupReport { status, holds, .. }) = running.report.borrow().clone() else {
                 continue;
             };
-            if holds != role.holds || status.state == running.told || status.state == "init" {
+            if holds != role.holds || status.state == running.notified || status.state == "init" {
                 continue;
             }
             let message = format!(
@@ -126,12 +126,12 @@ impl Groups {
                 info!("{message}")
             }
             self.notifier.notify(
-                &running.orders.borrow().group.notify,
+                &running.input.borrow().group.notify,
                 status.id,
                 &status.state,
                 status.priority,
             );
-            running.told = status.state;
+            running.notified = status.state;
         }
     }
 
@@ -155,13 +155,13 @@ fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
     (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
 }
 
-fn orders(group: &VrrpGroup, wish: &Wish, host: &Host) -> Orders {
+fn input(group: &VrrpGroup, wish: &Wish, host: &Host) -> GroupInput {
     let withheld = group.vips.iter().filter(|_| !wish.waiting).find_map(|net| {
         wish.withheld.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
     let attachment = attachment(group, &wish.config.vrrp, host);
     let cut_off = !wish.waiting && (attachment.is_err() || wish.unfit.is_some());
-    Orders {
+    GroupInput {
         group: group.clone(),
         attachment,
         fault: wish.unfit.clone().or(withheld),

@@ -9,8 +9,8 @@ use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::ha::datagram::{Receiver, mark_as_control};
-use lb_proto::ip::Envelope;
-use lb_proto::vrrp::packet::{Advert, PROTOCOL};
+use lb_proto::ip::IpHeader;
+use lb_proto::vrrp::packet::{Advertisement, PROTOCOL};
 
 const GROUP_V4: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 18);
 const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x12);
@@ -46,21 +46,21 @@ impl VrrpSocket {
         Ok(Self { attachment, receiver: Receiver::new(socket, source.is_ipv4())? })
     }
 
-    pub fn drain(&self, mut visit: impl FnMut(&[u8], Envelope)) {
-        self.receiver.drain(|bytes, envelope| {
+    pub fn drain(&self, mut visit: impl FnMut(&[u8], IpHeader)) {
+        self.receiver.drain(|bytes, ip_header| {
             // A raw IPv4 socket delivers the IP header too.
             let header = bytes
                 .first()
-                .filter(|_| envelope.source.is_ipv4())
+                .filter(|_| ip_header.source.is_ipv4())
                 .map_or(0, |first| 4 * (first & 0xf));
-            if envelope.source != self.attachment.source {
-                visit(bytes.get(header.into()..).unwrap_or_default(), envelope);
+            if ip_header.source != self.attachment.source {
+                visit(bytes.get(header.into()..).unwrap_or_default(), ip_header);
             }
         });
     }
 
     /// Tries every peer, and returns the last error.
-    pub fn send(&self, advert: &Advert, peers: &[IpAddr]) -> io::Result<()> {
+    pub fn send(&self, advert: &Advertisement, peers: &[IpAddr]) -> io::Result<()> {
         let source = self.attachment.source;
         let group = [if source.is_ipv4() { GROUP_V4.into() } else { GROUP_V6.into() }];
         let mut outcome = Ok(());

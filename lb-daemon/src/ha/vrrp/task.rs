@@ -13,17 +13,17 @@ use crate::ha::datagram::Receiver;
 use crate::ha::{Leave, publish};
 use lb_core::model::VrrpGroup;
 use lb_core::status::VrrpStatus;
-use lb_proto::vrrp::machine::{Inheritance, Machine, Settings, Transmit};
-use lb_proto::vrrp::packet::{self, Advert, Reject};
+use lb_proto::vrrp::machine::{Inheritance, Transmit, VirtualRouter, VrrpParameters};
+use lb_proto::vrrp::packet::{self, Advertisement, DiscardReason};
 
 /// The longest sleep, which is also how often a socket that failed to open is tried again.
 const IDLE: Duration = Duration::from_secs(1);
 /// How long a sender of rejected adverts stays in the status after its last one.
-const COMPLAINT_LIFE: Duration = Duration::from_secs(15);
-const MAX_COMPLAINTS: usize = 16;
+const MISCONFIGURED_TTL: Duration = Duration::from_secs(15);
+const MAX_MISCONFIGURED: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Orders {
+pub struct GroupInput {
     pub group: VrrpGroup,
     /// Or why the interface cannot be used.
     pub attachment: Result<Attachment, String>,
@@ -34,7 +34,7 @@ pub struct Orders {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Standing {
+pub struct GroupReport {
     pub status: VrrpStatus,
     pub holds: bool,
     pub is_master: bool,
@@ -43,36 +43,36 @@ pub struct Standing {
 }
 
 struct Task {
-    orders: Orders,
-    machine: Machine,
+    input: GroupInput,
+    machine: VirtualRouter,
     socket: Option<VrrpSocket>,
     rejected: BTreeMap<String, u64>,
-    complaints: BTreeMap<IpAddr, (Reject, Instant)>,
+    misconfigured: BTreeMap<IpAddr, (DiscardReason, Instant)>,
     send_error: Option<String>,
 }
 
 /// Returns how long the backups will wait, if it ends as a master that is restarting.
 pub async fn run(
-    mut orders: watch::Receiver<Orders>,
+    mut input: watch::Receiver<GroupInput>,
     inheritance: Inheritance,
-    standing: watch::Sender<Option<Standing>>,
+    report: watch::Sender<Option<GroupReport>>,
     role_changed: Arc<Notify>,
 ) -> Option<Duration> {
     let tracked = Arc::new(Notify::new());
-    let first = orders.borrow_and_update().clone();
+    let first = input.borrow_and_update().clone();
     if first.leave.is_some() {
-        orders.mark_changed();
+        input.mark_changed();
     }
     let mut trackers = Trackers::start(&first.group.track, &tracked);
     let mut socket = None;
     let machine =
-        Machine::new(settings(&first, &trackers, &mut socket), inheritance, Instant::now());
+        VirtualRouter::new(parameters(&first, &trackers, &mut socket), inheritance, Instant::now());
     let mut task = Task {
-        orders: first,
+        input: first,
         machine,
         socket,
         rejected: BTreeMap::new(),
-        complaints: BTreeMap::new(),
+        misconfigured: BTreeMap::new(),
         send_error: None,
     };
     let mut last_role = None;
@@ -83,11 +83,11 @@ pub async fn run(
         if task.machine.is_gone() {
             return None;
         }
-        let latest = task.standing();
-        // Counters alone do not wake the keeper, or a flood of bad packets would keep it busy.
+        let latest = task.report();
+        // Counters alone do not wake the VIP manager, or a flood of bad packets would keep it busy.
         let status = VrrpStatus { rejected: BTreeMap::new(), ..latest.status.clone() };
-        let role = Some(Standing { status, ..latest.clone() });
-        publish(&standing, Some(latest));
+        let role = Some(GroupReport { status, ..latest.clone() });
+        publish(&report, Some(latest));
         if role != last_role {
             last_role = role;
             role_changed.notify_one();
@@ -98,27 +98,32 @@ pub async fn run(
             () = Receiver::readable(task.socket.as_ref().map(|socket| &socket.receiver)) => tokio::task::yield_now().await,
             () = tokio::time::sleep_until(task.machine.deadline().map_or(idle, |due| due.min(idle)).into()) => {}
             () = tracked.notified() => {}
-            changed = orders.changed() => {
+            changed = input.changed() => {
                 changed.ok()?;
-                task.orders = orders.borrow_and_update().clone();
-                match task.orders.leave {
+                task.input = input.borrow_and_update().clone();
+                match task.input.leave {
                     Some(Leave::Restart) => return task.restart().await,
                     Some(Leave::Stop) => task.machine.stop(Instant::now()),
-                    None if trackers.tracks != task.orders.group.track => {
-                        trackers = Trackers::start(&task.orders.group.track, &tracked);
+                    None if trackers.tracks != task.input.group.track => {
+                        trackers = Trackers::start(&task.input.group.track, &tracked);
                     }
                     None => {}
                 }
             }
         }
-        task.machine.configure(settings(&task.orders, &trackers, &mut task.socket), Instant::now());
+        task.machine
+            .configure(parameters(&task.input, &trackers, &mut task.socket), Instant::now());
         task.transmit();
     }
 }
 
-/// Also brings the socket into line with the orders.
-fn settings(orders: &Orders, trackers: &Trackers, socket: &mut Option<VrrpSocket>) -> Settings {
-    let attached = orders.attachment.clone().and_then(|attachment| {
+/// Also brings the socket into line with the input.
+fn parameters(
+    input: &GroupInput,
+    trackers: &Trackers,
+    socket: &mut Option<VrrpSocket>,
+) -> VrrpParameters {
+    let attached = input.attachment.clone().and_then(|attachment| {
         if socket.as_ref().is_none_or(|socket| socket.attachment != attachment) {
             *socket = Some(
                 VrrpSocket::open(attachment)
@@ -130,37 +135,44 @@ fn settings(orders: &Orders, trackers: &Trackers, socket: &mut Option<VrrpSocket
     if attached.is_err() {
         *socket = None;
     }
-    let (group, tracked) = (&orders.group, trackers.effect(orders.group.priority));
-    Settings {
+    let (group, tracked) = (&input.group, trackers.effect(input.group.priority));
+    VrrpParameters {
         version: group.version,
         priority: tracked.priority,
         preempt: group.preempt,
-        settle: orders.settle,
+        settle: input.settle,
         interval: group.interval,
         source: socket
             .as_ref()
             .map_or(Ipv4Addr::UNSPECIFIED.into(), |socket| socket.attachment.source),
-        fault: attached.err().or(orders.fault.clone()).or(tracked.fault),
-        waiting: orders.waiting || tracked.pending,
+        fault: attached.err().or(input.fault.clone()).or(tracked.fault),
+        waiting: input.waiting || tracked.pending,
     }
 }
 
 impl Task {
     fn receive(&mut self) {
         let (Some(socket), now) = (&self.socket, Instant::now()) else { return };
-        self.complaints.retain(|_, (_, heard)| now < *heard + COMPLAINT_LIFE);
-        socket.drain(|bytes, envelope| match packet::accept(&self.orders.group, bytes, envelope) {
-            Ok(None) => {}
-            Ok(Some(advert)) => {
-                self.complaints.remove(&envelope.source);
-                self.machine.handle_advert(envelope.source, advert.priority, advert.interval, now);
-            }
-            Err(reject) => {
-                *self.rejected.entry(reject.word().into()).or_default() += 1;
-                let room = self.complaints.len() < MAX_COMPLAINTS
-                    || self.complaints.contains_key(&envelope.source);
-                if reject.advice().is_some() && room {
-                    self.complaints.insert(envelope.source, (reject, now));
+        self.misconfigured.retain(|_, (_, heard)| now < *heard + MISCONFIGURED_TTL);
+        socket.drain(|bytes, ip_header| {
+            match packet::accept(&self.input.group, bytes, ip_header) {
+                Ok(None) => {}
+                Ok(Some(advert)) => {
+                    self.misconfigured.remove(&ip_header.source);
+                    self.machine.handle_advertisement(
+                        ip_header.source,
+                        advert.priority,
+                        advert.interval,
+                        now,
+                    );
+                }
+                Err(reason) => {
+                    *self.rejected.entry(reason.as_str().into()).or_default() += 1;
+                    let fits = self.misconfigured.len() < MAX_MISCONFIGURED
+                        || self.misconfigured.contains_key(&ip_header.source);
+                    if reason.advice().is_some() && fits {
+                        self.misconfigured.insert(ip_header.source, (reason, now));
+                    }
                 }
             }
         });
@@ -175,9 +187,9 @@ impl Task {
     }
 
     fn send(&mut self, transmit: Transmit) {
-        let (Some(socket), group) = (&self.socket, &self.orders.group) else { return };
-        let sent =
-            socket.send(&Advert::of(group, transmit.priority, transmit.interval), &group.peers);
+        let (Some(socket), group) = (&self.socket, &self.input.group) else { return };
+        let sent = socket
+            .send(&Advertisement::of(group, transmit.priority, transmit.interval), &group.peers);
         self.send_error = sent.err().map(|error| format!("cannot send adverts: {error}"));
     }
 
@@ -192,16 +204,17 @@ impl Task {
         Some(wait)
     }
 
-    fn standing(&self) -> Standing {
-        let VrrpGroup { id, interface, .. } = &self.orders.group;
+    fn report(&self) -> GroupReport {
+        let VrrpGroup { id, interface, .. } = &self.input.group;
         let (state, reason) = self.machine.describe();
-        let complaints = self
-            .complaints
+        let misconfigured = self
+            .misconfigured
             .iter()
-            .filter_map(|(from, (reject, _))| Some(format!("{from} {}", reject.advice()?)));
-        let problems = complaints.chain(self.send_error.clone());
-        let clashes = self.complaints.iter().filter(|(_, (reject, _))| *reject == Reject::Clash);
-        Standing {
+            .filter_map(|(from, (reason, _))| Some(format!("{from} {}", reason.advice()?)));
+        let problems = misconfigured.chain(self.send_error.clone());
+        let clashes =
+            self.misconfigured.iter().filter(|(_, (reason, _))| *reason == DiscardReason::Clash);
+        GroupReport {
             status: VrrpStatus {
                 id: *id,
                 interface: interface.clone(),

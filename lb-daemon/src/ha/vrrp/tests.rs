@@ -4,7 +4,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::commands::effect;
-use super::task::{self, Orders};
+use super::task::{self, GroupInput};
 use crate::ha::Leave;
 use crate::ha::host::Address;
 use crate::ha::tests::{address, host, wish};
@@ -47,7 +47,7 @@ fn tracked_commands_weigh_as_in_keepalived() {
 #[tokio::test]
 async fn group_that_is_dismissed_before_it_runs_still_ends() {
     for leave in [Leave::Stop, Leave::Restart] {
-        let (_orders, receiver) = watch::channel(Orders {
+        let (_input, receiver) = watch::channel(GroupInput {
             group: group("priority: 100"),
             attachment: Err("no interface".into()),
             fault: None,

@@ -162,7 +162,7 @@ impl FlowStore for Table {
         }
     }
 
-    fn ask_client(&self, key: &FlowKey) {
+    fn probe_client(&self, key: &FlowKey) {
         if let Ok(Some(entry)) = self.find(key)
             && entry.word.state().is_open()
         {

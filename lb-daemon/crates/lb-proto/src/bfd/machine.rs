@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use super::packet::{Control, State};
+use super::packet::{BfdState, ControlPacket};
 use lb_core::model::Bfd;
 
 /// The shortest interval while a session is not up (section 6.8.3).
@@ -13,13 +13,13 @@ const NEIGHBOR_SIGNALED_DOWN: u8 = 3;
 const ADMINISTRATIVELY_DOWN: u8 = 7;
 
 #[derive(Debug)]
-pub struct Session {
-    settings: Bfd,
+pub struct BfdSession {
+    parameters: Bfd,
     discriminator: u32,
-    state: State,
+    state: BfdState,
     diagnostic: u8,
     /// The neighbour's last packet and when it came, until the detection time passes.
-    remote: Option<(Control, Instant)>,
+    remote: Option<(ControlPacket, Instant)>,
     /// The interval in force until the neighbour answers our poll.
     polling: Option<Duration>,
     owes_final: bool,
@@ -29,12 +29,12 @@ pub struct Session {
     failures: u64,
 }
 
-impl Session {
-    pub fn new(settings: Bfd, discriminator: NonZeroU32) -> Self {
+impl BfdSession {
+    pub fn new(parameters: Bfd, discriminator: NonZeroU32) -> Self {
         Self {
-            settings,
+            parameters,
             discriminator: discriminator.get(),
-            state: State::Down,
+            state: BfdState::Down,
             diagnostic: 0,
             remote: None,
             polling: None,
@@ -45,7 +45,7 @@ impl Session {
         }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> BfdState {
         self.state
     }
 
@@ -54,15 +54,15 @@ impl Session {
         self.failures
     }
 
-    pub fn configure(&mut self, settings: Bfd) {
-        if settings.interval != self.settings.interval && self.state == State::Up {
-            self.polling.get_or_insert(self.settings.interval);
+    pub fn configure(&mut self, parameters: Bfd) {
+        if parameters.interval != self.parameters.interval && self.state == BfdState::Up {
+            self.polling.get_or_insert(self.parameters.interval);
             self.last_sent = None;
         }
-        self.settings = settings;
+        self.parameters = parameters;
     }
 
-    pub fn handle_packet(&mut self, packet: Control, now: Instant) {
+    pub fn handle_packet(&mut self, packet: ControlPacket, now: Instant) {
         if ![0, self.discriminator].contains(&packet.your_discriminator) {
             return;
         }
@@ -72,16 +72,16 @@ impl Session {
             self.polling = None;
         }
         match (self.state, packet.state) {
-            (State::Init | State::Up, State::AdminDown) => {
-                self.enter(State::Down, NEIGHBOR_SIGNALED_DOWN)
+            (BfdState::Init | BfdState::Up, BfdState::AdminDown) => {
+                self.enter(BfdState::Down, NEIGHBOR_SIGNALED_DOWN)
             }
-            (State::Down, State::Down) => self.enter(State::Init, self.diagnostic),
-            (State::Down, State::Init) | (State::Init, State::Init | State::Up) => {
-                self.enter(State::Up, 0)
+            (BfdState::Down, BfdState::Down) => self.enter(BfdState::Init, self.diagnostic),
+            (BfdState::Down, BfdState::Init) | (BfdState::Init, BfdState::Init | BfdState::Up) => {
+                self.enter(BfdState::Up, 0)
             }
-            (State::Up, State::Down) => {
+            (BfdState::Up, BfdState::Down) => {
                 self.failures += 1;
-                self.enter(State::Down, NEIGHBOR_SIGNALED_DOWN);
+                self.enter(BfdState::Down, NEIGHBOR_SIGNALED_DOWN);
             }
             _ => {}
         }
@@ -90,28 +90,28 @@ impl Session {
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.detection().is_some_and(|deadline| deadline <= now) {
             self.remote = None;
-            self.failures += u64::from(self.state == State::Up);
-            if self.state != State::Down {
-                self.enter(State::Down, DETECTION_EXPIRED);
+            self.failures += u64::from(self.state == BfdState::Up);
+            if self.state != BfdState::Down {
+                self.enter(BfdState::Down, DETECTION_EXPIRED);
             }
         }
     }
 
-    pub fn poll_transmit(&mut self, now: Instant) -> Option<Control> {
+    pub fn poll_transmit(&mut self, now: Instant) -> Option<ControlPacket> {
         if std::mem::take(&mut self.owes_final) {
-            return Some(Control { is_final: true, ..self.packet() });
+            return Some(ControlPacket { is_final: true, ..self.packet() });
         }
         self.next_packet(now).filter(|due| *due <= now)?;
         self.last_sent = Some(now);
         self.jitter = self.jitter.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        Some(Control { poll: self.polling.is_some(), ..self.packet() })
+        Some(ControlPacket { poll: self.polling.is_some(), ..self.packet() })
     }
 
     /// Tells the neighbour that the silence to come is not a failure.
-    pub fn admin_down(&self) -> Control {
-        let desired_tx = self.settings.interval.max(SLOW);
-        Control {
-            state: State::AdminDown,
+    pub fn admin_down(&self) -> ControlPacket {
+        let desired_tx = self.parameters.interval.max(SLOW);
+        ControlPacket {
+            state: BfdState::AdminDown,
             diagnostic: ADMINISTRATIVELY_DOWN,
             desired_tx,
             ..self.packet()
@@ -122,23 +122,23 @@ impl Session {
         [self.detection(), self.next_packet(now)].into_iter().flatten().min()
     }
 
-    fn enter(&mut self, state: State, diagnostic: u8) {
+    fn enter(&mut self, state: BfdState, diagnostic: u8) {
         (self.state, self.diagnostic, self.last_sent) = (state, diagnostic, None);
-        self.polling = (state == State::Up).then_some(self.settings.interval);
+        self.polling = (state == BfdState::Up).then_some(self.parameters.interval);
     }
 
     fn desired_tx(&self) -> Duration {
-        if self.state == State::Up {
-            self.settings.interval
+        if self.state == BfdState::Up {
+            self.parameters.interval
         } else {
-            self.settings.interval.max(SLOW)
+            self.parameters.interval.max(SLOW)
         }
     }
 
     fn detection(&self) -> Option<Instant> {
         let (remote, heard) = self.remote?;
         let interval =
-            self.settings.interval.max(self.polling.unwrap_or_default()).max(remote.desired_tx);
+            self.parameters.interval.max(self.polling.unwrap_or_default()).max(remote.desired_tx);
         Some(heard + interval * remote.multiplier.into())
     }
 
@@ -146,7 +146,8 @@ impl Session {
         let Some(last_sent) = self.last_sent else { return Some(now) };
         let mut interval = self.desired_tx().min(self.polling.unwrap_or(Duration::MAX));
         if let Some((remote, _)) = self.remote {
-            let on_demand = remote.demand && (self.state, remote.state) == (State::Up, State::Up);
+            let on_demand =
+                remote.demand && (self.state, remote.state) == (BfdState::Up, BfdState::Up);
             if remote.required_rx.is_zero() || on_demand && self.polling.is_none() {
                 return None;
             }
@@ -156,18 +157,18 @@ impl Session {
         Some(last_sent + interval * (75 + (self.jitter >> 28)) / 100)
     }
 
-    fn packet(&self) -> Control {
-        Control {
+    fn packet(&self) -> ControlPacket {
+        ControlPacket {
             diagnostic: self.diagnostic,
             state: self.state,
             poll: false,
             is_final: false,
             demand: false,
-            multiplier: self.settings.multiplier,
+            multiplier: self.parameters.multiplier,
             my_discriminator: self.discriminator,
             your_discriminator: self.remote.map_or(0, |(remote, _)| remote.my_discriminator),
             desired_tx: self.desired_tx(),
-            required_rx: self.settings.interval,
+            required_rx: self.parameters.interval,
         }
     }
 }

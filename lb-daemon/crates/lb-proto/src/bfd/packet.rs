@@ -11,23 +11,23 @@ const DEMAND: u8 = 0x02;
 const MULTIPOINT: u8 = 0x01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum BfdState {
     AdminDown = 0,
     Down = 1,
     Init = 2,
     Up = 3,
 }
 
-impl State {
-    pub fn word(self) -> &'static str {
+impl BfdState {
+    pub fn as_str(self) -> &'static str {
         ["admin_down", "down", "init", "up"][self as usize]
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Control {
+pub struct ControlPacket {
     pub diagnostic: u8,
-    pub state: State,
+    pub state: BfdState,
     pub poll: bool,
     pub is_final: bool,
     pub demand: bool,
@@ -38,7 +38,7 @@ pub struct Control {
     pub required_rx: Duration,
 }
 
-impl Control {
+impl ControlPacket {
     pub fn encode(&self) -> Vec<u8> {
         let flag = |set, bit| if set { bit } else { 0 };
         let flags = flag(self.poll, POLL) | flag(self.is_final, FINAL) | flag(self.demand, DEMAND);
@@ -70,7 +70,8 @@ impl Control {
         let micros = |word| Duration::from_micros(u32::from_be_bytes(word).into());
         let control = Self {
             diagnostic: first & 0x1f,
-            state: [State::AdminDown, State::Down, State::Init, State::Up][usize::from(flags >> 6)],
+            state: [BfdState::AdminDown, BfdState::Down, BfdState::Init, BfdState::Up]
+                [usize::from(flags >> 6)],
             poll: flags & POLL != 0,
             is_final: flags & FINAL != 0,
             demand: flags & DEMAND != 0,
@@ -86,7 +87,7 @@ impl Control {
             && multiplier != 0
             && control.my_discriminator != 0
             && (control.your_discriminator != 0
-                || matches!(control.state, State::Down | State::AdminDown));
+                || matches!(control.state, BfdState::Down | BfdState::AdminDown));
         valid.then_some(control)
     }
 }

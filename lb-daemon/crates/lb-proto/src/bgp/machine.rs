@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use super::packet::{self, Family, GracefulRestart, Message, Notification, Open, Path};
+use super::packet::{
+    self, AddressFamily, BgpMessage, GracefulRestart, Notification, Open, PathAttributes,
+};
 use lb_core::model::PeerAsn;
 
 /// How long a neighbour may take to answer our OPEN.
@@ -13,7 +15,7 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What cannot change without a new session.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
+pub struct SessionAttributes {
     pub asn: u32,
     pub router_id: Ipv4Addr,
     pub hold_time: Duration,
@@ -22,9 +24,9 @@ pub struct Settings {
     pub over_ipv6: bool,
 }
 
-/// What the neighbour should be told.
+/// The routes to advertise (section 3.2).
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Offer {
+pub struct LocRib {
     pub vips: BTreeSet<IpAddr>,
     /// Until this is set, the neighbour keeps the routes that it has from before a restart.
     pub complete: bool,
@@ -41,24 +43,24 @@ pub struct NextHops {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum BgpState {
     OpenSent,
     OpenConfirm,
     Established,
 }
 
-/// What the neighbour has been told of one family.
+/// What has been advertised to the neighbour, for one family (section 3.2).
 #[derive(Default)]
-struct Told {
+struct AdjRibOut {
     vips: BTreeSet<IpAddr>,
-    path: Option<Path>,
+    path: Option<PathAttributes>,
     end_of_rib: bool,
 }
 
 /// After a method returns an error, send the rest of `output` and close the connection.
-pub struct Session {
-    settings: Settings,
-    state: State,
+pub struct BgpSession {
+    attributes: SessionAttributes,
+    state: BgpState,
     peer: Option<Open>,
     input: Vec<u8>,
     /// The caller removes what it has sent.
@@ -67,35 +69,35 @@ pub struct Session {
     hold_time: Duration,
     last_heard: Instant,
     last_keepalive: Instant,
-    told: [Told; 2],
+    rib_out: [AdjRibOut; 2],
 }
 
-impl Session {
-    pub fn new(settings: Settings, now: Instant) -> Self {
+impl BgpSession {
+    pub fn new(attributes: SessionAttributes, now: Instant) -> Self {
         let open = Open {
-            asn: settings.asn,
-            hold_seconds: settings.hold_time.as_secs().try_into().unwrap_or(u16::MAX),
-            router_id: settings.router_id,
+            asn: attributes.asn,
+            hold_seconds: attributes.hold_time.as_secs().try_into().unwrap_or(u16::MAX),
+            router_id: attributes.router_id,
             // Both, always, so that a reload can add a VIP of the other family to a live session.
-            families: Family::ALL.into(),
+            families: AddressFamily::ALL.into(),
             four_byte_as: true,
-            extended_next_hop: settings.over_ipv6,
-            graceful_restart: settings.graceful_restart,
+            extended_next_hop: attributes.over_ipv6,
+            graceful_restart: attributes.graceful_restart,
         };
         Self {
-            settings,
-            state: State::OpenSent,
+            attributes,
+            state: BgpState::OpenSent,
             peer: None,
             input: Vec::new(),
             output: open.encode(),
             hold_time: OPEN_TIMEOUT,
             last_heard: now,
             last_keepalive: now,
-            told: Default::default(),
+            rib_out: Default::default(),
         }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> BgpState {
         self.state
     }
 
@@ -104,7 +106,7 @@ impl Session {
     }
 
     pub fn announced(&self) -> Vec<IpAddr> {
-        self.told.iter().flat_map(|told| told.vips.iter().copied()).collect()
+        self.rib_out.iter().flat_map(|rib_out| rib_out.vips.iter().copied()).collect()
     }
 
     pub fn handle_bytes(&mut self, bytes: &[u8], now: Instant) -> Result<(), String> {
@@ -123,27 +125,27 @@ impl Session {
         Ok(())
     }
 
-    fn handle_message(&mut self, message: Message, now: Instant) -> Result<(), String> {
+    fn handle_message(&mut self, message: BgpMessage, now: Instant) -> Result<(), String> {
         match (self.state, message) {
-            (_, Message::Notification(error)) => {
+            (_, BgpMessage::Notification(error)) => {
                 return Err(format!("the neighbour closed the session: {error}"));
             }
-            (State::OpenSent, Message::Open(open)) => {
-                if let Some((error, reason)) = self.objection(&open) {
+            (BgpState::OpenSent, BgpMessage::Open(open)) => {
+                if let Some((error, reason)) = self.open_error(&open) {
                     return Err(self.close(&error, reason));
                 }
                 self.hold_time = Duration::from_secs(
-                    self.settings.hold_time.as_secs().min(open.hold_seconds.into()),
+                    self.attributes.hold_time.as_secs().min(open.hold_seconds.into()),
                 );
-                (self.peer, self.state) = (Some(open), State::OpenConfirm);
+                (self.peer, self.state) = (Some(open), BgpState::OpenConfirm);
                 self.keep_alive(now);
             }
-            (State::OpenConfirm | State::Established, Message::Keepalive) => {
-                self.state = State::Established
+            (BgpState::OpenConfirm | BgpState::Established, BgpMessage::Keepalive) => {
+                self.state = BgpState::Established
             }
-            (State::Established, Message::Update | Message::RouteRefresh(None)) => {}
-            (State::Established, Message::RouteRefresh(Some(family))) => {
-                self.told[family as usize - 1].path = None
+            (BgpState::Established, BgpMessage::Update | BgpMessage::RouteRefresh(None)) => {}
+            (BgpState::Established, BgpMessage::RouteRefresh(Some(family))) => {
+                self.rib_out[family as usize - 1].path = None
             }
             _ => {
                 return Err(self.close(
@@ -155,9 +157,9 @@ impl Session {
         Ok(())
     }
 
-    fn objection(&self, open: &Open) -> Option<(Notification, String)> {
-        let (ours, theirs) = (self.settings.asn, open.asn);
-        let (fits, expected) = match self.settings.peer_asn {
+    fn open_error(&self, open: &Open) -> Option<(Notification, String)> {
+        let (ours, theirs) = (self.attributes.asn, open.asn);
+        let (fits, expected) = match self.attributes.peer_asn {
             PeerAsn::External => (theirs != ours, "external".into()),
             PeerAsn::Internal => (theirs == ours, "internal".into()),
             PeerAsn::Number(asn) => (theirs == asn, asn.to_string()),
@@ -168,7 +170,7 @@ impl Session {
                 format!("the neighbour is in AS {theirs}, but its `asn` is {expected}"),
             ))
         } else if open.router_id.is_unspecified()
-            || (theirs, open.router_id) == (ours, self.settings.router_id)
+            || (theirs, open.router_id) == (ours, self.attributes.router_id)
         {
             Some((
                 Notification::BAD_ROUTER_ID,
@@ -197,18 +199,18 @@ impl Session {
         let (expiry, keepalive) =
             (self.last_heard + self.hold_time, self.last_keepalive + self.hold_time / 3);
         (!self.hold_time.is_zero())
-            .then(|| if self.state == State::OpenSent { expiry } else { expiry.min(keepalive) })
+            .then(|| if self.state == BgpState::OpenSent { expiry } else { expiry.min(keepalive) })
     }
 
     /// Sends only what differs from what the neighbour has, and says why any VIP was left out.
-    pub fn offer(&mut self, offer: &Offer, next_hops: &NextHops) -> Option<String> {
-        let peer = self.peer.as_ref().filter(|_| self.state == State::Established)?;
-        let external = peer.asn != self.settings.asn;
+    pub fn advertise(&mut self, rib: &LocRib, next_hops: &NextHops) -> Option<String> {
+        let peer = self.peer.as_ref().filter(|_| self.state == BgpState::Established)?;
+        let external = peer.asn != self.attributes.asn;
         let mut shortfall = None;
-        for (family, told) in Family::ALL.into_iter().zip(&mut self.told) {
-            let name = if family == Family::Ipv4 { "IPv4" } else { "IPv6" };
+        for (family, rib_out) in AddressFamily::ALL.into_iter().zip(&mut self.rib_out) {
+            let name = if family == AddressFamily::Ipv4 { "IPv4" } else { "IPv6" };
             let mut vips: BTreeSet<_> =
-                offer.vips.iter().copied().filter(|vip| Family::of(*vip) == family).collect();
+                rib.vips.iter().copied().filter(|vip| AddressFamily::of(*vip) == family).collect();
             if !peer.families.contains(&family) {
                 shortfall = vips
                     .first()
@@ -217,8 +219,10 @@ impl Session {
                 continue;
             }
             let next_hop = match (family, next_hops.ipv4) {
-                (Family::Ipv4, Some(address)) => vec![address],
-                (Family::Ipv4, None) if !(peer.extended_next_hop && self.settings.over_ipv6) => {
+                (AddressFamily::Ipv4, Some(address)) => vec![address],
+                (AddressFamily::Ipv4, None)
+                    if !(peer.extended_next_hop && self.attributes.over_ipv6) =>
+                {
                     Vec::new()
                 }
                 _ => next_hops.ipv6.clone(),
@@ -228,24 +232,31 @@ impl Session {
                     "the session's interface has no {name} address to give as the next hop"
                 ));
             }
-            let path = Path {
-                asn: external.then_some(self.settings.asn),
+            let path = PathAttributes {
+                asn: external.then_some(self.attributes.asn),
                 four_byte_as: peer.four_byte_as,
                 next_hop,
-                med: offer.med,
-                local_pref: (!external).then_some(offer.local_pref),
-                communities: offer.communities.clone(),
+                med: rib.med,
+                local_pref: (!external).then_some(rib.local_pref),
+                communities: rib.communities.clone(),
             };
-            let same_path = told.path.as_ref() == Some(&path);
-            let gone: Vec<_> = told.vips.difference(&vips).copied().collect();
-            let new: Vec<_> =
-                vips.iter().copied().filter(|vip| !same_path || !told.vips.contains(vip)).collect();
+            let same_path = rib_out.path.as_ref() == Some(&path);
+            let gone: Vec<_> = rib_out.vips.difference(&vips).copied().collect();
+            let new: Vec<_> = vips
+                .iter()
+                .copied()
+                .filter(|vip| !same_path || !rib_out.vips.contains(vip))
+                .collect();
             self.output.extend(packet::withdraw(family, &gone));
             self.output.extend(packet::announce(family, &new, &path));
-            if offer.complete && !told.end_of_rib {
+            if rib.complete && !rib_out.end_of_rib {
                 self.output.extend(packet::end_of_rib(family));
             }
-            *told = Told { vips, path: Some(path), end_of_rib: told.end_of_rib || offer.complete };
+            *rib_out = AdjRibOut {
+                vips,
+                path: Some(path),
+                end_of_rib: rib_out.end_of_rib || rib.complete,
+            };
         }
         shortfall
     }

@@ -3,7 +3,8 @@ use hickory_proto::rr::{Name, RecordType};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::packet::{self, Step, Transport, Verdict};
+use super::machine::{self, Action};
+use super::packet::{Transport, UpstreamResponse};
 use super::zone::Zone;
 use lb_core::model::Config;
 
@@ -36,10 +37,10 @@ fn summary(bytes: &[u8]) -> String {
 }
 
 fn decide(bytes: &[u8], may_forward: bool) -> String {
-    match packet::handle(&zone(), bytes, Transport::Udp, may_forward) {
-        Step::Ignore => "ignored".into(),
-        Step::Forward(_) => "forwarded".into(),
-        Step::Reply(reply) => summary(&reply),
+    match machine::handle_query(&zone(), bytes, Transport::Udp, may_forward) {
+        Action::Ignore => "ignored".into(),
+        Action::Forward(_) => "forwarded".into(),
+        Action::Reply(reply) => summary(&reply),
     }
 }
 
@@ -89,14 +90,18 @@ fn what_is_no_query_gets_an_error_or_nothing() {
 #[test]
 fn upstream_answer_must_match_the_id_and_the_question() {
     let asked = query("a.test.", RecordType::A);
-    let Step::Forward(question) = packet::handle(&zone(), &asked, Transport::Udp, true) else {
+    let Action::Forward(forwarded) = machine::handle_query(&zone(), &asked, Transport::Udp, true)
+    else {
         panic!()
     };
     let answer = |query: &[u8]| Message::from_vec(query).unwrap().into_response().to_vec().unwrap();
-    assert_eq!(question.judge(77, &answer(&asked)), Verdict::Answer);
-    assert_eq!(question.judge(78, &answer(&asked)), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &asked), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &answer(&query("b.test.", RecordType::A))), Verdict::Unrelated);
+    assert_eq!(forwarded.classify(77, &answer(&asked)), UpstreamResponse::Answer);
+    assert_eq!(forwarded.classify(78, &answer(&asked)), UpstreamResponse::Unrelated);
+    assert_eq!(forwarded.classify(77, &asked), UpstreamResponse::Unrelated);
+    assert_eq!(
+        forwarded.classify(77, &answer(&query("b.test.", RecordType::A))),
+        UpstreamResponse::Unrelated
+    );
 }
 
 proptest! {
@@ -115,10 +120,10 @@ proptest! {
         static ZONE: std::sync::LazyLock<Zone> = std::sync::LazyLock::new(zone);
         let mut bytes = [query("some.apps.lab.test.", RecordType::A), tail].concat();
         edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        match packet::handle(&ZONE, &bytes, Transport::Udp, false) {
-            Step::Ignore => prop_assert!(bytes[2] & 0x80 != 0),
-            Step::Forward(_) => prop_assert!(false, "forwarded for a stranger"),
-            Step::Reply(reply) => {
+        match machine::handle_query(&ZONE, &bytes, Transport::Udp, false) {
+            Action::Ignore => prop_assert!(bytes[2] & 0x80 != 0),
+            Action::Forward(_) => prop_assert!(false, "forwarded for a stranger"),
+            Action::Reply(reply) => {
                 prop_assert!(reply.len() <= 512 && reply[..2] == bytes[..2]);
                 prop_assert!(Message::from_vec(&reply).is_ok());
             }

@@ -9,7 +9,7 @@ use hickory_proto::rr::{Name, RData, Record, RecordType};
 use lb_core::model::Dns;
 
 /// As OpenShift's own CoreDNS. It also bounds how long an absence is remembered.
-pub const TTL: u32 = 30;
+pub(super) const TTL: u32 = 30;
 
 /// `Name` compares and hashes without regard to case.
 pub struct Zone {
@@ -23,7 +23,7 @@ pub struct Zone {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Found {
+pub(super) enum Lookup {
     /// Empty when the name has nothing of the type.
     Records(Vec<RData>),
     /// In the domain, with records only below it.
@@ -72,32 +72,32 @@ impl Zone {
         depths.rev().map(|depth| name.trim_to(depth))
     }
 
-    pub fn find(&self, name: &Name, kind: RecordType) -> Found {
+    pub(super) fn find(&self, name: &Name, kind: RecordType) -> Lookup {
         let wanted = |data: &RData| kind == RecordType::ANY || kind == data.record_type();
         if let Some(names) = self.pointers.get(name) {
             let pointers = names.iter().map(|name| RData::PTR(PTR(name.clone())));
-            return Found::Records(pointers.filter(wanted).collect());
+            return Lookup::Records(pointers.filter(wanted).collect());
         }
         if !self.domain.zone_of(name) {
-            return Found::Elsewhere;
+            return Lookup::Elsewhere;
         }
         if kind == RecordType::SOA && *name == self.domain {
-            return Found::Records(vec![self.soa(name).data]);
+            return Lookup::Records(vec![self.soa(name).data]);
         }
         // Unlike RFC 4592, a record under a wildcard does not hide the wildcard from deeper names:
         // every route under `apps` must resolve.
         let wildcard = || self.ancestors(name).find_map(|above| self.wildcards.get(&above));
         match self.addresses.get(name).or_else(wildcard) {
             Some(addresses) => {
-                Found::Records(addresses.iter().copied().map(RData::from).filter(wanted).collect())
+                Lookup::Records(addresses.iter().copied().map(RData::from).filter(wanted).collect())
             }
-            None if self.branches.contains(name) => Found::Branch,
-            None => Found::Missing,
+            None if self.branches.contains(name) => Lookup::Branch,
+            None => Lookup::Missing,
         }
     }
 
     /// What lets a resolver remember that `name` has no answer (RFC 2308).
-    pub fn soa(&self, name: &Name) -> Record {
+    pub(super) fn soa(&self, name: &Name) -> Record {
         let owner = if self.domain.zone_of(name) { &self.domain } else { name };
         let mailbox = self.domain.prepend_label("hostmaster").unwrap_or_else(|_| Name::root());
         let soa = SOA::new(self.domain.clone(), mailbox, 1, 3600, 600, 86_400, TTL);

@@ -1,4 +1,4 @@
-//! Authenticates a connection's frames.
+//! The handshake and frame authentication.
 //!
 //! Each direction's key depends on both sides' random nonces, and each tag on the frame's place in
 //! the stream. So nothing recorded can be played again, and no clock is needed.
@@ -16,19 +16,19 @@ pub type NodeId = [u8; 8];
 pub type Hello = [u8; HELLO_LENGTH];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum SyncRole {
     /// Connects, and receives flows.
     Subscriber = 0,
     Publisher = 1,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reject {
+pub enum ProtocolError {
     Malformed,
     Version,
     Authentication,
     /// The other end is this daemon.
-    Ourselves,
+    SameNode,
 }
 
 /// Offers a range of versions, so that a later release can still speak to this one.
@@ -38,58 +38,61 @@ pub fn hello(node: NodeId, nonce: [u8; 16]) -> Hello {
     hello
 }
 
-/// The seals for sending and for receiving.
-pub fn agree(
+/// The authenticators for sending and for receiving.
+pub fn derive_keys(
     secret: &str,
-    side: Side,
+    side: SyncRole,
     ours: &Hello,
     theirs: &Hello,
-) -> Result<(Seal, Seal), Reject> {
+) -> Result<(FrameAuthenticator, FrameAuthenticator), ProtocolError> {
     if theirs[..4] != MAGIC {
-        return Err(Reject::Malformed);
+        return Err(ProtocolError::Malformed);
     } else if !(theirs[4]..=theirs[5]).contains(&VERSION) {
-        return Err(Reject::Version);
+        return Err(ProtocolError::Version);
     }
     let (subscriber, publisher, other) = match side {
-        Side::Subscriber => (ours, theirs, Side::Publisher),
-        Side::Publisher => (theirs, ours, Side::Subscriber),
+        SyncRole::Subscriber => (ours, theirs, SyncRole::Publisher),
+        SyncRole::Publisher => (theirs, ours, SyncRole::Subscriber),
     };
     let secret = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
-    let seal = |sender: Side| {
+    let authenticator = |sender: SyncRole| {
         let key = hmac::sign(&secret, &[&[sender as u8][..], subscriber, publisher].concat());
-        Seal { key: hmac::Key::new(hmac::HMAC_SHA256, key.as_ref()), sequence: 0 }
+        FrameAuthenticator { key: hmac::Key::new(hmac::HMAC_SHA256, key.as_ref()), sequence: 0 }
     };
-    Ok((seal(side), seal(other)))
+    Ok((authenticator(side), authenticator(other)))
 }
 
-/// To be believed only once a frame from the other end has been opened.
+/// To be believed only once a frame from the other end has been verified.
 pub fn is_same_node(ours: &Hello, theirs: &Hello) -> bool {
     ours[6..14] == theirs[6..14]
 }
 
-pub struct Seal {
+pub struct FrameAuthenticator {
     key: hmac::Key,
     sequence: u64,
 }
 
-impl Seal {
+impl FrameAuthenticator {
     /// The whole frame: length, payload and tag.
-    pub fn close(&mut self, payload: &[u8]) -> Vec<u8> {
+    pub fn sign(&mut self, payload: &[u8]) -> Vec<u8> {
         let signed = self.next(payload);
         [&(payload.len() as u32).to_be_bytes(), payload, hmac::sign(&self.key, &signed).as_ref()]
             .concat()
     }
 
     /// The length of what follows a frame's first four bytes.
-    pub fn remainder(length: [u8; 4]) -> Result<usize, Reject> {
+    pub fn remainder(length: [u8; 4]) -> Result<usize, ProtocolError> {
         let length = u32::from_be_bytes(length) as usize;
-        if length <= MAX_PAYLOAD { Ok(length + TAG_LENGTH) } else { Err(Reject::Malformed) }
+        if length <= MAX_PAYLOAD { Ok(length + TAG_LENGTH) } else { Err(ProtocolError::Malformed) }
     }
 
-    pub fn open<'a>(&mut self, remainder: &'a [u8]) -> Result<&'a [u8], Reject> {
-        let (payload, tag) = remainder.split_last_chunk::<TAG_LENGTH>().ok_or(Reject::Malformed)?;
+    pub fn verify<'a>(&mut self, remainder: &'a [u8]) -> Result<&'a [u8], ProtocolError> {
+        let (payload, tag) =
+            remainder.split_last_chunk::<TAG_LENGTH>().ok_or(ProtocolError::Malformed)?;
         let signed = self.next(payload);
-        hmac::verify(&self.key, &signed, tag).map(|()| payload).map_err(|_| Reject::Authentication)
+        hmac::verify(&self.key, &signed, tag)
+            .map(|()| payload)
+            .map_err(|_| ProtocolError::Authentication)
     }
 
     fn next(&mut self, payload: &[u8]) -> Vec<u8> {

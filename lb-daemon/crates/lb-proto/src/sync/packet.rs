@@ -1,4 +1,4 @@
-//! What a node says about its flows. `docs/sync.md` gives the layout.
+//! What a node says about its flows.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -8,96 +8,117 @@ use lb_core::flow::{Flow, FlowKey};
 use lb_core::model::Protocol;
 
 const OPENED: u8 = 1;
-const GIVEN_UP: u8 = 2;
+const DROPPED: u8 = 2;
 const CLOSED: u8 = 3;
-const BEGIN: u8 = 4;
-const LISTED: u8 = 5;
-const END: u8 = 6;
+const BULK_BEGIN: u8 = 4;
+const BULK_ENTRY: u8 = 5;
+const BULK_END: u8 = 6;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Record {
+pub enum SyncMessage {
     /// A packet of this flow has just reached the sender.
     Opened(Flow),
-    /// The sender expired or cut a flow, which may live on elsewhere.
-    GivenUp(FlowKey),
+    /// The sender expired or killed a flow, which may live on elsewhere.
+    Dropped(FlowKey),
     /// The client or the backend ended a flow, `ago`.
     Closed {
         key: FlowKey,
         ago: Duration,
     },
-    Begin(Listing),
-    Listed {
+    /// A bulk sync begins. Incremental updates go on between its entries.
+    BulkBegin(BulkHeader),
+    BulkEntry {
         flow: Flow,
-        copy: bool,
+        replica: bool,
     },
-    End,
+    BulkEnd,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Listing {
-    /// Every flow follows, copies included. Otherwise it is a refresh of the sender's own.
+pub struct BulkHeader {
+    /// Every flow follows, replicas included. Otherwise it is a refresh of the sender's own.
     pub complete: bool,
-    /// The sender has taken in the receiver's flows, so one that it does not list has closed.
-    pub informed: bool,
+    /// The sender has taken in the receiver's flows, so one that it leaves out has closed.
+    pub authoritative: bool,
     /// The VIPs that the sender answers for.
     pub held: BTreeSet<IpAddr>,
 }
 
-impl Record {
+impl SyncMessage {
+    /// Whether the status counts it as a flow sent or received.
+    pub fn carries_flow(&self) -> bool {
+        matches!(self, Self::Opened(_) | Self::BulkEntry { .. })
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         let start = out.len();
         let mut writer = Writer(out);
         match self {
             Self::Opened(flow) => writer.begin(OPENED).flow(flow, false),
-            Self::GivenUp(key) => writer.begin(GIVEN_UP).key(key),
+            Self::Dropped(key) => writer.begin(DROPPED).key(key),
             Self::Closed { key, ago } => writer.begin(CLOSED).key(key).millis(*ago),
-            Self::Begin(Listing { complete, informed, held }) => {
-                writer.begin(BEGIN).bytes(&[u8::from(*complete) | u8::from(*informed) << 1]);
-                held.iter().fold(writer.bytes(&(held.len() as u16).to_be_bytes()), |writer, vip| {
-                    writer.ip(*vip)
-                })
+            Self::BulkBegin(BulkHeader { complete, authoritative, held }) => {
+                writer
+                    .begin(BULK_BEGIN)
+                    .bytes(&[u8::from(*complete) | u8::from(*authoritative) << 1]);
+                let count = vips_that_fit(held);
+                let writer = writer.bytes(&(count as u16).to_be_bytes());
+                held.iter().take(count).fold(writer, |writer, vip| writer.ip(*vip))
             }
-            Self::Listed { flow, copy } => writer.begin(LISTED).flow(flow, *copy),
-            Self::End => writer.begin(END),
+            Self::BulkEntry { flow, replica } => writer.begin(BULK_ENTRY).flow(flow, *replica),
+            Self::BulkEnd => writer.begin(BULK_END),
         };
         let length = (out.len() - start - 3) as u16;
         out[start + 1..start + 3].copy_from_slice(&length.to_be_bytes());
     }
 
-    /// Skips records of unknown kinds and bytes past the known fields, which later versions may add.
+    /// Skips messages of unknown kinds and bytes past the known fields, which later versions may add.
     pub fn decode_all(payload: &[u8]) -> Option<Vec<Self>> {
-        let (mut rest, mut records) = (Reader(payload), Vec::new());
+        let (mut rest, mut messages) = (Reader(payload), Vec::new());
         while !rest.0.is_empty() {
             let [kind, high, low] = rest.take()?;
             let (body, after) = rest.0.split_at_checked(u16::from_be_bytes([high, low]).into())?;
             rest.0 = after;
             let mut body = Reader(body);
-            records.push(match kind {
+            messages.push(match kind {
                 OPENED => Self::Opened(body.flow()?.0),
-                GIVEN_UP => Self::GivenUp(body.key()?),
+                DROPPED => Self::Dropped(body.key()?),
                 CLOSED => Self::Closed { key: body.key()?, ago: body.millis()? },
-                BEGIN => {
+                BULK_BEGIN => {
                     let [flags, high, low] = body.take()?;
                     let held = (0..u16::from_be_bytes([high, low]))
                         .map(|_| body.ip())
                         .collect::<Option<_>>()?;
-                    Self::Begin(Listing {
+                    Self::BulkBegin(BulkHeader {
                         complete: flags & 1 != 0,
-                        informed: flags & 2 != 0,
+                        authoritative: flags & 2 != 0,
                         held,
                     })
                 }
-                LISTED => body.flow().map(|(flow, copy)| Self::Listed { flow, copy })?,
-                END => Self::End,
+                BULK_ENTRY => {
+                    body.flow().map(|(flow, replica)| Self::BulkEntry { flow, replica })?
+                }
+                BULK_END => Self::BulkEnd,
                 _ => continue,
             });
         }
-        Some(records)
+        Some(messages)
     }
 }
 
+/// A message's length has 16 bits. Leaving a VIP out is safe: the peer then keeps its entries for
+/// that VIP until they close or expire.
+fn vips_that_fit(held: &BTreeSet<IpAddr>) -> usize {
+    let mut length = 3;
+    let fits = |vip: &&IpAddr| {
+        length += if vip.is_ipv4() { 5 } else { 17 };
+        length <= usize::from(u16::MAX)
+    };
+    held.iter().take_while(fits).count()
+}
+
 const CLOSING: u8 = 1;
-const COPY: u8 = 2;
+const REPLICA: u8 = 2;
 const NAT: u8 = 4;
 
 struct Writer<'a>(&'a mut Vec<u8>);
@@ -134,9 +155,9 @@ impl Writer<'_> {
             .endpoint(key.vip)
     }
 
-    fn flow(&mut self, flow: &Flow, copy: bool) -> &mut Self {
+    fn flow(&mut self, flow: &Flow, replica: bool) -> &mut Self {
         let flags = u8::from(flow.closing) * CLOSING
-            + u8::from(copy) * COPY
+            + u8::from(replica) * REPLICA
             + u8::from(flow.nat_source.is_some()) * NAT;
         self.key(&flow.key).bytes(&[flags]).endpoint(flow.backend);
         if let Some(source) = flow.nat_source {
@@ -196,6 +217,6 @@ impl Reader<'_> {
             idle: self.millis()?,
             closing: flags & CLOSING != 0,
         };
-        Some((flow, flags & COPY != 0))
+        Some((flow, flags & REPLICA != 0))
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// The interval of the last advert before a restart; backups then wait three times as long.
 const RESTART_INTERVAL: Duration = Duration::from_secs(4);
-/// A resignation leaves no doubt, so backups take their turns within this, not within an interval.
+/// A resignation is certain, so backups take their turns within this, not within an interval.
 const RESIGNATION_WINDOW: Duration = Duration::from_millis(100);
 /// The longest that a stopping master waits for its successor.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -15,8 +15,9 @@ const AFTER_STALL: Duration = Duration::from_millis(10);
 const CATCH_UP: Duration = Duration::from_secs(3);
 const OWNER: u8 = 255;
 
+/// Section 6.1, and what the rest of the daemon has to say.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
+pub struct VrrpParameters {
     pub version: u8,
     /// With the weights of tracked commands applied.
     pub priority: u8,
@@ -48,17 +49,17 @@ pub struct Transmit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
+enum RouterState {
     Fault,
     Backup {
-        takeover: Instant,
+        master_down_timer: Instant,
     },
     /// Keeps inherited VIPs unless another master is heard.
     Listening {
         until: Instant,
     },
     Master {
-        next_advert: Instant,
+        adver_timer: Instant,
     },
     /// Has resigned, and serves until a successor is heard.
     Leaving {
@@ -68,9 +69,9 @@ enum State {
 }
 
 #[derive(Debug)]
-pub struct Machine {
-    settings: Settings,
-    state: State,
+pub struct VirtualRouter {
+    parameters: VrrpParameters,
+    state: RouterState,
     master: Option<IpAddr>,
     preempt_from: Instant,
     transmit: Option<Transmit>,
@@ -78,18 +79,20 @@ pub struct Machine {
     contests: u64,
 }
 
-impl Machine {
-    pub fn new(settings: Settings, inheritance: Inheritance, now: Instant) -> Self {
-        let silence = now + settings.master_down(settings.interval);
+impl VirtualRouter {
+    pub fn new(parameters: VrrpParameters, inheritance: Inheritance, now: Instant) -> Self {
+        let silence = now + parameters.master_down_interval(parameters.interval);
         let state = match inheritance {
-            _ if settings.fault.is_some() => State::Fault,
-            Inheritance::Role => State::Master { next_advert: now },
-            Inheritance::Addresses => State::Listening { until: silence },
-            Inheritance::Nothing if settings.priority == OWNER => State::Backup { takeover: now },
-            Inheritance::Nothing => State::Backup { takeover: silence },
+            _ if parameters.fault.is_some() => RouterState::Fault,
+            Inheritance::Role => RouterState::Master { adver_timer: now },
+            Inheritance::Addresses => RouterState::Listening { until: silence },
+            Inheritance::Nothing if parameters.priority == OWNER => {
+                RouterState::Backup { master_down_timer: now }
+            }
+            Inheritance::Nothing => RouterState::Backup { master_down_timer: silence },
         };
         Self {
-            settings,
+            parameters,
             state,
             master: None,
             preempt_from: now,
@@ -99,69 +102,80 @@ impl Machine {
         }
     }
 
-    pub fn configure(&mut self, settings: Settings, now: Instant) {
+    pub fn configure(&mut self, parameters: VrrpParameters, now: Instant) {
         self.notice_stall(now);
-        let old = std::mem::replace(&mut self.settings, settings);
+        let old = std::mem::replace(&mut self.parameters, parameters);
         self.preempt_from = self.preempt_from.max(now + old.settle);
-        match (self.state, self.settings.fault.is_some()) {
-            (State::Leaving { .. } | State::Gone, _) | (State::Fault, true) => {}
+        match (self.state, self.parameters.fault.is_some()) {
+            (RouterState::Leaving { .. } | RouterState::Gone, _) | (RouterState::Fault, true) => {}
             (state, true) => {
-                if !matches!(state, State::Backup { .. }) {
+                if !matches!(state, RouterState::Backup { .. }) {
                     self.send(0);
                 }
                 self.master = None;
-                self.enter(State::Fault);
+                self.enter(RouterState::Fault);
             }
-            (State::Fault, false) => {
-                self.enter(State::Backup {
-                    takeover: now + self.settings.master_down(self.settings.interval),
+            (RouterState::Fault, false) => {
+                self.enter(RouterState::Backup {
+                    master_down_timer: now
+                        + self.parameters.master_down_interval(self.parameters.interval),
                 });
             }
-            (State::Master { .. }, false) if old != self.settings => self.advertise(now),
+            (RouterState::Master { .. }, false) if old != self.parameters => self.advertise(now),
             _ => {}
         }
     }
 
-    pub fn handle_advert(&mut self, from: IpAddr, priority: u8, interval: Duration, now: Instant) {
+    pub fn handle_advertisement(
+        &mut self,
+        from: IpAddr,
+        priority: u8,
+        interval: Duration,
+        now: Instant,
+    ) {
         self.notice_stall(now);
-        let ours = self.settings.priority;
-        let follow = State::Backup { takeover: now + self.settings.master_down(interval) };
+        let ours = self.parameters.priority;
+        let follow = RouterState::Backup {
+            master_down_timer: now + self.parameters.master_down_interval(interval),
+        };
         match self.state {
-            State::Gone => {}
-            State::Leaving { .. } if priority == 0 => {}
-            State::Leaving { .. } => self.state = State::Gone,
-            State::Fault => self.master = (priority != 0).then_some(from),
-            State::Master { .. } if (priority, from) > (ours, self.settings.source) => {
+            RouterState::Gone => {}
+            RouterState::Leaving { .. } if priority == 0 => {}
+            RouterState::Leaving { .. } => self.state = RouterState::Gone,
+            RouterState::Fault => self.master = (priority != 0).then_some(from),
+            RouterState::Master { .. } if (priority, from) > (ours, self.parameters.source) => {
                 // The winner may not know that there were two masters, and must announce again.
                 self.send(ours);
                 self.master = Some(from);
                 self.enter(follow);
             }
-            State::Master { .. } => {
+            RouterState::Master { .. } => {
                 self.contests += 1;
                 self.advertise(now);
             }
-            State::Listening { .. } if priority == 0 => {
-                self.state = State::Listening { until: now }
+            RouterState::Listening { .. } if priority == 0 => {
+                self.state = RouterState::Listening { until: now }
             }
-            State::Backup { .. } if priority == 0 => {
+            RouterState::Backup { .. } if priority == 0 => {
                 self.master = None;
-                self.state = State::Backup {
-                    takeover: now + self.settings.skew(interval.min(RESIGNATION_WINDOW)),
+                self.state = RouterState::Backup {
+                    master_down_timer: now
+                        + self.parameters.skew_time(interval.min(RESIGNATION_WINDOW)),
                 };
             }
-            State::Listening { .. } => {
+            RouterState::Listening { .. } => {
                 self.master = Some(from);
                 self.enter(follow);
             }
-            State::Backup { .. } => {
+            RouterState::Backup { .. } => {
                 self.master = Some(from);
-                let outranks = (self.settings.preempt || ours == OWNER) && ours > priority;
+                let outranks = (self.parameters.preempt || ours == OWNER) && ours > priority;
                 if !outranks || now < self.preempt_from {
                     self.state = follow;
-                } else if let State::Backup { takeover } = &mut self.state {
+                } else if let RouterState::Backup { master_down_timer } = &mut self.state {
                     // The timer may date from a last advert with a long interval.
-                    *takeover = (*takeover).min(now + self.settings.master_down(interval));
+                    *master_down_timer = (*master_down_timer)
+                        .min(now + self.parameters.master_down_interval(interval));
                 }
             }
         }
@@ -173,8 +187,8 @@ impl Machine {
             return;
         }
         match self.state {
-            State::Leaving { .. } => self.state = State::Gone,
-            State::Master { .. } => self.advertise(now),
+            RouterState::Leaving { .. } => self.state = RouterState::Gone,
+            RouterState::Master { .. } => self.advertise(now),
             _ => {
                 self.transitions += 1;
                 self.advertise(now);
@@ -184,32 +198,33 @@ impl Machine {
 
     /// A master that has been silent for three intervals, as when it was frozen, may have a successor.
     fn notice_stall(&mut self, now: Instant) {
-        if let State::Master { next_advert } = self.state
-            && now >= next_advert + 2 * self.settings.interval
+        if let RouterState::Master { adver_timer } = self.state
+            && now >= adver_timer + 2 * self.parameters.interval
         {
             self.preempt_from = now + CATCH_UP;
-            self.enter(State::Listening { until: now + AFTER_STALL });
+            self.enter(RouterState::Listening { until: now + AFTER_STALL });
         }
     }
 
-    /// Resigns for good. The machine has finished when [`Machine::is_gone`].
+    /// Resigns for good. The machine has finished when [`VirtualRouter::is_gone`].
     pub fn stop(&mut self, now: Instant) {
         if self.holds() {
             self.send(0);
-            self.state = State::Leaving {
-                until: now + self.settings.interval.min(HANDOVER) + RESIGNATION_WINDOW,
+            self.state = RouterState::Leaving {
+                until: now + self.parameters.interval.min(HANDOVER) + RESIGNATION_WINDOW,
             };
         } else {
-            self.state = State::Gone;
+            self.state = RouterState::Gone;
         }
     }
 
     /// Asks backups to wait for the next daemon. A master returns how long they will.
     pub fn restart(&mut self) -> Option<Duration> {
-        let State::Master { .. } = std::mem::replace(&mut self.state, State::Gone) else {
+        let RouterState::Master { .. } = std::mem::replace(&mut self.state, RouterState::Gone)
+        else {
             return None;
         };
-        let Settings { version, priority, interval, .. } = self.settings;
+        let VrrpParameters { version, priority, interval, .. } = self.parameters;
         // Version 2 discards an advert with another interval.
         let interval = if version == 2 { interval } else { interval.max(RESTART_INTERVAL) };
         self.transmit = Some(Transmit { priority, interval });
@@ -222,32 +237,39 @@ impl Machine {
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.state {
-            State::Fault | State::Gone => None,
-            State::Backup { takeover } => (!self.settings.waiting).then_some(takeover),
-            State::Listening { until } | State::Leaving { until } => Some(until),
-            State::Master { next_advert } => Some(next_advert),
+            RouterState::Fault | RouterState::Gone => None,
+            RouterState::Backup { master_down_timer } => {
+                (!self.parameters.waiting).then_some(master_down_timer)
+            }
+            RouterState::Listening { until } | RouterState::Leaving { until } => Some(until),
+            RouterState::Master { adver_timer } => Some(adver_timer),
         }
     }
 
     /// Whether the VIPs belong on this node.
     pub fn holds(&self) -> bool {
-        matches!(self.state, State::Master { .. } | State::Listening { .. } | State::Leaving { .. })
+        matches!(
+            self.state,
+            RouterState::Master { .. }
+                | RouterState::Listening { .. }
+                | RouterState::Leaving { .. }
+        )
     }
 
     pub fn is_master(&self) -> bool {
-        matches!(self.state, State::Master { .. })
+        matches!(self.state, RouterState::Master { .. })
     }
 
     pub fn is_gone(&self) -> bool {
-        self.state == State::Gone
+        self.state == RouterState::Gone
     }
 
     pub fn master(&self) -> Option<IpAddr> {
-        if self.is_master() { Some(self.settings.source) } else { self.master }
+        if self.is_master() { Some(self.parameters.source) } else { self.master }
     }
 
     pub fn priority(&self) -> u8 {
-        self.settings.priority
+        self.parameters.priority
     }
 
     pub fn transitions(&self) -> u64 {
@@ -262,41 +284,42 @@ impl Machine {
     /// The state's name, and the reason for it.
     pub fn describe(&self) -> (&'static str, String) {
         match (self.state, self.master) {
-            (State::Fault, _) => ("fault", self.settings.fault.clone().unwrap_or_default()),
-            (State::Master { .. }, _) => ("master", "no other node outranks this one".into()),
-            (State::Listening { .. }, _) => {
+            (RouterState::Fault, _) => ("fault", self.parameters.fault.clone().unwrap_or_default()),
+            (RouterState::Master { .. }, _) => ("master", "no other node outranks this one".into()),
+            (RouterState::Listening { .. }, _) => {
                 ("init", "keeping the VIPs unless another master is heard".into())
             }
-            (State::Leaving { .. } | State::Gone, _) => ("init", "stopping".into()),
-            (State::Backup { .. }, _) if self.settings.waiting => {
+            (RouterState::Leaving { .. } | RouterState::Gone, _) => ("init", "stopping".into()),
+            (RouterState::Backup { .. }, _) if self.parameters.waiting => {
                 ("init", "waiting for flow sync and the first checks".into())
             }
-            (State::Backup { .. }, Some(master)) => ("backup", format!("{master} is master")),
-            (State::Backup { .. }, None) => ("backup", "listening for a master".into()),
+            (RouterState::Backup { .. }, Some(master)) => ("backup", format!("{master} is master")),
+            (RouterState::Backup { .. }, None) => ("backup", "listening for a master".into()),
         }
     }
 
-    fn enter(&mut self, state: State) {
+    fn enter(&mut self, state: RouterState) {
         self.transitions += 1;
         self.state = state;
     }
 
     fn advertise(&mut self, now: Instant) {
-        self.send(self.settings.priority);
-        self.state = State::Master { next_advert: now + self.settings.interval };
+        self.send(self.parameters.priority);
+        self.state = RouterState::Master { adver_timer: now + self.parameters.interval };
     }
 
     fn send(&mut self, priority: u8) {
-        self.transmit = Some(Transmit { priority, interval: self.settings.interval });
+        self.transmit = Some(Transmit { priority, interval: self.parameters.interval });
     }
 }
 
-impl Settings {
-    fn skew(&self, interval: Duration) -> Duration {
+impl VrrpParameters {
+    fn skew_time(&self, interval: Duration) -> Duration {
         interval * (256 - u32::from(self.priority)) / 256
     }
 
-    fn master_down(&self, interval: Duration) -> Duration {
-        3 * interval + self.skew(if self.version == 2 { Duration::from_secs(1) } else { interval })
+    fn master_down_interval(&self, interval: Duration) -> Duration {
+        3 * interval
+            + self.skew_time(if self.version == 2 { Duration::from_secs(1) } else { interval })
     }
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::checksum;
-use crate::ip::{Envelope, octets};
+use crate::ip::{IpHeader, octets};
 use lb_core::model::VrrpGroup;
 
 pub const PROTOCOL: u8 = 112;
@@ -14,7 +14,7 @@ const AUTH_NONE: u8 = 0;
 const AUTH_PASSWORD: u8 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Advert {
+pub struct Advertisement {
     pub version: u8,
     pub id: u8,
     pub priority: u8,
@@ -25,7 +25,7 @@ pub struct Advert {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reject {
+pub enum DiscardReason {
     Malformed,
     Checksum,
     Ttl,
@@ -37,8 +37,8 @@ pub enum Reject {
     Interval,
 }
 
-impl Reject {
-    pub fn word(self) -> &'static str {
+impl DiscardReason {
+    pub fn as_str(self) -> &'static str {
         match self {
             Self::Malformed => "malformed",
             Self::Checksum => "checksum",
@@ -76,7 +76,7 @@ pub fn speaks_ipv4(group: &VrrpGroup) -> bool {
     reaches_peers && group.vips.iter().any(|net| net.addr().is_ipv4())
 }
 
-impl Advert {
+impl Advertisement {
     pub fn of(group: &VrrpGroup, priority: u8, interval: Duration) -> Self {
         let ipv4 = speaks_ipv4(group);
         let addresses = group.vips.iter().map(|net| net.addr()).filter(|vip| vip.is_ipv4() == ipv4);
@@ -114,41 +114,41 @@ impl Advert {
         bytes
     }
 
-    pub fn decode(bytes: &[u8], envelope: Envelope) -> Result<Self, Reject> {
+    pub fn decode(bytes: &[u8], ip_header: IpHeader) -> Result<Self, DiscardReason> {
         let (&[first, id, priority, count, high, low, _, _], body) =
-            bytes.split_first_chunk::<HEADER>().ok_or(Reject::Malformed)?;
-        let (version, ipv4) = (first >> 4, envelope.source.is_ipv4());
+            bytes.split_first_chunk::<HEADER>().ok_or(DiscardReason::Malformed)?;
+        let (version, ipv4) = (first >> 4, ip_header.source.is_ipv4());
         if first & 0xf != ADVERTISEMENT || !(version == 3 || version == 2 && ipv4) {
-            return Err(Reject::Malformed);
+            return Err(DiscardReason::Malformed);
         }
         let width = if ipv4 { 4 } else { 16 };
         let (addresses, rest) =
-            body.split_at_checked(usize::from(count) * width).ok_or(Reject::Malformed)?;
+            body.split_at_checked(usize::from(count) * width).ok_or(DiscardReason::Malformed)?;
         let addresses = if ipv4 {
             addresses.as_chunks::<4>().0.iter().copied().map(IpAddr::from).collect()
         } else {
             addresses.as_chunks::<16>().0.iter().copied().map(IpAddr::from).collect()
         };
         let covered = || {
-            checksum::with_pseudo_header(envelope.source, envelope.destination, PROTOCOL, bytes)
+            checksum::with_pseudo_header(ip_header.source, ip_header.destination, PROTOCOL, bytes)
                 == 0
         };
         if !(ipv4 && checksum::plain(bytes) == 0 || version == 3 && covered()) {
-            return Err(Reject::Checksum);
+            return Err(DiscardReason::Checksum);
         }
         let (interval, password) = if version == 2 {
-            let data = *rest.first_chunk::<8>().ok_or(Reject::Malformed)?;
+            let data = *rest.first_chunk::<8>().ok_or(DiscardReason::Malformed)?;
             let password = match high {
                 AUTH_NONE => None,
                 AUTH_PASSWORD => Some(data),
-                _ => return Err(Reject::Password),
+                _ => return Err(DiscardReason::Password),
             };
             (Duration::from_secs(low.into()), password)
         } else {
             (Duration::from_millis(10 * u64::from(u16::from_be_bytes([high & 0xf, low]))), None)
         };
         if interval.is_zero() {
-            return Err(Reject::Malformed);
+            return Err(DiscardReason::Malformed);
         }
         Ok(Self { version, id, priority, interval, addresses, password })
     }
@@ -158,30 +158,30 @@ impl Advert {
 pub fn accept(
     group: &VrrpGroup,
     bytes: &[u8],
-    envelope: Envelope,
-) -> Result<Option<Advert>, Reject> {
+    ip_header: IpHeader,
+) -> Result<Option<Advertisement>, DiscardReason> {
     if bytes.get(1) != Some(&group.id) {
         return Ok(None);
     }
     // Unicast peers may be behind a router.
-    if group.peers.is_empty() && envelope.ttl != 255 {
-        return Err(Reject::Ttl);
+    if group.peers.is_empty() && ip_header.ttl != 255 {
+        return Err(DiscardReason::Ttl);
     }
-    let advert = Advert::decode(bytes, envelope)?;
-    let ours = Advert::of(group, group.priority, group.interval);
+    let advert = Advertisement::decode(bytes, ip_header)?;
+    let ours = Advertisement::of(group, group.priority, group.interval);
     // One VIP in common is enough, so that a VIP can be added to one node at a time.
     if !advert.addresses.iter().any(|address| ours.addresses.contains(address)) {
-        Err(Reject::Clash)
-    } else if !group.peers.is_empty() && !group.peers.contains(&envelope.source) {
-        Err(Reject::NotAPeer)
+        Err(DiscardReason::Clash)
+    } else if !group.peers.is_empty() && !group.peers.contains(&ip_header.source) {
+        Err(DiscardReason::NotAPeer)
     } else if advert.version != ours.version {
-        Err(Reject::Version)
+        Err(DiscardReason::Version)
     } else if advert.password != ours.password {
-        Err(Reject::Password)
+        Err(DiscardReason::Password)
     } else if advert.version == 2
         && advert.interval.as_secs() != ours.interval.as_secs().clamp(1, 255)
     {
-        Err(Reject::Interval)
+        Err(DiscardReason::Interval)
     } else {
         Ok(Some(advert))
     }

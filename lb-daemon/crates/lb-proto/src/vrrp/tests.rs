@@ -3,10 +3,10 @@ use std::time::{Duration, Instant};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::machine::{Inheritance, Machine, Settings};
-use super::packet::{Advert, Reject, accept};
+use super::machine::{Inheritance, VirtualRouter, VrrpParameters};
+use super::packet::{Advertisement, DiscardReason, accept};
 use crate::checksum;
-use crate::ip::Envelope;
+use crate::ip::IpHeader;
 use crate::testing::{ip, seeded};
 use lb_core::model::VrrpGroup;
 
@@ -19,9 +19,9 @@ fn group(keys: &str) -> VrrpGroup {
     lb_config::parse(&text, "test.yaml").unwrap().config.vrrp.remove(0)
 }
 
-fn settings(number: u8, priority: u8) -> Settings {
+fn parameters(number: u8, priority: u8) -> VrrpParameters {
     let source = [198, 18, 0, number].into();
-    Settings {
+    VrrpParameters {
         version: 3,
         priority,
         preempt: true,
@@ -33,32 +33,32 @@ fn settings(number: u8, priority: u8) -> Settings {
     }
 }
 
-fn envelope() -> Envelope {
-    Envelope { source: ip("198.18.0.3"), destination: ip("224.0.0.18"), ttl: 255 }
+fn ip_header() -> IpHeader {
+    IpHeader { source: ip("198.18.0.3"), destination: ip("224.0.0.18"), ttl: 255 }
 }
 
 fn bytes_of(group: &VrrpGroup) -> Vec<u8> {
-    Advert::of(group, group.priority, group.interval)
-        .encode(envelope().source, envelope().destination)
+    Advertisement::of(group, group.priority, group.interval)
+        .encode(ip_header().source, ip_header().destination)
 }
 
 /// Nodes on one segment, under a pretend clock. Every advert crosses it as bytes.
 struct Segment {
     now: Instant,
     group: VrrpGroup,
-    nodes: Vec<(Settings, Machine)>,
-    in_flight: Vec<(Instant, usize, Envelope, Vec<u8>)>,
+    nodes: Vec<(VrrpParameters, VirtualRouter)>,
+    in_flight: Vec<(Instant, usize, IpHeader, Vec<u8>)>,
     cut_off: Option<usize>,
     /// What happens to each advert in turn: its delay in ms, and a bit to flip; `None` loses it.
-    weather: Vec<Option<(u32, Option<usize>)>>,
+    impairments: Vec<Option<(u32, Option<usize>)>>,
 }
 
 impl Segment {
-    fn new(all: impl IntoIterator<Item = Settings>) -> Self {
+    fn new(all: impl IntoIterator<Item = VrrpParameters>) -> Self {
         let now = Instant::now();
         let nodes = all
             .into_iter()
-            .map(|it| (it.clone(), Machine::new(it, Inheritance::Nothing, now)))
+            .map(|it| (it.clone(), VirtualRouter::new(it, Inheritance::Nothing, now)))
             .collect();
         let mut segment = Self {
             now,
@@ -66,25 +66,25 @@ impl Segment {
             nodes,
             in_flight: Vec::new(),
             cut_off: None,
-            weather: Vec::new(),
+            impairments: Vec::new(),
         };
         segment.run(1000);
         segment
     }
 
     fn pair() -> Self {
-        Self::new([settings(2, 200), settings(3, 100)])
+        Self::new([parameters(2, 200), parameters(3, 100)])
     }
 
     fn run(&mut self, milliseconds: u32) {
         for _ in 0..milliseconds {
             self.now += MS;
-            for (_, to, envelope, bytes) in
+            for (_, to, ip_header, bytes) in
                 self.in_flight.extract_if(.., |flight| flight.0 <= self.now)
             {
-                if let Ok(Some(advert)) = accept(&self.group, &bytes, envelope) {
-                    self.nodes[to].1.handle_advert(
-                        envelope.source,
+                if let Ok(Some(advert)) = accept(&self.group, &bytes, ip_header) {
+                    self.nodes[to].1.handle_advertisement(
+                        ip_header.source,
                         advert.priority,
                         advert.interval,
                         self.now,
@@ -94,19 +94,21 @@ impl Segment {
             for from in 0..self.nodes.len() {
                 self.nodes[from].1.handle_timeout(self.now);
                 let Some(transmit) = self.nodes[from].1.poll_transmit() else { continue };
-                let envelope = Envelope { source: self.nodes[from].0.source, ..envelope() };
+                let ip_header = IpHeader { source: self.nodes[from].0.source, ..ip_header() };
                 for to in (0..self.nodes.len())
                     .filter(|to| *to != from && ![Some(from), Some(*to)].contains(&self.cut_off))
                 {
-                    let Some((delay, flip)) = self.weather.pop().unwrap_or(Some((1, None))) else {
+                    let Some((delay, flip)) = self.impairments.pop().unwrap_or(Some((1, None)))
+                    else {
                         continue;
                     };
-                    let mut bytes = Advert::of(&self.group, transmit.priority, transmit.interval)
-                        .encode(envelope.source, envelope.destination);
+                    let mut bytes =
+                        Advertisement::of(&self.group, transmit.priority, transmit.interval)
+                            .encode(ip_header.source, ip_header.destination);
                     if let Some(bit) = flip {
                         bytes[bit / 8] ^= 1 << (bit % 8);
                     }
-                    self.in_flight.push((self.now + delay * MS, to, envelope, bytes));
+                    self.in_flight.push((self.now + delay * MS, to, ip_header, bytes));
                 }
             }
         }
@@ -126,28 +128,32 @@ impl Segment {
         (0..60_000).find(reached).expect("the holders never came")
     }
 
-    fn change(&mut self, node: usize, change: impl FnOnce(&mut Settings)) {
-        let (settings, machine) = &mut self.nodes[node];
-        change(settings);
-        machine.configure(settings.clone(), self.now);
+    fn change(&mut self, node: usize, change: impl FnOnce(&mut VrrpParameters)) {
+        let (parameters, machine) = &mut self.nodes[node];
+        change(parameters);
+        machine.configure(parameters.clone(), self.now);
     }
 
     fn replace(&mut self, node: usize, inheritance: Inheritance) {
-        let settings = Settings { waiting: true, ..self.nodes[node].0.clone() };
-        self.nodes[node] = (settings.clone(), Machine::new(settings, inheritance, self.now));
+        let parameters = VrrpParameters { waiting: true, ..self.nodes[node].0.clone() };
+        self.nodes[node] =
+            (parameters.clone(), VirtualRouter::new(parameters, inheritance, self.now));
     }
 }
 
 #[test]
 fn highest_priority_wins_and_then_highest_address() {
-    assert_eq!(Segment::new([settings(2, 200), settings(3, 100), settings(4, 150)]).holders(), [0]);
-    assert_eq!(Segment::new([settings(2, 100), settings(3, 100)]).holders(), [1]);
+    assert_eq!(
+        Segment::new([parameters(2, 200), parameters(3, 100), parameters(4, 150)]).holders(),
+        [0]
+    );
+    assert_eq!(Segment::new([parameters(2, 100), parameters(3, 100)]).holders(), [1]);
 }
 
 #[test]
 fn backup_outlasts_two_lost_adverts_and_takes_over_after_three() {
     let mut segment = Segment::pair();
-    segment.weather = vec![None, None];
+    segment.impairments = vec![None, None];
     segment.run(1000);
     assert_eq!(segment.nodes[1].1.transitions(), 0);
     segment.cut_off = Some(0);
@@ -177,14 +183,14 @@ fn frozen_master_yields_to_its_successor_and_preempts_once_it_has_caught_up() {
     // What the successor sent meanwhile is waiting in the socket.
     let successor = segment.nodes[1].0.source;
     segment.nodes[0].1.handle_timeout(segment.now);
-    segment.nodes[0].1.handle_advert(successor, 100, 100 * MS, segment.now);
+    segment.nodes[0].1.handle_advertisement(successor, 100, 100 * MS, segment.now);
     assert_eq!((segment.holders(), segment.nodes[0].1.poll_transmit()), (vec![1], None));
     assert!((3000..3500).contains(&segment.until_holders(&[0])));
 }
 
 #[test]
 fn frozen_master_with_no_successor_keeps_its_vips() {
-    let mut segment = Segment::new([settings(2, 200)]);
+    let mut segment = Segment::new([parameters(2, 200)]);
     segment.now += 2000 * MS;
     for _ in 0..20 {
         segment.run(1);
@@ -195,8 +201,8 @@ fn frozen_master_with_no_successor_keeps_its_vips() {
 
 #[test]
 fn stopping_master_serves_until_its_successor_is_heard() {
-    let slow = |it| Settings { interval: 1000 * MS, ..it };
-    let mut segment = Segment::new([settings(2, 200), settings(3, 100)].map(slow));
+    let slow = |it| VrrpParameters { interval: 1000 * MS, ..it };
+    let mut segment = Segment::new([parameters(2, 200), parameters(3, 100)].map(slow));
     segment.until_holders(&[0]);
     segment.run(10);
     segment.nodes[0].1.stop(segment.now);
@@ -226,7 +232,7 @@ fn node_without_preempt_leaves_a_working_master_alone() {
 #[test]
 fn waiting_node_takes_no_role_until_it_is_ready() {
     let mut segment =
-        Segment::new([Settings { waiting: true, ..settings(2, 200) }, settings(3, 100)]);
+        Segment::new([VrrpParameters { waiting: true, ..parameters(2, 200) }, parameters(3, 100)]);
     assert_eq!(segment.holders(), [1]);
     segment.change(0, |it| it.waiting = false);
     assert!(segment.until_holders(&[0]) < 5);
@@ -246,7 +252,7 @@ fn backup_waits_through_a_restart_but_not_for_ever() {
 
 #[test]
 fn crashed_master_keeps_its_vips_only_if_nobody_took_over() {
-    let mut alone = Segment::new([settings(2, 200)]);
+    let mut alone = Segment::new([parameters(2, 200)]);
     alone.replace(0, Inheritance::Addresses);
     alone.run(1000);
     assert_eq!(alone.nodes[0].1.describe().0, "master");
@@ -262,28 +268,28 @@ fn crashed_master_keeps_its_vips_only_if_nobody_took_over() {
 #[test]
 fn each_mismatch_is_rejected_by_name() {
     let cases = [
-        ("", "vips: [198.18.0.200], password: other", Reject::Clash),
-        ("", "version: 3", Reject::Version),
-        ("", "password: secret", Reject::Password),
-        ("password: secret", "password: secreT", Reject::Password),
-        ("", "interval: 2s", Reject::Interval),
-        ("peers: [198.18.0.4]", "", Reject::NotAPeer),
+        ("", "vips: [198.18.0.200], password: other", DiscardReason::Clash),
+        ("", "version: 3", DiscardReason::Version),
+        ("", "password: secret", DiscardReason::Password),
+        ("password: secret", "password: secreT", DiscardReason::Password),
+        ("", "interval: 2s", DiscardReason::Interval),
+        ("peers: [198.18.0.4]", "", DiscardReason::NotAPeer),
     ];
     for (ours, theirs, reject) in cases {
         assert_eq!(
-            accept(&group(ours), &bytes_of(&group(theirs)), envelope()),
+            accept(&group(ours), &bytes_of(&group(theirs)), ip_header()),
             Err(reject),
             "{theirs}"
         );
     }
     let ours = group("");
     assert_eq!(
-        accept(&ours, &bytes_of(&ours), Envelope { ttl: 254, ..envelope() }),
-        Err(Reject::Ttl)
+        accept(&ours, &bytes_of(&ours), IpHeader { ttl: 254, ..ip_header() }),
+        Err(DiscardReason::Ttl)
     );
-    assert_eq!(accept(&ours, &bytes_of(&ours)[..11], envelope()), Err(Reject::Malformed));
+    assert_eq!(accept(&ours, &bytes_of(&ours)[..11], ip_header()), Err(DiscardReason::Malformed));
     assert_eq!(
-        accept(&ours, &bytes_of(&VrrpGroup { id: 52, ..ours.clone() }), envelope()),
+        accept(&ours, &bytes_of(&VrrpGroup { id: 52, ..ours.clone() }), ip_header()),
         Ok(None)
     );
 }
@@ -291,7 +297,7 @@ fn each_mismatch_is_rejected_by_name() {
 #[test]
 fn long_password_extra_vip_and_either_checksum_are_accepted() {
     let accepted = |ours, bytes: &[u8]| {
-        accept(&group(ours), bytes, envelope()).is_ok_and(|advert| advert.is_some())
+        accept(&group(ours), bytes, ip_header()).is_ok_and(|advert| advert.is_some())
     };
     assert!(accepted("password: 12345678a", &bytes_of(&group("password: 12345678b"))));
     assert!(accepted("", &bytes_of(&group("vips: [198.18.0.101, 198.18.0.100]"))));
@@ -309,11 +315,11 @@ proptest! {
     #[test]
     fn one_master_remains_after_loss_reordering_and_corruption(
         priorities in [1..=254u8, 1..=254, 1..=254],
-        weather in vec(proptest::option::weighted(0.5, (0..500u32, proptest::option::weighted(0.2, 0..96usize))), 0..60),
+        impairments in vec(proptest::option::weighted(0.5, (0..500u32, proptest::option::weighted(0.2, 0..96usize))), 0..60),
     ) {
-        let mut segment = Segment::new((2..).zip(priorities).map(|(number, priority)| settings(number, priority)));
-        segment.weather = weather;
-        while !segment.weather.is_empty() {
+        let mut segment = Segment::new((2..).zip(priorities).map(|(number, priority)| parameters(number, priority)));
+        segment.impairments = impairments;
+        while !segment.impairments.is_empty() {
             segment.run(100);
         }
         segment.run(1200);
@@ -327,9 +333,9 @@ proptest! {
         let sum = checksum::plain(&bytes);
         bytes[6..8].copy_from_slice(&sum.to_be_bytes());
         for length in 0..=bytes.len() {
-            if let Ok(advert) = Advert::decode(&bytes[..length], envelope()) {
+            if let Ok(advert) = Advertisement::decode(&bytes[..length], ip_header()) {
                 prop_assert!(!advert.interval.is_zero());
-                prop_assert_eq!(Advert::decode(&advert.encode(envelope().source, envelope().destination), envelope()), Ok(advert));
+                prop_assert_eq!(Advertisement::decode(&advert.encode(ip_header().source, ip_header().destination), ip_header()), Ok(advert));
             }
         }
     }

@@ -3,19 +3,19 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::packet::Record;
+use crate::sync::packet::SyncMessage;
 use lb_core::flow::{Flow, FlowKey};
 
-/// The most entries in each collection. Past it a complete listing makes good what is dropped.
-pub const LIMIT: usize = 1 << 16;
+/// The most entries in each collection. Past it a complete bulk sync makes good what is dropped.
+pub(crate) const LIMIT: usize = 1 << 16;
 /// Longer than it takes to notice that a connection, and what was written to it, is lost.
 const MEMORY: Duration = Duration::from_secs(8);
 
 /// Flows that have closed, and when.
 #[derive(Default)]
-pub struct Closures(HashMap<FlowKey, Instant>);
+pub struct ClosedFlows(HashMap<FlowKey, Instant>);
 
-impl Closures {
+impl ClosedFlows {
     pub fn insert(&mut self, key: FlowKey, now: Instant) {
         if self.0.len() < LIMIT {
             self.0.insert(key, now);
@@ -40,12 +40,12 @@ pub struct Outbox {
     /// Whether the peer is subscribed, and since when that has been so.
     attached: bool,
     since: Instant,
-    queue: VecDeque<Record>,
-    pub wants_listing: bool,
+    queue: VecDeque<SyncMessage>,
+    pub wants_bulk_sync: bool,
     /// The recent ones, and all since the peer left.
-    pub closures: Closures,
+    pub closed_flows: ClosedFlows,
     /// Flows that began after the peer left, whose end is nothing to it.
-    unheard_of: HashSet<FlowKey>,
+    unknown_to_peer: HashSet<FlowKey>,
 }
 
 impl Outbox {
@@ -54,9 +54,9 @@ impl Outbox {
             attached: false,
             since: now,
             queue: VecDeque::new(),
-            wants_listing: false,
-            closures: Closures::default(),
-            unheard_of: HashSet::new(),
+            wants_bulk_sync: false,
+            closed_flows: ClosedFlows::default(),
+            unknown_to_peer: HashSet::new(),
         }
     }
 
@@ -65,61 +65,63 @@ impl Outbox {
     }
 
     pub fn opened(&mut self, flow: Flow, now: Instant) {
-        self.closures.remove(&flow.key);
+        self.closed_flows.remove(&flow.key);
         if self.attached {
-            self.push(Record::Opened(flow));
+            self.push(SyncMessage::Opened(flow));
         } else if flow.age + Duration::from_secs(1) < now - self.since
-            && self.unheard_of.len() < LIMIT
+            && self.unknown_to_peer.len() < LIMIT
         {
-            self.unheard_of.insert(flow.key);
+            self.unknown_to_peer.insert(flow.key);
         }
     }
 
     pub fn closed(&mut self, key: FlowKey, now: Instant) {
-        if !self.unheard_of.remove(&key) {
-            self.closures.insert(key, now);
+        if !self.unknown_to_peer.remove(&key) {
+            self.closed_flows.insert(key, now);
         }
         if self.attached {
-            self.push(Record::Closed { key, ago: Duration::ZERO });
+            self.push(SyncMessage::Closed { key, ago: Duration::ZERO });
         }
     }
 
     /// Is not remembered for an absent peer, to which the connection may have moved.
     pub fn dropped(&mut self, key: FlowKey) {
-        self.unheard_of.remove(&key);
+        self.unknown_to_peer.remove(&key);
         if self.attached {
-            self.push(Record::GivenUp(key));
+            self.push(SyncMessage::Dropped(key));
         }
     }
 
     pub fn attach(&mut self, now: Instant) {
-        let missed =
-            |(key, closed): (&FlowKey, &Instant)| Record::Closed { key: *key, ago: now - *closed };
-        self.queue = self.closures.0.iter().map(missed).collect();
-        self.unheard_of = HashSet::new();
-        (self.attached, self.since, self.wants_listing) = (true, now, true);
+        let missed = |(key, closed): (&FlowKey, &Instant)| SyncMessage::Closed {
+            key: *key,
+            ago: now - *closed,
+        };
+        self.queue = self.closed_flows.0.iter().map(missed).collect();
+        self.unknown_to_peer = HashSet::new();
+        (self.attached, self.since, self.wants_bulk_sync) = (true, now, true);
     }
 
     pub fn detach(&mut self, now: Instant) {
         (self.attached, self.since, self.queue) = (false, now, VecDeque::new());
     }
 
-    pub fn take(&mut self, most: usize) -> Vec<Record> {
+    pub fn take(&mut self, most: usize) -> Vec<SyncMessage> {
         self.queue.drain(..most.min(self.queue.len())).collect()
     }
 
     pub fn tidy(&mut self, now: Instant) {
         if self.attached && now >= self.since + MEMORY {
-            self.closures.forget_old(now);
+            self.closed_flows.forget_old(now);
             self.queue.shrink_to(2 * self.queue.len());
         }
     }
 
-    fn push(&mut self, record: Record) {
+    fn push(&mut self, message: SyncMessage) {
         if self.queue.len() < 2 * LIMIT {
-            self.queue.push_back(record);
+            self.queue.push_back(message);
         } else {
-            self.wants_listing = true;
+            self.wants_bulk_sync = true;
         }
     }
 }

@@ -1,0 +1,59 @@
+//! Finds the connections that ended unseen while a VIP moved or a peer was silent.
+//!
+//! Two balancers then each see a part of the traffic, and one may reset a connection that the other
+//! still has. Only its client knows, so once the cluster is stable, idle flows get an ACK probe.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::shared::{PeerState, SharedState, SyncPeer};
+use lb_proto::sync::machine::ProbeCandidates;
+
+/// How long after the last change of VIPs or peers the probing begins.
+const HOLD_DOWN: Duration = Duration::from_secs(4);
+/// A client in TIME_WAIT answers only a later probe with a reset.
+const ROUNDS: u32 = 3;
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
+/// As many as the socket's buffer surely takes.
+const BURST: usize = 32;
+
+pub async fn run(shared: Arc<SharedState>) {
+    let mut held = shared.held.clone();
+    let mut probed = false;
+    loop {
+        tokio::select! {
+            Ok(()) = held.changed() => probed = false,
+            () = shared.peer_returned.notified() => probed = false,
+            () = probe(&shared), if !probed => probed = true,
+        }
+    }
+}
+
+async fn probe(shared: &SharedState) {
+    sleep(HOLD_DOWN).await;
+    while shared.lock().peers.values().any(|peer| peer.state == PeerState::Joining) {
+        sleep(HOLD_DOWN).await;
+    }
+    let (store, held) = (shared.store.clone(), shared.held.borrow().clone());
+    if held.is_empty() {
+        return;
+    }
+    // From this bulk sync the peers learn which of their entries have no match here.
+    shared.lock().peers.values_mut().for_each(SyncPeer::request_bulk_sync);
+    let scan = tokio::task::spawn_blocking(move || {
+        let mut candidates = ProbeCandidates::default();
+        // What a failed scan misses still expires.
+        let _ = store.scan(&mut |flow, _| candidates.consider(&flow, &held));
+        candidates.into_keys()
+    });
+    let keys = scan.await.unwrap_or_default();
+    for _ in 0..ROUNDS {
+        for burst in keys.chunks(BURST) {
+            burst.iter().for_each(|key| shared.store.probe_client(key));
+            sleep(Duration::from_millis(2)).await;
+        }
+        sleep(BETWEEN_ROUNDS).await;
+    }
+}
