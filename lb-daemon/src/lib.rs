@@ -7,8 +7,9 @@ mod controller;
 mod daemon;
 mod dns;
 mod doctor;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
+#[cfg(feature = "fuzz-api")]
+#[doc(hidden)]
+pub mod fuzz_api;
 mod ha;
 mod health;
 mod netlink;

@@ -1,11 +1,9 @@
 //! The admin socket, the HTTP listener and the monitor ports, served from a thread of their own.
 
-mod access;
+pub mod access;
 mod api;
 mod csv;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-mod listen;
+pub mod listen;
 mod metrics;
 mod reply;
 mod routes;
@@ -40,16 +38,16 @@ pub struct Server {
 
 /// What a TCP listener serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
+pub enum Role {
     Http,
     Monitor(u16),
 }
 
-struct Shared {
-    controller: command::Handle,
-    http: RwLock<Option<Http>>,
+pub struct Shared {
+    pub controller: command::Handle,
+    pub http: RwLock<Option<Http>>,
     /// A status, and until when it may be reused.
-    recent: Mutex<Option<(Arc<Status>, Instant)>>,
+    pub recent: Mutex<Option<(Arc<Status>, Instant)>>,
 }
 
 impl Server {

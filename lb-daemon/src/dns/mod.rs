@@ -3,8 +3,6 @@
 //! This is the sockets and timers, on a thread of their own. `lb_proto::dns` decides every answer.
 
 mod forward;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod host;
 mod listen;
 mod responder;

@@ -2,15 +2,13 @@
 
 mod backends;
 mod firewall;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod kernel;
 mod links;
 mod neighbours;
 mod ports;
-mod ruleset;
+pub mod ruleset;
 mod tools;
-mod wire;
+pub mod wire;
 
 use std::path::Path;
 

@@ -28,8 +28,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 use lb_core::model::Config;
 use lb_core::status::{NeighborStatus, VipStatus, VrrpStatus};
 pub use netlink::is_ours;
-#[cfg(any(test, fuzzing))]
-pub use {bfd::fuzz::BFD, bgp::fuzz::BGP, vrrp::fuzz::VRRP};
 
 /// What the controller knows and presence does not.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,9 +1,7 @@
 //! Checks backends, on a thread of its own, and reports each change of state.
 
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 pub mod path_probe;
-mod probe;
+pub mod probe;
 mod state;
 mod tls;
 

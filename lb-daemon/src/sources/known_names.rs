@@ -25,7 +25,7 @@ pub struct KnownNames {
     unsaved: bool,
 }
 
-fn decode(bytes: &[u8]) -> Option<Answers> {
+pub fn decode(bytes: &[u8]) -> Option<Answers> {
     let stored: Stored = serde_json::from_str(&lb_config::file::decode(bytes).ok()?).ok()?;
     (stored.version == VERSION).then_some(stored.names)
 }
@@ -69,18 +69,6 @@ impl KnownNames {
         }
     }
 }
-
-#[cfg(any(test, fuzzing))]
-pub const FUZZ: crate::fuzz::Target = crate::fuzz::Target {
-    name: "names",
-    run: |bytes| {
-        let Some(names) = decode(bytes) else { return false };
-        let stored = Stored { version: VERSION, names };
-        assert_eq!(decode(&serde_json::to_vec(&stored).unwrap()), Some(stored.names));
-        true
-    },
-    seeds: || vec![br#"{"version":1,"names":{"master-0":["198.18.0.11","2001:db8::1"]}}"#.into()],
-};
 
 #[cfg(test)]
 mod tests {

@@ -3,8 +3,6 @@
 //! This is the protocol's sockets and timers, on a thread of their own. `lb_proto::sync` decides.
 
 mod channel;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod publisher;
 mod shared;
 mod stale_flows;

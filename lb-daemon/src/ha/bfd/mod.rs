@@ -1,8 +1,5 @@
 //! Single-hop BFD (RFC 5881): one task runs every session, since they share a port.
 
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::hash::{BuildHasher, RandomState};

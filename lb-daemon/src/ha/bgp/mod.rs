@@ -1,8 +1,6 @@
 //! The announce-only BGP speaker: keeps a task running for each neighbour, and BFD beside them.
 
 mod connect;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,6 @@
 //! VRRP: keeps a task running for each group, and tells it what the host and the controller know.
 
 mod commands;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod socket;
 mod task;
 #[cfg(test)]

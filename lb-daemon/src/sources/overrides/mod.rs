@@ -1,8 +1,6 @@
 //! Run-time changes to backends, which outlive reloads and restarts.
 
 mod edit;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod store;
 
 #[cfg(test)]
@@ -27,6 +25,11 @@ impl Overrides {
     pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
         let path = state_dir.join("overrides.json");
         Ok(Self { services: store::read(&path)?, path })
+    }
+
+    #[cfg(feature = "fuzz-api")]
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        Some(Self { services: store::decode(bytes).ok()?, path: PathBuf::new() })
     }
 
     /// `backend` is a configured name, one of `members`, or an address that only one backend has.

@@ -91,8 +91,7 @@ fn only_changes_are_sent_and_end_of_rib_waits_until_the_rib_is_complete() {
     assert_sent(&mut session, &[&format!("0000 {attributes} 20c6130001")]);
     session.advertise(&LocRib { complete: true, ..rib(&["198.19.0.1"]) }, &hops());
     assert_sent(&mut session, &["0000 0000", "0000 0006 800f03000201"]);
-    session
-        .advertise(&LocRib { complete: true, ..rib(&["198.19.0.1", "198.19.0.2"]) }, &hops());
+    session.advertise(&LocRib { complete: true, ..rib(&["198.19.0.1", "198.19.0.2"]) }, &hops());
     assert_sent(&mut session, &[&format!("0000 {attributes} 20c6130002")]);
     session.advertise(&rib(&["198.19.0.2"]), &hops());
     assert_sent(&mut session, &["0005 20c6130001 0000"]);

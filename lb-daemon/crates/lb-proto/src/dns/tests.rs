@@ -89,15 +89,15 @@ fn what_is_no_query_gets_an_error_or_nothing() {
 
 #[test]
 fn upstream_answer_must_match_the_id_and_the_question() {
-    let asked = query("a.test.", RecordType::A);
-    let Action::Forward(forwarded) = machine::handle_query(&zone(), &asked, Transport::Udp, true)
+    let request = query("a.test.", RecordType::A);
+    let Action::Forward(forwarded) = machine::handle_query(&zone(), &request, Transport::Udp, true)
     else {
         panic!()
     };
     let answer = |query: &[u8]| Message::from_vec(query).unwrap().into_response().to_vec().unwrap();
-    assert_eq!(forwarded.classify(77, &answer(&asked)), UpstreamResponse::Answer);
-    assert_eq!(forwarded.classify(78, &answer(&asked)), UpstreamResponse::Unrelated);
-    assert_eq!(forwarded.classify(77, &asked), UpstreamResponse::Unrelated);
+    assert_eq!(forwarded.classify(77, &answer(&request)), UpstreamResponse::Answer);
+    assert_eq!(forwarded.classify(78, &answer(&request)), UpstreamResponse::Unrelated);
+    assert_eq!(forwarded.classify(77, &request), UpstreamResponse::Unrelated);
     assert_eq!(
         forwarded.classify(77, &answer(&query("b.test.", RecordType::A))),
         UpstreamResponse::Unrelated

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::fuzz::Target;
+use crate::Target;
 use lb_core::flow::{Flow, FlowKey};
 use lb_core::model::Protocol;
 use lb_proto::sync::auth::{FrameAuthenticator, HELLO_LENGTH, Hello, SyncRole, derive_keys, hello};
@@ -10,7 +10,7 @@ use lb_proto::sync::packet::{BulkHeader, SyncMessage};
 
 const KEY: &str = "at-least-sixteen-characters";
 
-pub const RECORDS: Target =
+pub const MESSAGES: Target =
     Target { name: "sync_records", run: messages, seeds: || vec![encode(&sample())] };
 pub const FRAMES: Target = Target { name: "sync_frames", run: frames, seeds: || vec![genuine()] };
 

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use crate::fuzz::Target;
+use crate::Target;
 use lb_core::model::Bfd;
 use lb_proto::bfd::machine::BfdSession;
 use lb_proto::bfd::packet::{BfdState, ControlPacket};

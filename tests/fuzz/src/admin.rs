@@ -1,15 +1,13 @@
 //! HTTP requests from the network.
 
-use std::sync::{Arc, LazyLock, RwLock};
+use std::sync::LazyLock;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
-use super::access::Client;
-use super::{Role, Shared, listen};
-use crate::command::{Handle, Refusal, Request};
-use crate::fuzz::{Target, block_on};
+use crate::{Target, block_on};
 use lb_core::model::Http;
 use lb_core::status::Status;
+use lb_daemon::fuzz_api::{Handle, Refusal, Request, serve_http};
 
 const TOKEN: &str = "sesame";
 
@@ -42,8 +40,6 @@ fn request(bytes: &[u8]) -> bool {
         lb_config::parse(&format!("http: {{token: {TOKEN}}}"), "f").unwrap().config.http
     });
     let (controller, mut requests) = Handle::channel();
-    let http = RwLock::new(Some(HTTP.clone()));
-    let shared = Arc::new(Shared { controller, http, recent: Default::default() });
     let has_token = bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes());
     let control = async {
         while let Some(request) = requests.recv().await {
@@ -55,8 +51,8 @@ fn request(bytes: &[u8]) -> bool {
     let mut response = Vec::new();
     block_on(async {
         client.write_all(bytes).await.and(client.shutdown().await).unwrap();
-        let stranger = Client::Network([198, 18, 1, 20].into());
-        tokio::join!(listen::serve(server, stranger, Role::Http, shared), control);
+        let stranger = [198, 18, 1, 20].into();
+        tokio::join!(serve_http(server, stranger, HTTP.clone(), controller), control);
         client.read_to_end(&mut response).await.unwrap();
     });
     assert!(response.get(9) != Some(&b'5'), "{}", response.escape_ascii());
@@ -64,8 +60,10 @@ fn request(bytes: &[u8]) -> bool {
 }
 
 fn answer(request: Request) {
-    static STATUS: LazyLock<Status> =
-        LazyLock::new(|| serde_json::from_str(include_str!("tests/status.json")).unwrap());
+    static STATUS: LazyLock<Status> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("../../../lb-daemon/src/admin/tests/status.json"))
+            .unwrap()
+    });
     let busy = || Refusal::Conflict("there is no datapath".into());
     match request {
         Request::Status(reply) => drop(reply.send(Ok(STATUS.clone()))),

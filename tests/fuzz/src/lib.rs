@@ -1,19 +1,20 @@
-//! A target for each parser. The tests here feed them seeded damage, and `cargo xtask fuzz` runs
-//! them under libFuzzer. A release has none of this.
+//! A target for each parser. `cargo test` feeds them seeded damage, and `cargo xtask fuzz` runs
+//! them under libFuzzer.
 
+mod admin;
+mod bfd;
+mod bgp;
 mod config;
+mod dns;
+mod doctor;
+mod health;
 mod import;
+mod known_names;
+mod overrides;
 #[cfg(test)]
-mod tests;
-
-use crate::admin;
-use crate::dns;
-use crate::doctor;
-use crate::ha;
-use crate::health;
-use crate::sources::known_names;
-use crate::sources::overrides;
-use crate::sync;
+mod smoke;
+mod sync;
+mod vrrp;
 
 pub struct Target {
     pub name: &'static str,
@@ -30,33 +31,32 @@ const TARGETS: &[Target] = &[
     import::KEEPALIVED,
     import::ROUTED_LB,
     import::INSTALL_CONFIG,
-    overrides::fuzz::OVERRIDES,
-    known_names::FUZZ,
-    admin::fuzz::REQUEST,
-    health::fuzz::CHECK_REPLY,
-    ha::VRRP,
-    ha::BFD,
-    ha::BGP,
-    sync::fuzz::RECORDS,
-    sync::fuzz::FRAMES,
-    dns::fuzz::QUERY,
-    dns::fuzz::UPSTREAM,
-    dns::fuzz::RESOLV_CONF,
-    doctor::fuzz::RULESET,
-    doctor::fuzz::NEIGHBOUR,
+    overrides::OVERRIDES,
+    known_names::NAMES,
+    admin::REQUEST,
+    health::CHECK_REPLY,
+    vrrp::VRRP,
+    bfd::BFD,
+    bgp::BGP,
+    sync::MESSAGES,
+    sync::FRAMES,
+    dns::QUERY,
+    dns::UPSTREAM,
+    dns::RESOLV_CONF,
+    doctor::RULESET,
+    doctor::NEIGHBOUR,
 ];
 
-pub fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {
+fn texts(seeds: &[&str]) -> Vec<Vec<u8>> {
     seeds.iter().map(|seed| seed.as_bytes().into()).collect()
 }
 
-pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(work)
 }
 
 /// The target that `FAIRLEAD_FUZZ` names, once its seeds are in the current directory. With no
 /// such target, it lists them all and exits.
-#[cfg(fuzzing)]
 pub fn prepare() -> &'static Target {
     let name = std::env::var("FAIRLEAD_FUZZ").unwrap_or_default();
     let Some(target) = TARGETS.iter().find(|target| target.name == name) else {

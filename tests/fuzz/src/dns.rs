@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, Query};
 use hickory_proto::rr::{Name, RecordType};
 
-use crate::fuzz::{Target, texts};
+use crate::{Target, texts};
 use lb_proto::dns::machine::{self, Action};
 use lb_proto::dns::packet::{Transport, UpstreamResponse};
 use lb_proto::dns::resolv_conf;
@@ -64,14 +64,15 @@ fn query(bytes: &[u8]) -> bool {
 }
 
 fn upstream(bytes: &[u8]) -> bool {
-    let asked = about("other.test.", MessageType::Query);
-    let Action::Forward(query) = machine::handle_query(&ZONE, &asked, Transport::Udp, true) else {
+    let request = about("other.test.", MessageType::Query);
+    let Action::Forward(query) = machine::handle_query(&ZONE, &request, Transport::Udp, true)
+    else {
         panic!("it was not forwarded");
     };
     if query.classify(ID, bytes) != UpstreamResponse::Answer {
         return false;
     }
-    assert!(bytes[..2] == asked[..2] && bytes[2] & 0x80 != 0);
+    assert!(bytes[..2] == request[..2] && bytes[2] & 0x80 != 0);
     assert!(query.relay(bytes.into()).len() <= 512);
     true
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
-use crate::fuzz::Target;
+use crate::Target;
 use lb_proto::checksum;
 use lb_proto::ip::IpHeader;
 use lb_proto::vrrp::packet::{Advertisement, PROTOCOL};

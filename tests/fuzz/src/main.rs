@@ -1,11 +1,11 @@
-//! libFuzzer's way into `lb_daemon::fuzz`, which holds the targets.
+//! libFuzzer's way into the targets.
 #![cfg_attr(fuzzing, no_main)]
 
 #[cfg(fuzzing)]
 use std::sync::LazyLock;
 
 #[cfg(fuzzing)]
-static TARGET: LazyLock<&lb_daemon::fuzz::Target> = LazyLock::new(lb_daemon::fuzz::prepare);
+static TARGET: LazyLock<&lb_fuzz::Target> = LazyLock::new(lb_fuzz::prepare);
 
 #[cfg(fuzzing)]
 libfuzzer_sys::fuzz_target!(init: LazyLock::force(&TARGET), |bytes: &[u8]| {

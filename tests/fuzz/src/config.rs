@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::fuzz::{Target, texts};
+use crate::{Target, texts};
 use lb_config::init::Node;
 use lb_config::{Files, HIDDEN, dns, file, parse_with, to_json, values};
 use lb_core::diagnostic::{Diagnostics, is_unprintable};
@@ -12,7 +12,7 @@ pub const CONFIG: Target = Target {
     run: config,
     seeds: || {
         texts(&[
-            include_str!("../../crates/lb-config/src/config/tests/full.yaml"),
+            include_str!("../../../lb-daemon/crates/lb-config/src/config/tests/full.yaml"),
             include_str!("../../../packaging/examples/openshift.yaml"),
             include_str!("../../../packaging/examples/routed.yaml"),
             "x-a: &a {domain: lab.test}\ndns: {<<: *a, listen: 198.18.0.2, records: {a: 198.18.0.1}}",

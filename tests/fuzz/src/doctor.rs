@@ -2,9 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::ruleset::{Fate, Packet, Ruleset};
-use super::wire;
-use crate::fuzz::Target;
+use crate::Target;
+use lb_daemon::fuzz_api::{Fate, Packet, Ruleset, claim, echo_reply};
 
 pub const RULESET: Target = Target {
     name: "ruleset",
@@ -15,7 +14,7 @@ pub const RULESET: Target = Target {
 pub const NEIGHBOUR: Target = Target {
     name: "neighbour",
     run: |frame| {
-        let found = wire::claim(frame).or(wire::echo_reply(frame));
+        let found = claim(frame).or(echo_reply(frame));
         assert!(found.is_none() || matches!(frame[12..14], [8, 0 | 6] | [0x86, 0xdd]));
         found.is_some()
     },

@@ -1,6 +1,6 @@
 //! Other tools' files.
 
-use crate::fuzz::{Target, texts};
+use crate::{Target, texts};
 use lb_config::import::{self, Input, Options};
 
 macro_rules! target {
@@ -8,7 +8,7 @@ macro_rules! target {
         Target {
             name: $name,
             run: import,
-            seeds: || texts(&[include_str!(concat!("../../tests/fixtures/", $fixture)) $(, $small)?]),
+            seeds: || texts(&[include_str!(concat!("../../../lb-daemon/tests/fixtures/", $fixture)) $(, $small)?]),
         }
     };
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::fuzz::Target;
+use crate::Target;
 use lb_core::model::PeerAsn;
 use lb_proto::bgp::machine::{BgpSession, BgpState, LocRib, NextHops, SessionAttributes};
 use lb_proto::bgp::packet::{self, AddressFamily, GracefulRestart};
@@ -33,7 +33,7 @@ fn stream(bytes: &[u8]) -> bool {
     let [v4, v6] = ["198.18.0.100", "2001:db8::100"].map(|vip| vip.parse().unwrap());
     let rib = LocRib { vips: [v4, v6].into(), complete: true, ..LocRib::default() };
     let now = Instant::now();
-    let [whole, cut] = [bytes.len().max(1), 7].map(|piece| {
+    let [whole, split] = [bytes.len().max(1), 7].map(|piece| {
         let mut session = session(2, now);
         let outcome = bytes.chunks(piece).try_for_each(|bytes| session.handle_bytes(bytes, now));
         if outcome.is_ok() {
@@ -41,7 +41,7 @@ fn stream(bytes: &[u8]) -> bool {
         }
         (outcome, session.state(), session.output)
     });
-    assert_eq!(whole, cut, "the result depends on how the stream is split");
+    assert_eq!(whole, split, "the result depends on how the stream is split");
     let (outcome, state, output) = whole;
     let mut sent = &output[..];
     while !sent.is_empty() {

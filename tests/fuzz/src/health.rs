@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::time::Instant;
 
-use super::probe;
-use crate::fuzz::{Target, block_on, texts};
+use crate::{Target, block_on, texts};
+use lb_core::model::Check;
+use lb_daemon::fuzz_api::http_check;
 
 pub const CHECK_REPLY: Target = Target {
     name: "check_reply",
@@ -22,12 +23,10 @@ pub const CHECK_REPLY: Target = Target {
 };
 
 fn reply(bytes: &[u8]) -> bool {
-    static CHECKED: LazyLock<super::Target> = LazyLock::new(|| {
+    static CHECK: LazyLock<Arc<Check>> = LazyLock::new(|| {
         let file = "interface: e\nservices: [{name: a, vips: 198.18.0.1, port: 1, \
                     check: {type: http, expect_status: 200, expect_body: ok}}]";
-        let check = Arc::new(lb_config::parse(file, "f").unwrap().config.services.remove(0).check);
-        let address = ([198, 18, 0, 11], 1).into();
-        super::Target { address, server_name: None, check, initial: None }
+        lb_config::parse(file, "f").unwrap().config.services[0].check.clone().into()
     });
     let (ours, mut theirs) = duplex(bytes.len() + 1024);
     let backend = async {
@@ -35,11 +34,11 @@ fn reply(bytes: &[u8]) -> bool {
         theirs.write_all(bytes).await.and(theirs.shutdown().await).unwrap();
     };
     let deadline = Instant::now() + Duration::from_secs(60);
-    let (finding, ()) =
-        block_on(async { tokio::join!(probe::fetch(ours, &CHECKED, deadline), backend) });
-    assert_ne!(finding.code, "L7TOUT", "the check outlasted a closed connection");
-    assert!(finding.reason.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()));
+    let check = http_check(ours, ([198, 18, 0, 11], 1).into(), CHECK.clone(), deadline);
+    let ((passed, code, reason), ()) = block_on(async { tokio::join!(check, backend) });
+    assert_ne!(code, "L7TOUT", "the check outlasted a closed connection");
+    assert!(reason.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()));
     let says = |text: &[u8]| bytes.windows(text.len()).any(|part| part == text);
-    assert!(!finding.passed || says(b" 200") && says(b"o") && says(b"k"));
-    finding.passed
+    assert!(!passed || says(b" 200") && says(b"o") && says(b"k"));
+    passed
 }
