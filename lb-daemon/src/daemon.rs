@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::controller::Controller;
-use crate::ha::Leave;
+use crate::ha::Shutdown;
 
 pub struct Options {
     pub config: PathBuf,
@@ -50,9 +50,9 @@ async fn serve(options: &Options) -> Result<()> {
         tokio::time::interval(watchdog.map_or(Duration::from_secs(3600), |limit| limit / 3));
     let leave = loop {
         tokio::select! {
-            _ = terminate.recv() => break Leave::Stop,
-            _ = interrupt.recv() => break Leave::Stop,
-            _ = restart.recv() => break Leave::Restart,
+            _ = terminate.recv() => break Shutdown::Stop,
+            _ = interrupt.recv() => break Shutdown::Stop,
+            _ = restart.recv() => break Shutdown::Restart,
             _ = hangup.recv() => {
                 if let Ok(now) = NotifyState::monotonic_usec_now() {
                     notify(&[NotifyState::Reloading, now]);
@@ -67,8 +67,8 @@ async fn serve(options: &Options) -> Result<()> {
     };
     notify(&[NotifyState::Stopping]);
     match leave {
-        Leave::Stop => tracing::info!("stopping"),
-        Leave::Restart => {
+        Shutdown::Stop => tracing::info!("stopping"),
+        Shutdown::Restart => {
             tracing::info!("exiting, and leaving forwarding in place for the next daemon")
         }
     }

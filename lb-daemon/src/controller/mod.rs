@@ -20,7 +20,7 @@ use crate::admin;
 use crate::command::{Handle, Request};
 use crate::daemon::Options;
 use crate::dns;
-use crate::ha::{Leave, Presence, Wish};
+use crate::ha::{DesiredVips, Shutdown, VipManager};
 use crate::health::path_probe::Prober;
 use crate::health::{Change, Monitor};
 use crate::netlink::Network;
@@ -45,7 +45,7 @@ pub struct Controller {
 
     network: Network,
     datapath: Datapath,
-    presence: Presence,
+    presence: VipManager,
     sync: sync::Service,
     admin: admin::Server,
     dns: dns::Server,
@@ -100,7 +100,7 @@ impl Controller {
             check_fit(&config, &datapath, &network)?;
             let admin = admin::Server::start(&options.socket, handle)?;
             let overrides = Overrides::open(&options.state_dir)?;
-            let presence = Presence::start(&options.state_dir)?;
+            let presence = VipManager::start()?;
             let sync = sync::Service::start(datapath.table.clone(), presence.held());
             let notices = datapath.start_keeper(Box::new(sync.feed()))?;
             anyhow::Ok((
@@ -123,10 +123,10 @@ impl Controller {
             }
         };
         // A role that a restart left in place must be resumed before its peers give up on it.
-        presence.update(Wish {
+        presence.update(DesiredVips {
             config: config.clone(),
-            withheld: Default::default(),
-            unfit: None,
+            withdrawn: Default::default(),
+            fault: None,
             waiting: true,
         });
         let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
@@ -159,8 +159,11 @@ impl Controller {
         match controller.take_over().await {
             Ok(()) => Ok(controller),
             Err(error) => {
-                let leave =
-                    if controller.datapath.was_adopted() { Leave::Restart } else { Leave::Stop };
+                let leave = if controller.datapath.was_adopted() {
+                    Shutdown::Restart
+                } else {
+                    Shutdown::Stop
+                };
                 let _ = controller.stop(leave).await;
                 Err(error)
             }
@@ -246,13 +249,13 @@ impl Controller {
         self.datapath.audit() | self.network.is_cut_off()
     }
 
-    pub async fn stop(mut self, leave: Leave) -> Result<()> {
+    pub async fn stop(mut self, leave: Shutdown) -> Result<()> {
         self.presence.stop(leave).await;
         self.datapath.stop_keeper();
         self.sync.stop().await;
         match leave {
-            Leave::Stop => remove(self.datapath, &mut self.network).await,
-            Leave::Restart => self.datapath.bequeath(),
+            Shutdown::Stop => remove(self.datapath, &mut self.network).await,
+            Shutdown::Restart => self.datapath.bequeath(),
         }
     }
 }

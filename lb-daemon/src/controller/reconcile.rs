@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Controller, FIRST_CHECKS};
-use crate::ha::Wish;
+use crate::ha::DesiredVips;
 use crate::netlink::{Interest, Network};
 use lb_core::desired::{Plan, gate};
 use lb_core::model::BackendState;
@@ -38,10 +38,10 @@ impl Controller {
             now < self.started + FIRST_CHECKS && (0..self.config.services.len()).any(undecided);
         self.waiting &= checking || !*self.inbox.synced.borrow();
         let withheld = gate::withheld(&self.config, &self.roster);
-        self.presence.update(Wish {
+        self.presence.update(DesiredVips {
             config: self.config.clone(),
-            withheld,
-            unfit: self.unfit(),
+            withdrawn: withheld,
+            fault: self.unfit(),
             waiting: self.waiting,
         });
 

@@ -8,9 +8,7 @@ mod bfd;
 mod bgp;
 mod checksum;
 mod datagram;
-mod host;
-mod keeper;
-mod netlink;
+mod manager;
 mod plan;
 mod reconcile;
 #[cfg(test)]
@@ -19,7 +17,6 @@ mod vrrp;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,24 +25,23 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use lb_core::model::Config;
 use lb_core::status::{NeighborStatus, VipStatus, VrrpStatus};
-pub use netlink::is_ours;
 #[cfg(any(test, fuzzing))]
 pub use {bfd::fuzz::BFD, bgp::fuzz::BGP, vrrp::fuzz::VRRP};
 
 /// What the controller knows and presence does not.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
+pub struct DesiredVips {
     pub config: Arc<Config>,
     /// VIPs whose `min_backends` and `vip_gate` fail, with the reason.
-    pub withheld: BTreeMap<IpAddr, String>,
+    pub withdrawn: BTreeMap<IpAddr, String>,
     /// Why this node cannot forward at all.
-    pub unfit: Option<String>,
-    /// Until flows are synced and the first checks are in, no role is taken, `withheld` is ignored,
+    pub fault: Option<String>,
+    /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is ignored,
     /// and what a restart left in place is kept.
     pub waiting: bool,
 }
 
-impl Wish {
+impl DesiredVips {
     /// How long a node that was cut off needs to learn the flows that it missed.
     fn sync_time(&self) -> Duration {
         Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
@@ -68,58 +64,58 @@ pub struct Report {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leave {
+pub enum Shutdown {
     /// Hand over, withdraw, and remove all that was added.
     Stop,
     /// Ask peers to wait, and leave everything in place for the next daemon.
     Restart,
 }
 
-type Farewell = (Leave, oneshot::Sender<()>);
+type ShutdownRequest = (Shutdown, oneshot::Sender<()>);
 
-/// Dropping this without [`Presence::stop`] is as a crash: VRRP addresses expire, the rest stays.
-pub struct Presence {
-    wish: watch::Sender<Option<Wish>>,
+/// Dropping this without [`VipManager::stop`] is as a crash: VRRP addresses expire, the rest stays.
+pub struct VipManager {
+    desired: watch::Sender<Option<DesiredVips>>,
     report: watch::Receiver<Report>,
     held: watch::Receiver<BTreeSet<IpAddr>>,
-    farewell: mpsc::Sender<Farewell>,
+    request: mpsc::Sender<ShutdownRequest>,
 }
 
-impl Presence {
-    /// Changes nothing until the first [`Presence::update`].
-    pub fn start(_state_dir: &Path) -> anyhow::Result<Self> {
-        let (wish, wishes) = watch::channel(None);
+impl VipManager {
+    /// Changes nothing until the first [`VipManager::update`].
+    pub fn start() -> anyhow::Result<Self> {
+        let (desired, updates) = watch::channel(None);
         let (reports, report) = watch::channel(Report::default());
         let (holdings, held) = watch::channel(BTreeSet::new());
-        let (farewell, farewells) = mpsc::channel(1);
+        let (request, shutdowns) = mpsc::channel(1);
 
         let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
         let (timers, kernel) = (runtime()?, runtime()?);
-        let keeper = {
+        let manager = {
             let _context = kernel.enter();
-            keeper::Keeper::new(timers.handle().clone(), reports, holdings)
+            manager::Manager::new(timers.handle().clone(), reports, holdings)
         };
-        let keeper =
-            keeper.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
-        // The protocols fall silent when the keeper ends, so that another node takes over.
+        let manager =
+            manager.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
+        // The protocols fall silent when the manager ends, so that another node takes over.
         let (alive, ended) = oneshot::channel::<()>();
         std::thread::Builder::new()
             .name("failover".into())
             .spawn(move || timers.block_on(ended))?;
         std::thread::Builder::new().name("presence".into()).spawn(move || {
-            kernel.block_on(keeper.run(wishes, farewells));
+            kernel.block_on(manager.run(updates, shutdowns));
             drop(alive);
         })?;
-        Ok(Self { wish, report, held, farewell })
+        Ok(Self { desired, report, held, request })
     }
 
-    pub fn update(&self, wish: Wish) {
-        publish(&self.wish, Some(wish));
+    pub fn update(&self, desired: DesiredVips) {
+        publish(&self.desired, Some(desired));
     }
 
     pub fn report(&self) -> Report {
         let mut report = self.report.borrow().clone();
-        if self.farewell.is_closed() {
+        if self.request.is_closed() {
             report.problems.push("the thread that keeps the VIPs has ended".into());
         }
         report
@@ -130,9 +126,9 @@ impl Presence {
         self.held.clone()
     }
 
-    pub async fn stop(&self, leave: Leave) {
+    pub async fn stop(&self, leave: Shutdown) {
         let (done, finished) = oneshot::channel();
-        if self.farewell.send((leave, done)).await.is_ok() {
+        if self.request.send((leave, done)).await.is_ok() {
             let _ = finished.await;
         }
     }

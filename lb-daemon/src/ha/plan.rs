@@ -5,13 +5,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::Wish;
-use super::host::{Host, LOOPBACK, Route, Rule, is_link_local};
+use super::DesiredVips;
+use crate::netlink::change::GATEWAY_TABLE;
+use crate::netlink::view::{Host, LOOPBACK, Route, Rule, is_link_local};
 use lb_core::model::{self, Config, Placement};
 use lb_core::status::VipStatus;
-
-/// Holds the default routes of `reply_via_gateway`.
-pub const GATEWAY_TABLE: u32 = 17996;
 
 /// This node's part in one VRRP group.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -43,8 +41,8 @@ pub struct Plan {
 
 impl Plan {
     /// `roles` has an entry for each of the configuration's VRRP groups.
-    pub fn new(wish: &Wish, host: &Host, roles: &[Role]) -> Self {
-        let config = &*wish.config;
+    pub fn new(desired: &DesiredVips, host: &Host, roles: &[Role]) -> Self {
+        let config = &*desired.config;
         let own: BTreeMap<_, _> = host.own.iter().map(|own| (own.net.addr(), own)).collect();
         let inherited: BTreeSet<_> = host.ours.iter().map(|ours| ours.net.addr()).collect();
         let vips = config.vips();
@@ -55,7 +53,9 @@ impl Plan {
             let mut verdict = match placement {
                 Placement::Vrrp(group) if roles[group].holds => Ok(roles[group].reason.clone()),
                 Placement::Vrrp(group) => Err(roles[group].reason.clone()),
-                _ => objection(wish, vip, inherited.contains(&vip)).map_or(Ok(String::new()), Err),
+                _ => {
+                    objection(desired, vip, inherited.contains(&vip)).map_or(Ok(String::new()), Err)
+                }
             };
             if let Some(found) = own.get(&vip) {
                 let (net, name) = (found.net, host.link_name(found.link));
@@ -186,13 +186,13 @@ impl Plan {
 }
 
 /// Why a VIP outside VRRP should not be here.
-fn objection(wish: &Wish, vip: IpAddr, inherited: bool) -> Option<String> {
-    if wish.unfit.is_some() {
-        wish.unfit.clone()
-    } else if wish.waiting {
+fn objection(desired: &DesiredVips, vip: IpAddr, inherited: bool) -> Option<String> {
+    if desired.fault.is_some() {
+        desired.fault.clone()
+    } else if desired.waiting {
         (!inherited).then(|| "waiting for flow sync and the first checks".into())
     } else {
-        wish.withheld.get(&vip).cloned()
+        desired.withdrawn.get(&vip).cloned()
     }
 }
 

@@ -7,9 +7,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use tracing::info;
 
-use super::host::{Address, Host};
-use super::netlink::Netlink;
 use super::plan::{Plan, Wanted};
+use crate::netlink::change::Netlink;
+use crate::netlink::view::{Address, Host};
 
 /// In seconds, and the shortest that the kernel takes: a dead daemon's VRRP addresses soon go.
 pub const VRRP_LIFETIME: u32 = 1;

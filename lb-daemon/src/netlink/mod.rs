@@ -1,6 +1,8 @@
 //! Keeps a [`Host`] and the way to each backend true, through netlink.
 
+pub mod change;
 pub mod query;
+pub mod view;
 mod ways;
 
 use std::time::{Duration, Instant};
@@ -12,7 +14,7 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::{Handle, MulticastGroup};
 use tokio::task::JoinHandle;
 
-use crate::ha;
+pub use change::is_ours;
 use lb_core::topology::Host;
 pub use ways::{Interest, Ways};
 
@@ -112,7 +114,7 @@ impl Network {
                 return self.ways.neighbour_changed(&entry, false);
             }
             NetlinkPayload::InnerMessage(NewAddress(address) | DelAddress(address))
-                if ha::is_ours(&address) =>
+                if is_ours(&address) =>
             {
                 return false;
             }

@@ -16,7 +16,7 @@ use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
 };
 
-use crate::ha;
+use super::is_ours;
 use lb_core::topology::{Host, Link, XdpMode};
 
 const EPHEMERAL_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
@@ -40,7 +40,7 @@ pub async fn host(handle: &Handle) -> Result<Host> {
         links: links.into_iter().map(link).map(|link| (link.index, link)).collect(),
         addresses: addresses
             .iter()
-            .filter(|message| !ha::is_ours(message))
+            .filter(|message| !is_ours(message))
             .filter_map(address)
             .collect(),
         ephemeral: ports

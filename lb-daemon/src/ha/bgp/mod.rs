@@ -18,8 +18,8 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::host::{Host, is_link_local};
-use super::{Leave, Wish, bfd, publish};
+use super::{DesiredVips, Shutdown, bfd, publish};
+use crate::netlink::view::{Host, is_link_local};
 use lb_core::model::{self, Config, Neighbor, Placement};
 use lb_core::status::NeighborStatus;
 use message::GracefulRestart;
@@ -72,8 +72,8 @@ impl Speaker {
     }
 
     /// `present` is every VIP that this node answers for; the routed ones are announced.
-    pub fn steer(&mut self, wish: &Wish, host: &Host, present: &BTreeSet<IpAddr>) {
-        let config = &*wish.config;
+    pub fn update(&mut self, desired: &DesiredVips, host: &Host, present: &BTreeSet<IpAddr>) {
+        let config = &*desired.config;
         let is_routed = |vip: &IpAddr| config.placement(*vip) == Placement::Routed;
         self.resumed.get_or_insert_with(|| {
             config.vips().iter().any(|vip| {
@@ -87,13 +87,13 @@ impl Speaker {
             let orders = Orders {
                 offer: Offer {
                     vips: present.iter().copied().filter(is_routed).collect(),
-                    complete: !wish.waiting,
+                    complete: !desired.waiting,
                     communities: speaker.communities.clone(),
                     med: speaker.med,
                     local_pref: speaker.local_pref,
                 },
                 addresses: host.own.clone(),
-                settle: wish.sync_time(),
+                settle: desired.sync_time(),
                 leave: None,
             };
             for neighbor in &speaker.neighbors {
@@ -110,7 +110,7 @@ impl Speaker {
         }
         publish(&self.bfd_wanted, bfd_wanted);
         for removed in old {
-            removed.orders.send_modify(|orders| orders.leave = Some(Leave::Stop));
+            removed.orders.send_modify(|orders| orders.leave = Some(Shutdown::Stop));
         }
     }
 
@@ -209,7 +209,7 @@ impl Speaker {
         (neighbors, paths.problems)
     }
 
-    pub async fn leave(self, leave: Leave) {
+    pub async fn leave(self, leave: Shutdown) {
         for running in &self.running {
             running.orders.send_modify(|orders| orders.leave = Some(leave));
         }

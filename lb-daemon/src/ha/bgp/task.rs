@@ -14,8 +14,8 @@ use super::connect::connect;
 use super::message::{MAX_LENGTH, Notification};
 use super::session::{NextHops, Offer, Session, Settings, State};
 use crate::ha::bfd::Paths;
-use crate::ha::host::{Address, is_link_local};
-use crate::ha::{Leave, publish};
+use crate::ha::{Shutdown, publish};
+use crate::netlink::view::{Address, is_link_local};
 use lb_core::model::Secret;
 use lb_core::status::NeighborStatus;
 
@@ -39,7 +39,7 @@ pub struct Orders {
     pub addresses: Vec<Address>,
     /// How long routes are held back after a lost session, so that missed flows can be learned.
     pub settle: Duration,
-    pub leave: Option<Leave>,
+    pub leave: Option<Shutdown>,
 }
 
 pub struct Task {
@@ -139,11 +139,11 @@ impl Task {
             let shortfall = {
                 let orders = self.orders.borrow_and_update();
                 match orders.leave {
-                    Some(Leave::Stop) => {
+                    Some(Shutdown::Stop) => {
                         return Err(session.close(&Notification::SHUTDOWN, "stopping".into()));
                     }
                     // A close with no NOTIFICATION is what starts a graceful restart.
-                    Some(Leave::Restart) => return Err("restarting".into()),
+                    Some(Shutdown::Restart) => return Err("restarting".into()),
                     None if now < settled => {
                         Some("holding routes back while flows are synced".into())
                     }

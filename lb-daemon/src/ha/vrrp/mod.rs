@@ -19,10 +19,10 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::host::{Host, is_link_local};
 use super::plan::Role;
 use super::reconcile::VRRP_LIFETIME;
-use super::{Leave, Wish, publish};
+use super::{DesiredVips, Shutdown, publish};
+use crate::netlink::view::{Host, is_link_local};
 use commands::Notifier;
 use lb_core::model::VrrpGroup;
 use machine::Inheritance;
@@ -52,10 +52,10 @@ impl Groups {
         Self { timers, role_changed, running: Vec::new(), notifier: Notifier::start() }
     }
 
-    pub fn steer(&mut self, wish: &Wish, host: &Host) {
+    pub fn update(&mut self, desired: &DesiredVips, host: &Host) {
         let mut old = std::mem::take(&mut self.running);
-        for group in &wish.config.vrrp {
-            let orders = orders(group, wish, host);
+        for group in &desired.config.vrrp {
+            let orders = orders(group, desired, host);
             let running = match old
                 .iter()
                 .position(|running| is_same_group(&running.orders.borrow().group, group))
@@ -67,7 +67,7 @@ impl Groups {
             self.running.push(running);
         }
         for removed in old {
-            self.dismiss(&removed, Leave::Stop);
+            self.dismiss(&removed, Shutdown::Stop);
         }
     }
 
@@ -79,9 +79,9 @@ impl Groups {
         Running { orders, standing, task, inheritance, told: String::new() }
     }
 
-    fn dismiss(&self, running: &Running, leave: Leave) {
+    fn dismiss(&self, running: &Running, leave: Shutdown) {
         running.orders.send_modify(|orders| orders.leave = Some(leave));
-        if leave == Leave::Stop {
+        if leave == Shutdown::Stop {
             let group = &running.orders.borrow().group;
             self.notifier.notify(&group.notify, group.id, "stop", group.priority);
         }
@@ -137,7 +137,7 @@ impl Groups {
     }
 
     /// Returns, for each group that this node leads through a restart, how long its backups wait.
-    pub async fn leave(&mut self, leave: Leave) -> Vec<Option<Duration>> {
+    pub async fn leave(&mut self, leave: Shutdown) -> Vec<Option<Duration>> {
         self.running.iter().for_each(|running| self.dismiss(running, leave));
         let mut waits = Vec::new();
         for running in &mut self.running {
@@ -156,18 +156,18 @@ fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
     (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
 }
 
-fn orders(group: &VrrpGroup, wish: &Wish, host: &Host) -> Orders {
-    let withheld = group.vips.iter().filter(|_| !wish.waiting).find_map(|net| {
-        wish.withheld.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
+fn orders(group: &VrrpGroup, desired: &DesiredVips, host: &Host) -> Orders {
+    let withdrawn = group.vips.iter().filter(|_| !desired.waiting).find_map(|net| {
+        desired.withdrawn.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
-    let attachment = attachment(group, &wish.config.vrrp, host);
-    let cut_off = !wish.waiting && (attachment.is_err() || wish.unfit.is_some());
+    let attachment = attachment(group, &desired.config.vrrp, host);
+    let cut_off = !desired.waiting && (attachment.is_err() || desired.fault.is_some());
     Orders {
         group: group.clone(),
         attachment,
-        fault: wish.unfit.clone().or(withheld),
-        waiting: wish.waiting,
-        settle: if cut_off { wish.recovery_time() } else { Duration::ZERO },
+        fault: desired.fault.clone().or(withdrawn),
+        waiting: desired.waiting,
+        settle: if cut_off { desired.recovery_time() } else { Duration::ZERO },
         leave: None,
     }
 }

@@ -12,7 +12,7 @@ use super::machine::{Inheritance, Machine, Settings, Transmit};
 use super::packet::{self, Advert, Reject};
 use super::socket::{Attachment, VrrpSocket};
 use crate::ha::datagram::Receiver;
-use crate::ha::{Leave, publish};
+use crate::ha::{Shutdown, publish};
 use lb_core::model::VrrpGroup;
 use lb_core::status::VrrpStatus;
 
@@ -30,7 +30,7 @@ pub struct Orders {
     pub fault: Option<String>,
     pub waiting: bool,
     pub settle: Duration,
-    pub leave: Option<Leave>,
+    pub leave: Option<Shutdown>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,7 +84,7 @@ pub async fn run(
             return None;
         }
         let latest = task.standing();
-        // Counters alone do not wake the keeper, or a flood of bad packets would keep it busy.
+        // Counters alone do not wake the VIP manager, or a flood of bad packets would keep it busy.
         let status = VrrpStatus { rejected: BTreeMap::new(), ..latest.status.clone() };
         let role = Some(Standing { status, ..latest.clone() });
         publish(&standing, Some(latest));
@@ -102,8 +102,8 @@ pub async fn run(
                 changed.ok()?;
                 task.orders = orders.borrow_and_update().clone();
                 match task.orders.leave {
-                    Some(Leave::Restart) => return task.restart().await,
-                    Some(Leave::Stop) => task.machine.stop(Instant::now()),
+                    Some(Shutdown::Restart) => return task.restart().await,
+                    Some(Shutdown::Stop) => task.machine.stop(Instant::now()),
                     None if trackers.tracks != task.orders.group.track => {
                         trackers = Trackers::start(&task.orders.group.track, &tracked);
                     }

@@ -9,18 +9,18 @@ use super::commands::effect;
 use super::machine::{Inheritance, Machine, Settings};
 use super::packet::{Advert, Reject, accept};
 use super::task::{self, Orders};
-use crate::ha::Leave;
+use crate::ha::Shutdown;
 use crate::ha::checksum;
 use crate::ha::datagram::Envelope;
-use crate::ha::host::Address;
-use crate::ha::tests::{address, host, ip, seeded, wish};
+use crate::ha::tests::{address, desired, host, ip, seeded};
+use crate::netlink::view::Address;
 use lb_core::model::VrrpGroup;
 
 const MS: Duration = Duration::from_millis(1);
 
 fn group(keys: &str) -> VrrpGroup {
     let vips = if keys.contains("vips") { "" } else { "vips: [198.18.0.100]," };
-    wish("198.18.0.100", &format!("vrrp: [{{id: 51, {vips} {keys}}}]")).config.vrrp[0].clone()
+    desired("198.18.0.100", &format!("vrrp: [{{id: 51, {vips} {keys}}}]")).config.vrrp[0].clone()
 }
 
 fn settings(number: u8, priority: u8) -> Settings {
@@ -369,7 +369,7 @@ proptest! {
 
 #[tokio::test]
 async fn group_that_is_dismissed_before_it_runs_still_ends() {
-    for leave in [Leave::Stop, Leave::Restart] {
+    for leave in [Shutdown::Stop, Shutdown::Restart] {
         let (_orders, receiver) = watch::channel(Orders {
             group: group("priority: 100"),
             attachment: Err("no interface".into()),

@@ -23,15 +23,17 @@ use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
-use super::host::{Address, Host, LOOPBACK, Link, Route, Rule};
-use super::plan::GATEWAY_TABLE;
-use crate::netlink::query;
+use super::view::{Address, Host, LOOPBACK, Link, Route, Rule};
+
+use super::query;
 
 /// The protocol of every address, route and rule that we add.
 pub const ADDRESS_PROTOCOL: u8 = 70;
 /// The second mark on our addresses, for kernels without `IFA_PROTO` (before Linux 5.18).
 const ADDRESS_METRIC: u32 = 17996;
 const RULE_PRIORITY: u32 = 17996;
+/// Holds the default routes of `reply_via_gateway`.
+pub const GATEWAY_TABLE: u32 = 17996;
 const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 const FOREVER: u32 = u32::MAX;
 
@@ -83,7 +85,7 @@ impl Netlink {
     }
 
     /// Replaces the sockets if one has failed. Until that works, requests report the trouble.
-    pub fn mend(&mut self) {
+    pub fn repair(&mut self) {
         self.broken |= self.tasks.try_join_next().is_some();
         if self.broken
             && let Ok(fresh) = Self::open(self.changed.clone())

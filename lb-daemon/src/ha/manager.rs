@@ -1,4 +1,4 @@
-//! The loop that turns wishes, roles and the kernel's state into addresses and announcements.
+//! The loop that turns updates, roles and the kernel's state into addresses and announcements.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -12,11 +12,11 @@ use tokio::time::sleep_until;
 use tracing::{debug, warn};
 
 use super::announce::{Claim, Schedule, Sender};
-use super::host::{Host, LOOPBACK};
-use super::netlink::Netlink;
 use super::plan::{Plan, Wanted};
 use super::reconcile::{Reconciler, VRRP_LIFETIME};
-use super::{Farewell, Leave, Report, Wish, bgp, publish, vrrp};
+use super::{DesiredVips, Report, Shutdown, ShutdownRequest, bgp, publish, vrrp};
+use crate::netlink::change::Netlink;
+use crate::netlink::view::{Host, LOOPBACK};
 
 /// How often the kernel is read with no event to prompt it, and a failed change is tried again.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -26,7 +26,7 @@ const EXPIRY_LAG: Duration = Duration::from_secs(1);
 /// How long a stopping node still serves after others were told, while their tables change.
 const CONVERGENCE: Duration = Duration::from_millis(200);
 
-pub struct Keeper {
+pub struct Manager {
     reconciler: Reconciler,
     groups: vrrp::Groups,
     speaker: bgp::Speaker,
@@ -43,7 +43,7 @@ pub struct Keeper {
     held: watch::Sender<BTreeSet<IpAddr>>,
 }
 
-impl Keeper {
+impl Manager {
     /// The protocols run on `timers`, where no wait for the kernel's network lock can delay them.
     pub fn new(
         timers: Handle,
@@ -69,17 +69,17 @@ impl Keeper {
 
     pub async fn run(
         mut self,
-        mut wishes: watch::Receiver<Option<Wish>>,
-        mut farewells: mpsc::Receiver<Farewell>,
+        mut updates: watch::Receiver<Option<DesiredVips>>,
+        mut shutdowns: mpsc::Receiver<ShutdownRequest>,
     ) {
         let (mut recheck, mut renewal) = (Instant::now() + RECHECK, Instant::now());
         loop {
-            self.reconciler.netlink.mend();
+            self.reconciler.netlink.repair();
             let announcement = self.schedule.deadline();
             tokio::select! {
                 biased;
-                farewell = farewells.recv() => {
-                    let Some((leave, done)) = farewell else { return };
+                request = shutdowns.recv() => {
+                    let Some((leave, done)) = request else { return };
                     self.leave(leave).await;
                     let _ = done.send(());
                     return;
@@ -96,14 +96,14 @@ impl Keeper {
                     continue;
                 }
                 () = self.role_changed.notified() => {}
-                Ok(()) = wishes.changed() => {}
+                Ok(()) = updates.changed() => {}
                 () = self.kernel_changed.notified() => {}
                 () = sleep_until(recheck.into()) => {}
             }
             recheck = Instant::now() + RECHECK;
-            let wish = wishes.borrow_and_update().clone();
-            if let Some(wish) = wish {
-                self.step(&wish).await;
+            let desired = updates.borrow_and_update().clone();
+            if let Some(desired) = desired {
+                self.step(&desired).await;
             }
         }
     }
@@ -114,8 +114,8 @@ impl Keeper {
         self.leases.iter().filter_map(|lease| lease.group).all(|group| roles[group].holds)
     }
 
-    async fn step(&mut self, wish: &Wish) {
-        let gateways = wish.config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway);
+    async fn step(&mut self, desired: &DesiredVips) {
+        let gateways = desired.config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway);
         match self.reconciler.netlink.read(gateways).await {
             Ok(host) => (self.host, self.read_error) = (Some(host), None),
             Err(error) => {
@@ -126,9 +126,9 @@ impl Keeper {
         let Some(host) = &self.host else {
             return self.publish(Report::default());
         };
-        self.groups.steer(wish, host);
+        self.groups.update(desired, host);
         let roles = self.groups.roles();
-        let mut plan = Plan::new(wish, host, &roles);
+        let mut plan = Plan::new(desired, host, &roles);
         let outcome = self.reconciler.apply(&plan, host).await;
         if outcome.changed {
             // One change can bring others, such as a route that goes with its address.
@@ -152,10 +152,11 @@ impl Keeper {
             role.is_none_or(|role| role.announces).then_some((*address, claim))
         });
         // Only another Fairlead goes on forwarding after it has yielded.
-        let settle = wish.config.sync.as_ref().map_or(Duration::ZERO, |_| wish.recovery_time());
+        let settle =
+            desired.config.sync.as_ref().map_or(Duration::ZERO, |_| desired.recovery_time());
         self.schedule.set(claims, settle, Instant::now());
         let present = plan.present().collect();
-        self.speaker.steer(wish, host, &present);
+        self.speaker.update(desired, host, &present);
         publish(&self.held, present);
         self.groups.tell(&roles);
 
@@ -191,14 +192,14 @@ impl Keeper {
         }
     }
 
-    async fn leave(mut self, leave: Leave) {
-        self.reconciler.netlink.mend();
+    async fn leave(mut self, leave: Shutdown) {
+        self.reconciler.netlink.repair();
         let attracts_traffic = !self.leases.is_empty()
             || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
         // Long enough to outlast the hand-over.
         renew(&self.reconciler, &self.leases, |_| Some(VRRP_LIFETIME + 1)).await;
         let (waits, ()) = tokio::join!(self.groups.leave(leave), self.speaker.leave(leave));
-        if leave == Leave::Restart {
+        if leave == Shutdown::Restart {
             // The VIPs must be gone before a backup gives up on the next daemon.
             let lifetime = |lease: &Wanted| {
                 Some(waits[lease.group?]?.saturating_sub(EXPIRY_LAG).as_secs() as u32)
