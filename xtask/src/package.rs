@@ -169,7 +169,7 @@ fn deb(tree: &Path, output: &Path) -> Result<PathBuf> {
     let control = format!(
         "Package: fairlead\nVersion: {VERSION}-1\nArchitecture: {architecture}\nMaintainer: The Fairlead authors\n\
          Section: net\nPriority: optional\nDepends: libc6 (>= {major}.{minor}), libgcc-s1\n\
-         Recommends: iproute2, ethtool\nDescription: {SUMMARY}\n {DESCRIPTION}\n"
+         Recommends: ethtool\nDescription: {SUMMARY}\n {DESCRIPTION}\n"
     );
     write(&tree.join("DEBIAN/control"), control, 0o644)?;
     write(&tree.join("DEBIAN/postinst"), read("packaging/scripts/after-install")?, 0o755)?;
@@ -195,7 +195,7 @@ fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
         (read("packaging/scripts/after-install")?, read("packaging/scripts/before-remove")?);
     let spec = format!(
         "Name: fairlead\nVersion: {VERSION}\nRelease: 1\nSummary: {SUMMARY}\nLicense: MIT OR Apache-2.0\n\
-         Recommends: iproute, ethtool\n\n%description\n{DESCRIPTION}\n\n\
+         Recommends: ethtool\n\n%description\n{DESCRIPTION}\n\n\
          %install\ncp -a '{}'/. '%{{buildroot}}'\n\n%post\n{after_install}\n%preun\n{before_remove}\n\
          %files\n%dir /etc/fairlead\n/usr/bin/fairlead\n/usr/lib/systemd/system/*\n/usr/share/fairlead\n\
          %doc /usr/share/doc/fairlead\n/usr/share/man/man1/*\n/usr/share/bash-completion/completions/*\n\

@@ -128,6 +128,7 @@ impl Controller {
             withdrawn: Default::default(),
             fault: None,
             waiting: true,
+            draining_nat_sources: Vec::new(),
         });
         let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
         let mut controller = Self {

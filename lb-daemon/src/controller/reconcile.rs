@@ -43,6 +43,7 @@ impl Controller {
             withdrawn: withheld,
             fault: self.unfit(),
             waiting: self.waiting,
+            draining_nat_sources: Vec::new(),
         });
 
         let ramps = self

@@ -1,17 +1,18 @@
 //! Backends' health: the daemon's view of it, or else one round of checks.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Findings, Level, Patient};
+use super::{Findings, Level, Subject};
 use crate::health::{Monitor, Target};
 use lb_core::model::{BackendState, CheckKind, Location, Service};
 
 /// The most backends of one service that are named.
 const MOST_NAMED: usize = 10;
 
-pub struct Member<'a> {
+pub struct Endpoint<'a> {
     pub service: &'a Service,
     name: String,
     pub address: Option<IpAddr>,
@@ -21,12 +22,14 @@ pub struct Member<'a> {
     pub vacant: bool,
 }
 
-pub fn members<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
-    let Some(status) = patient.status else { return check_once(patient) };
-    let mut members = Vec::new();
+pub fn endpoints<'a>(subject: &Subject<'a>) -> Vec<Endpoint<'a>> {
+    let Some(status) = subject.status else { return check_once(subject) };
+    let mut endpoints = Vec::new();
+    let services: BTreeMap<_, _> =
+        subject.config.services.iter().map(|it| (&it.name, it)).collect();
     for running in &status.services {
-        let Some(service) = patient.config.service(&running.name) else { continue };
-        members.extend(running.backends.iter().map(|backend| Member {
+        let Some(&service) = services.get(&running.name) else { continue };
+        endpoints.extend(running.backends.iter().map(|backend| Endpoint {
             service,
             name: backend.name.clone(),
             address: backend.address,
@@ -35,13 +38,13 @@ pub fn members<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
             vacant: backend.vacant,
         }));
     }
-    members
+    endpoints
 }
 
-fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
+fn check_once<'a>(subject: &Subject<'a>) -> Vec<Endpoint<'a>> {
     let (monitor, mut changes) = Monitor::start();
-    let (mut members, mut waiting, mut longest) = (Vec::new(), 0, Duration::ZERO);
-    for service in &patient.config.services {
+    let (mut endpoints, mut waiting, mut longest) = (Vec::new(), 0, Duration::ZERO);
+    for service in &subject.config.services {
         // One result each: nothing rises or falls while the slowest is awaited.
         let check = Arc::new(lb_core::model::Check {
             rise: u32::MAX,
@@ -54,7 +57,7 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
                 Location::Address(address) => (vec![*address], None),
                 Location::Subnet(subnet) => {
                     let excluded = |address: &IpAddr| {
-                        patient.holds(*address)
+                        subject.holds(*address)
                             || service.exclude.iter().any(|net| net.contains(address))
                     };
                     (subnet.hosts().filter(|address| !excluded(address)).collect(), None)
@@ -69,12 +72,12 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
                     Some(name.clone()),
                 ),
             };
-            let member = |name, address, state, reason: &str| {
+            let endpoint = |name, address, state, reason: &str| {
                 let vacant = matches!(backend.location, Location::Subnet(_));
-                Member { service, name, address, state, reason: reason.into(), vacant }
+                Endpoint { service, name, address, state, reason: reason.into(), vacant }
             };
             if addresses.is_empty() {
-                members.push(member(
+                endpoints.push(endpoint(
                     backend.name.clone(),
                     None,
                     BackendState::Down,
@@ -89,9 +92,9 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
                     format!("{}@{address}", backend.name)
                 };
                 if check.kind == CheckKind::None {
-                    members.push(Member {
+                    endpoints.push(Endpoint {
                         vacant: false,
-                        ..member(name, Some(address), BackendState::Up, "no check")
+                        ..endpoint(name, Some(address), BackendState::Up, "no check")
                     });
                     continue;
                 }
@@ -105,8 +108,8 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
                     check: check.clone(),
                     initial: None,
                 };
-                monitor.watch(members.len() as u64, target);
-                members.push(member(
+                monitor.watch(endpoints.len() as u64, target);
+                endpoints.push(endpoint(
                     name,
                     Some(address),
                     BackendState::Unknown,
@@ -123,22 +126,25 @@ fn check_once<'a>(patient: &Patient<'a>) -> Vec<Member<'a>> {
             continue;
         };
         monitor.forget(change.id);
-        let member = &mut members[change.id as usize];
-        member.state = if change.up { BackendState::Up } else { BackendState::Down };
-        member.vacant &= !change.up;
-        member.reason = change.reason;
+        let endpoint = &mut endpoints[change.id as usize];
+        endpoint.state = if change.up { BackendState::Up } else { BackendState::Down };
+        endpoint.vacant &= !change.up;
+        endpoint.reason = change.reason;
         waiting -= 1;
     }
-    members
+    endpoints
 }
 
-pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member<'_>]) {
-    for service in &patient.config.services {
+pub fn examine(findings: &mut Findings, subject: &Subject<'_>, endpoints: &[Endpoint<'_>]) {
+    let running: Option<BTreeSet<_>> =
+        subject.status.map(|status| status.services.iter().map(|it| &it.name).collect());
+    let mut by_service = BTreeMap::<_, Vec<_>>::new();
+    for endpoint in endpoints.iter().filter(|endpoint| !endpoint.vacant) {
+        by_service.entry(&endpoint.service.name).or_default().push(endpoint);
+    }
+    for service in &subject.config.services {
         let name = &service.name;
-        if patient
-            .status
-            .is_some_and(|status| !status.services.iter().any(|running| running.name == *name))
-        {
+        if running.as_ref().is_some_and(|running| !running.contains(name)) {
             findings.add(
                 Level::Warn,
                 "backends",
@@ -147,12 +153,9 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member
             );
             continue;
         }
-        let members: Vec<_> = members
-            .iter()
-            .filter(|member| member.service.name == *name && !member.vacant)
-            .collect();
-        let up = members.iter().filter(|member| member.state == BackendState::Up).count();
-        let summary = format!("service {name}: {up} of {} up", members.len());
+        let endpoints = by_service.remove(name).unwrap_or_default();
+        let up = endpoints.iter().filter(|endpoint| endpoint.state == BackendState::Up).count();
+        let summary = format!("service {name}: {up} of {} up", endpoints.len());
         if up >= service.min_backends.unwrap_or(1).max(1) as usize {
             findings.ok("backends", summary);
         } else {
@@ -163,18 +166,20 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member
                 "bring backends up; before an install there are none, and that is normal",
             );
         }
-        for member in
-            members.iter().filter(|member| member.state != BackendState::Up).take(MOST_NAMED)
+        for endpoint in
+            endpoints.iter().filter(|endpoint| endpoint.state != BackendState::Up).take(MOST_NAMED)
         {
-            let fix = match member.state {
+            let fix = match endpoint.state {
                 BackendState::Draining | BackendState::Disabled => {
-                    format!("when it is ready: fairlead backend enable {name} {}", member.name)
+                    format!("when it is ready: fairlead backend enable {name} {}", endpoint.name)
                 }
-                _ if member.address.is_none() => "add the name to DNS or /etc/hosts".into(),
+                _ if endpoint.address.is_none() => "add the name to DNS or /etc/hosts".into(),
                 _ => "fix the backend, or the service's `check` if the backend is well".into(),
             };
-            let message =
-                format!("service {name}: {} is {}: {}", member.name, member.state, member.reason);
+            let message = format!(
+                "service {name}: {} is {}: {}",
+                endpoint.name, endpoint.state, endpoint.reason
+            );
             findings.add(Level::Warn, "backends", message, fix);
         }
     }

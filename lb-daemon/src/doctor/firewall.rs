@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
+use super::host::HostReader;
 use super::ruleset::{Fate, Packet, Ruleset};
-use super::{Findings, Level, Patient, tools};
+use super::{Findings, Level, Subject, tools};
 
 const EPHEMERAL: u16 = 49152;
 
@@ -15,8 +16,8 @@ struct Need {
     nftables: String,
 }
 
-pub fn examine(findings: &mut Findings, patient: &Patient<'_>) {
-    let needs = needs(patient);
+pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: &HostReader) {
+    let needs = needs(subject, host);
     if needs.is_empty() {
         return findings.ok("firewall", "no VRRP, BGP or sync traffic has to pass it");
     }
@@ -61,14 +62,14 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>) {
     findings.otherwise_ok("firewall", "nftables lets the balancers and routers talk");
 }
 
-fn needs(patient: &Patient<'_>) -> Vec<Need> {
-    let config = patient.config;
+fn needs(subject: &Subject<'_>, host: &HostReader) -> Vec<Need> {
+    let config = subject.config;
     let from = |peer: IpAddr, protocol, ports| Packet {
         inbound: true,
         established: false,
         ipv4: peer.is_ipv4(),
         peer: Some(peer),
-        interface: tools::route_to(peer).map(|route| route.dev),
+        interface: host.route_to(peer).ok().flatten().map(|it| host.view.link_name(it.link).into()),
         protocol,
         ports: Some(ports),
     };
@@ -120,7 +121,7 @@ fn needs(patient: &Patient<'_>) -> Vec<Need> {
         }));
     }
     if let Some(sync) = &config.sync {
-        let remote = sync.peers.iter().filter(|peer| !patient.holds(**peer));
+        let remote = sync.peers.iter().filter(|peer| !subject.holds(**peer));
         needs.extend(remote.map(|peer| {
             port_need(
                 format!("sync from {peer}"),

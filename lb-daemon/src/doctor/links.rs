@@ -1,9 +1,11 @@
 //! Each listed interface: its state, driver, XDP mode, offloads and MTU.
 
-use super::tools::{self, Link};
-use super::{Findings, Level, Patient};
+use super::{Findings, Level, Subject, tools};
+use crate::netlink::HostView;
 use lb_core::diagnostic::nearest;
 use lb_core::model::{Forward, XdpChoice};
+use lb_core::topology::Link;
+use lb_kernel::features::program_name;
 
 /// Drivers that have native XDP in Linux 6.1, and vmxnet3, which has it from 6.6.
 const NATIVE_DRIVERS: [&str; 22] = [
@@ -33,12 +35,11 @@ const NATIVE_DRIVERS: [&str; 22] = [
 /// Above about this a frame no longer fits one page, which many drivers need for native XDP.
 const ONE_PAGE_MTU: u32 = 3498;
 
-pub fn examine(findings: &mut Findings, patient: &Patient<'_>) {
-    for name in &patient.config.interfaces {
-        let Some(link) = patient.link(name) else {
-            let names = || {
-                patient.links.iter().map(|link| link.ifname.as_str()).filter(|name| *name != "lo")
-            };
+pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: &HostView) {
+    for name in &subject.config.interfaces {
+        let Some(link) = host.link(name) else {
+            let names =
+                || host.links.values().map(|link| link.name.as_str()).filter(|name| *name != "lo");
             let choices = nearest(name, names())
                 .map_or_else(|| names().take(12).collect::<Vec<_>>().join(" or "), String::from);
             findings.add(
@@ -51,26 +52,23 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>) {
         };
         let details = tools::run("ethtool", &["--driver", name]).unwrap_or_default();
         let driver = details.lines().find_map(|line| line.strip_prefix("driver: "));
-        let driver = driver.or(link.linkinfo["info_kind"].as_str()).unwrap_or("unknown");
-        state(findings, link, driver);
-        xdp(findings, patient, link, driver);
+        let driver = driver.or(link.kind.as_deref()).unwrap_or("unknown");
+        state(findings, host, link, driver);
+        xdp(findings, subject, link, driver);
         offloads(findings, link, driver);
-        mtu(findings, patient, link);
+        mtu(findings, subject, link);
     }
 }
 
-fn state(findings: &mut Findings, link: &Link, driver: &str) {
-    let name = &link.ifname;
-    let has = |flag: &str| link.flags.iter().any(|other| other == flag);
-    let (fault, fix) = if link.link_type != "ether" {
+fn state(findings: &mut Findings, host: &HostView, link: &Link, driver: &str) {
+    let name = &link.name;
+    let (fault, fix) = if link.mac.is_none() {
         ("is not Ethernet".into(), "list an Ethernet interface".into())
-    } else if !has("UP") {
+    } else if !link.admin_up {
         ("is down".into(), format!("ip link set {name} up"))
-    } else if !has("LOWER_UP") {
+    } else if !link.up {
         ("has no carrier".into(), "check the cable and the switch port".into())
-    } else if let Some(master) =
-        link.master.as_ref().filter(|_| link.linkinfo["info_slave_kind"] != "vrf")
-    {
+    } else if let Some(master) = link.port_of.map(|index| host.link_name(index)) {
         (
             format!("is a port of {master}"),
             format!("set `interface` to the one that has the host's address, such as {master}"),
@@ -81,14 +79,13 @@ fn state(findings: &mut Findings, link: &Link, driver: &str) {
     findings.add(Level::Fail, "interface", format!("{name} {fault}"), fix);
 }
 
-fn xdp(findings: &mut Findings, patient: &Patient<'_>, link: &Link, driver: &str) {
-    let name = &link.ifname;
-    let choice = patient.config.xdp;
-    let running = patient
+fn xdp(findings: &mut Findings, subject: &Subject<'_>, link: &Link, driver: &str) {
+    let name = &link.name;
+    let choice = subject.config.xdp;
+    let running = subject
         .status
         .and_then(|status| status.interfaces.iter().find(|interface| interface.name == *name));
-    let attached =
-        link.xdp.is_object().then(|| link.xdp["prog"]["name"].as_str().unwrap_or("unnamed"));
+    let attached = link.xdp.map(|(_, id)| program_name(id).unwrap_or_else(|| "unnamed".into()));
     let slower = "generic XDP works but is slower; for native, use a driver that has it, with MTU 1500 and LRO off";
     match (running.map(|interface| interface.xdp.as_str()), attached) {
         (Some("generic"), _) if choice != XdpChoice::Generic => {
@@ -136,7 +133,7 @@ fn xdp(findings: &mut Findings, patient: &Patient<'_>, link: &Link, driver: &str
 }
 
 fn offloads(findings: &mut Findings, link: &Link, driver: &str) {
-    let name = &link.ifname;
+    let name = &link.name;
     let features = match tools::run("ethtool", &["--show-features", name]) {
         Ok(features) => features,
         Err(cause) => {
@@ -176,16 +173,16 @@ fn offloads(findings: &mut Findings, link: &Link, driver: &str) {
     }
 }
 
-fn mtu(findings: &mut Findings, patient: &Patient<'_>, link: &Link) {
-    let Link { ifname: name, mtu, .. } = link;
-    let config = patient.config;
-    let native = patient.status.is_some_and(|status| {
+fn mtu(findings: &mut Findings, subject: &Subject<'_>, link: &Link) {
+    let Link { name, mtu, .. } = link;
+    let config = subject.config;
+    let native = subject.status.is_some_and(|status| {
         status.interfaces.iter().any(|i| i.name == *name && i.xdp == "native")
     });
-    let tunnels = config
-        .services
-        .iter()
-        .any(|service| matches!(service.forward, Forward::Ipip | Forward::Gue));
+    let tunnels = config.services.iter().any(|service| match service.forward {
+        Forward::Ipip | Forward::Gue => true,
+        Forward::Nat | Forward::Dsr => false,
+    });
     if *mtu > ONE_PAGE_MTU && config.xdp != XdpChoice::Generic && !native {
         let message = format!("{name} has MTU {mtu}, at which many drivers refuse native XDP");
         findings.add(

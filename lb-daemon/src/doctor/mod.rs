@@ -4,6 +4,7 @@ mod backends;
 mod firewall;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod host;
 mod kernel;
 mod links;
 mod neighbours;
@@ -12,10 +13,13 @@ mod ruleset;
 mod tools;
 mod wire;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 
 use serde::Serialize;
 
+use host::HostReader;
 use lb_config::Loaded;
 use lb_core::model::Config;
 use lb_core::status::Status;
@@ -66,20 +70,17 @@ impl Findings {
 }
 
 /// What is examined.
-struct Patient<'a> {
+struct Subject<'a> {
     config: &'a Config,
     /// `None` before the daemon starts.
     status: Option<&'a Status>,
-    links: Vec<tools::Link>,
+    /// Every address on the host, VIPs included.
+    addresses: BTreeSet<IpAddr>,
 }
 
-impl Patient<'_> {
-    fn link(&self, name: &str) -> Option<&tools::Link> {
-        self.links.iter().find(|link| link.ifname == name)
-    }
-
-    fn holds(&self, address: std::net::IpAddr) -> bool {
-        self.links.iter().flat_map(tools::Link::networks).any(|network| network.addr() == address)
+impl Subject<'_> {
+    fn holds(&self, address: IpAddr) -> bool {
+        self.addresses.contains(&address)
     }
 }
 
@@ -91,22 +92,19 @@ pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> V
     if status.is_none() {
         ports::examine(&mut findings, &config);
     }
-    let links = tools::links().map_err(|cause| {
-        findings.add(
-            Level::Skip,
-            "interface",
-            format!("the network was not examined: {cause}"),
-            "install iproute2",
-        );
+    let host = HostReader::open().map_err(|cause| {
+        let message = format!("the network was not examined: {cause:#}");
+        findings.add(Level::Skip, "interface", message, "let this process open netlink sockets");
     });
-    let patient = Patient { config: &config, status, links: links.clone().unwrap_or_default() };
-    let members = backends::members(&patient);
-    if links.is_ok() {
-        links::examine(&mut findings, &patient);
-        neighbours::examine(&mut findings, &patient, &members);
-        firewall::examine(&mut findings, &patient);
+    let addresses = host.iter().flat_map(|host| host.view.addresses()).map(|it| it.net.addr());
+    let subject = Subject { config: &config, status, addresses: addresses.collect() };
+    let endpoints = backends::endpoints(&subject);
+    if let Ok(host) = &host {
+        links::examine(&mut findings, &subject, &host.view);
+        neighbours::examine(&mut findings, &subject, host, &endpoints);
+        firewall::examine(&mut findings, &subject, host);
     }
-    backends::examine(&mut findings, &patient, &members);
+    backends::examine(&mut findings, &subject, &endpoints);
     findings.0
 }
 

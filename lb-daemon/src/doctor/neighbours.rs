@@ -1,24 +1,34 @@
-//! The way to each backend, and who else answers for our VIPs and NAT sources.
+//! The route to each backend, and who else answers for our VIPs and NAT sources.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::backends::Member;
-use super::tools::{self, Link, Route};
-use super::wire::{self, Answers, Mac};
-use super::{Findings, Level, Patient};
-use lb_core::model::{Config, Forward, Placement};
+use ipnet::IpNet;
 
-/// Each costs a process and a few frames.
+use super::backends::Endpoint;
+use super::host::HostReader;
+use super::wire::{self, Answers};
+use super::{Findings, Level, Subject};
+use crate::netlink::HostView;
+use crate::netlink::query::{Route, Unanswered};
+use lb_core::model::{Config, Forward};
+use lb_core::topology::{Link, Mac, mac_text};
+
+/// Each costs a few frames.
 const MOST_ADDRESSES: usize = 512;
 
 type Routes = BTreeMap<IpAddr, Route>;
 
-pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member<'_>]) {
-    let addresses: BTreeSet<_> = members
+pub fn examine(
+    findings: &mut Findings,
+    subject: &Subject<'_>,
+    host: &HostReader,
+    endpoints: &[Endpoint<'_>],
+) {
+    let addresses: BTreeSet<_> = endpoints
         .iter()
-        .filter(|member| !member.vacant)
-        .filter_map(|member| member.address)
+        .filter(|endpoint| !endpoint.vacant)
+        .filter_map(|endpoint| endpoint.address)
         .collect();
     if addresses.len() > MOST_ADDRESSES {
         let message = format!(
@@ -33,12 +43,18 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member
         );
     }
     let remote =
-        addresses.into_iter().filter(|address| !patient.holds(*address)).take(MOST_ADDRESSES);
+        addresses.into_iter().filter(|address| !subject.holds(*address)).take(MOST_ADDRESSES);
     let mut routes = Routes::new();
     for address in remote {
-        match tools::route_to(address) {
-            Some(route) => drop(routes.insert(address, route)),
-            None => findings.add(
+        match host.route_to(address) {
+            Err(Unanswered) => findings.add(
+                Level::Skip,
+                "neighbours",
+                format!("the kernel did not answer when asked for the route to backend {address}"),
+                "run this again",
+            ),
+            Ok(Some(route)) => drop(routes.insert(address, route)),
+            Ok(None) => findings.add(
                 Level::Fail,
                 "neighbours",
                 format!("there is no route to backend {address}"),
@@ -46,20 +62,21 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member
             ),
         }
     }
-    ways(findings, patient, members, &routes);
+    let host = &host.view;
+    check_routes(findings, subject.config, host, endpoints, &routes);
 
-    for link in patient.config.interfaces.iter().filter_map(|name| patient.link(name)) {
+    for link in subject.config.interfaces.iter().filter_map(|name| host.link(name)) {
         let routes: Routes = routes
             .iter()
-            .filter(|(_, route)| route.dev == link.ifname)
-            .map(|(to, route)| (*to, route.clone()))
+            .filter(|(_, route)| route.link == link.index)
+            .map(|(to, route)| (*to, *route))
             .collect();
-        if let Err(error) = ask_link(findings, patient, link, members, &routes) {
+        if let Err(error) = probe_link(findings, subject, host, link, endpoints, &routes) {
             for topic in ["neighbours", "vips"] {
                 findings.add(
                     Level::Skip,
                     topic,
-                    format!("cannot ask on {}: {error}", link.ifname),
+                    format!("cannot ask on {}: {error}", link.name),
                     "run this as root, with the link up",
                 );
             }
@@ -72,60 +89,71 @@ pub fn examine(findings: &mut Findings, patient: &Patient<'_>, members: &[Member
     findings.otherwise_ok("vips", "no stranger answers for a VIP or a NAT source");
 }
 
-fn ways(findings: &mut Findings, patient: &Patient<'_>, members: &[Member<'_>], routes: &Routes) {
+fn check_routes(
+    findings: &mut Findings,
+    config: &Config,
+    host: &HostView,
+    endpoints: &[Endpoint<'_>],
+    routes: &Routes,
+) {
     let mut told = BTreeSet::new();
-    for member in members {
+    for endpoint in endpoints {
         let Some((address, route)) =
-            member.address.and_then(|address| routes.get_key_value(&address))
+            endpoint.address.and_then(|address| routes.get_key_value(&address))
         else {
             continue;
         };
-        let on_vlan =
-            patient.link(&route.dev).is_some_and(|link| link.linkinfo["info_kind"] == "vlan");
-        if !patient.config.interfaces.contains(&route.dev) && !on_vlan {
-            if told.insert(&route.dev) {
-                let message = format!(
-                    "backend {address} is reached through {}, which is not listed",
-                    route.dev
-                );
+        let name = host.link_name(route.link);
+        let on_vlan = host.links.get(&route.link).is_some_and(|link| link.vlan.is_some());
+        let needs_shared_segment = match endpoint.service.forward {
+            Forward::Dsr => true,
+            Forward::Nat | Forward::Ipip | Forward::Gue => false,
+        };
+        if !config.interfaces.iter().any(|listed| listed == name) && !on_vlan {
+            if told.insert(route.link) {
+                let message =
+                    format!("backend {address} is reached through {name}, which is not listed");
                 findings.add(
                     Level::Fail,
                     "neighbours",
                     message,
-                    format!("add {} to `interface`", route.dev),
+                    format!("add {name} to `interface`"),
                 );
             }
-        } else if let Some(gateway) =
-            route.gateway.filter(|_| member.service.forward == Forward::Dsr)
-        {
+        } else if let Some(gateway) = route.gateway.filter(|_| needs_shared_segment) {
             let message = format!(
                 "service {}: dsr cannot reach {address}, which is behind router {gateway}",
-                member.service.name
+                endpoint.service.name
             );
             findings.add(Level::Fail, "neighbours", message, "use `forward: ipip`, `gue` or `nat`");
         }
     }
 }
 
-fn ask_link(
+fn probe_link(
     findings: &mut Findings,
-    patient: &Patient<'_>,
+    subject: &Subject<'_>,
+    host: &HostView,
     link: &Link,
-    members: &[Member<'_>],
+    endpoints: &[Endpoint<'_>],
     routes: &Routes,
 ) -> std::io::Result<()> {
-    let config = patient.config;
+    let config = subject.config;
     let hops: BTreeSet<_> =
         routes.iter().map(|(address, route)| route.gateway.unwrap_or(*address)).collect();
-    let vips = config.vips().into_iter().filter(|vip| config.placement(*vip) != Placement::Routed);
+    let under_vrrp: BTreeSet<_> =
+        config.vrrp.iter().flat_map(|group| &group.vips).map(IpNet::addr).collect();
+    // A routed VIP is not on the link.
+    let vips =
+        config.vips().into_iter().filter(|vip| config.bgp.is_none() || under_vrrp.contains(vip));
     let ours: BTreeSet<_> = vips.chain(config.nat_sources.iter().copied()).collect();
-    let answers = wire::who_has(link, &(&hops | &ours))?;
+    let answers = wire::who_has(host, link, &(&hops | &ours))?;
 
     for hop in hops.iter().filter(|hop| !answers.contains_key(hop)) {
         let message = format!(
             "{hop} does not answer {} on {}",
             if hop.is_ipv4() { "ARP" } else { "neighbour discovery" },
-            link.ifname
+            link.name
         );
         findings.add(
             Level::Warn,
@@ -142,25 +170,32 @@ fn ask_link(
     };
     for address in &ours {
         for mac in answers.get(address).into_iter().flatten() {
-            rival(findings, patient, *address, mac, backend_at(mac));
+            address_conflict(
+                findings,
+                subject,
+                *address,
+                under_vrrp.contains(address),
+                mac,
+                backend_at(mac),
+            );
         }
     }
-    hidden_sources(findings, config, link, members, routes, &answers)
+    hidden_sources(findings, config, &under_vrrp, link, endpoints, routes, &answers)
 }
 
-fn rival(
+fn address_conflict(
     findings: &mut Findings,
-    patient: &Patient<'_>,
+    subject: &Subject<'_>,
     address: IpAddr,
+    shared: bool,
     mac: &Mac,
     backend: Option<IpAddr>,
 ) {
     let who = backend.map_or_else(
-        || wire::show(mac),
-        |backend| format!("backend {backend} ({})", wire::show(mac)),
+        || mac_text(*mac),
+        |backend| format!("backend {backend} ({})", mac_text(*mac)),
     );
-    let shared = matches!(patient.config.placement(address), Placement::Vrrp(_));
-    if shared && !patient.holds(address) {
+    if shared && !subject.holds(address) {
         return findings
             .ok("vips", format!("{who} answers for {address}, as the VRRP master should"));
     }
@@ -183,27 +218,32 @@ fn rival(
 fn hidden_sources(
     findings: &mut Findings,
     config: &Config,
+    under_vrrp: &BTreeSet<IpAddr>,
     link: &Link,
-    members: &[Member<'_>],
+    endpoints: &[Endpoint<'_>],
     routes: &Routes,
     answers: &Answers,
 ) -> std::io::Result<()> {
     let mut suspects = BTreeMap::new();
-    for member in members.iter().filter(|member| member.service.forward == Forward::Nat) {
+    let rewrites_source = |endpoint: &&Endpoint<'_>| match endpoint.service.forward {
+        Forward::Nat => true,
+        Forward::Dsr | Forward::Ipip | Forward::Gue => false,
+    };
+    for endpoint in endpoints.iter().filter(rewrites_source) {
         let Some((backend, route)) =
-            member.address.and_then(|address| routes.get_key_value(&address))
+            endpoint.address.and_then(|address| routes.get_key_value(&address))
         else {
             continue;
         };
-        let Some((mac, from)) = answers.get(backend).and_then(BTreeSet::first).zip(route.prefsrc)
+        let Some((mac, from)) = answers.get(backend).and_then(BTreeSet::first).zip(route.source)
         else {
             continue;
         };
         let of_family = |source: &&IpAddr| source.is_ipv4() == backend.is_ipv4();
         let mut sources: Vec<_> = config.nat_sources.iter().filter(of_family).collect();
         if sources.is_empty() {
-            let under_vrrp = |vip: &&IpAddr| matches!(config.placement(**vip), Placement::Vrrp(_));
-            sources.extend(member.service.vips.iter().filter(of_family).filter(under_vrrp));
+            let moves = |vip: &&IpAddr| under_vrrp.contains(vip);
+            sources.extend(endpoint.service.vips.iter().filter(of_family).filter(moves));
         }
         // One that answers ARP for it has been dealt with, and may be the other balancer.
         sources.retain(|source| !answers.get(source).is_some_and(|macs| macs.contains(mac)));

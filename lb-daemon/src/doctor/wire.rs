@@ -1,4 +1,4 @@
-//! Asks a link who answers for an address. No question changes a neighbour's idea of a VIP.
+//! Finds who answers for an address on a link. No probe changes a neighbour's idea of a VIP.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{LinkAddr, MsgFlags, bind, sendto};
 use socket2::{Domain, Socket, Type};
 
-use super::tools::Link;
+use crate::netlink::HostView;
+use lb_core::topology::{Link, Mac};
 
-pub type Mac = [u8; 6];
 /// The other hosts that answered for each address.
 pub type Answers = BTreeMap<IpAddr, BTreeSet<Mac>>;
 
@@ -24,14 +24,11 @@ const ICMP: u8 = 1;
 const ICMPV6: u8 = 58;
 const ECHO_ID: [u8; 2] = *b"FL";
 
-pub fn show(mac: &Mac) -> String {
-    mac.map(|byte| format!("{byte:02x}")).join(":")
-}
-
 /// Sends ARP probes and neighbour solicitations.
-pub fn who_has(link: &Link, addresses: &BTreeSet<IpAddr>) -> io::Result<Answers> {
-    let mac = link.mac().unwrap_or_default();
-    let link_local = link.networks().find_map(|network| match network.addr() {
+pub fn who_has(host: &HostView, link: &Link, addresses: &BTreeSet<IpAddr>) -> io::Result<Answers> {
+    let mac = link.mac.unwrap_or_default();
+    let mut on_link = host.addresses().filter(|address| address.link == link.index);
+    let link_local = on_link.find_map(|address| match address.net.addr() {
         IpAddr::V6(own) if own.is_unicast_link_local() => Some(own),
         _ => None,
     });
@@ -44,7 +41,7 @@ pub fn who_has(link: &Link, addresses: &BTreeSet<IpAddr>) -> io::Result<Answers>
 
 /// Pings an address at a chosen MAC. A host answers for an address on `lo` even where it hides it from ARP.
 pub fn ping_at(link: &Link, pings: &[(Mac, IpAddr, IpAddr)]) -> io::Result<Answers> {
-    let own = link.mac().unwrap_or_default();
+    let own = link.mac.unwrap_or_default();
     let echo = |kind: u8| [&[kind, 0, 0, 0][..], &ECHO_ID, &[0, 1]].concat();
     let frames = pings.iter().filter_map(|(mac, from, to)| match (from, to) {
         (IpAddr::V4(from), IpAddr::V4(to)) => {
@@ -77,7 +74,7 @@ fn exchange(
         nix::ifaddrs::getifaddrs()?.filter_map(|entry| entry.address?.as_link_addr().copied());
     let address: LinkAddr = links
         .into_iter()
-        .find(|found| found.ifindex() == link.ifindex as usize)
+        .find(|found| found.ifindex() == link.index as usize)
         .ok_or(nix::Error::ENODEV)?;
     let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
     let mut socket = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol.into()))?;
@@ -93,7 +90,7 @@ fn exchange(
         while started.elapsed() < ROUND {
             let mut frame = [0; 128];
             let Ok(length) = socket.read(&mut frame) else { continue };
-            let sender = field::<6>(&frame, 6).filter(|sender| Some(*sender) != link.mac());
+            let sender = field::<6>(&frame, 6).filter(|sender| Some(*sender) != link.mac);
             if let Some((address, sender)) = read(&frame[..length]).zip(sender) {
                 answers.entry(address).or_default().insert(sender);
             }

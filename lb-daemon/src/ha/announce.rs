@@ -1,12 +1,15 @@
 //! Gratuitous ARP and unsolicited neighbour advertisements.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
+use tracing::debug;
+
+use super::plan::{PlannedAddress, Role};
 
 use super::checksum;
 
@@ -26,71 +29,112 @@ pub struct Claim {
     pub round: u64,
 }
 
-struct Entry {
+struct Progress {
     claim: Claim,
     sent: usize,
     due: Instant,
 }
 
 #[derive(Default)]
-pub struct Schedule {
-    entries: BTreeMap<IpAddr, Entry>,
+struct Schedule {
+    addresses: BTreeMap<IpAddr, Progress>,
+    /// The same addresses, by when each is due.
+    queue: BTreeSet<(Instant, IpAddr)>,
 }
 
 impl Schedule {
     /// After a partition, announcing again waits for `settle`. Traffic meanwhile stays with the
     /// other master, which has flows that we have yet to learn.
-    pub fn set(
+    fn set(
         &mut self,
         claims: impl Iterator<Item = (IpAddr, Claim)>,
         settle: Duration,
         now: Instant,
     ) {
-        let mut old = std::mem::take(&mut self.entries);
-        for (address, claim) in claims {
-            let entry = match old.remove(&address) {
-                Some(entry) if (entry.claim.link, entry.claim.mac) != (claim.link, claim.mac) => {
-                    None
-                }
-                Some(entry) if entry.claim != claim && entry.sent >= BURST => {
-                    Some(Entry { claim, sent: 0, due: now + settle })
-                }
-                kept => kept.map(|entry| Entry { claim, ..entry }),
+        let progress = |(address, claim): (IpAddr, Claim)| {
+            let unmoved =
+                |old: &&Progress| (old.claim.link, old.claim.mac) == (claim.link, claim.mac);
+            let (sent, due) = match self.addresses.get(&address).filter(unmoved) {
+                Some(old) if old.claim != claim && old.sent >= BURST => (0, now + settle),
+                Some(old) => (old.sent, old.due),
+                None => (0, now),
             };
-            self.entries.insert(address, entry.unwrap_or(Entry { claim, sent: 0, due: now }));
+            (address, Progress { claim, sent, due })
+        };
+        self.addresses = claims.map(progress).collect();
+        self.queue = self.addresses.iter().map(|(address, it)| (it.due, *address)).collect();
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.queue.first().map(|(due, _)| *due)
+    }
+
+    fn pop_due(&mut self, now: Instant) -> Option<(IpAddr, Claim)> {
+        self.deadline().filter(|due| *due <= now)?;
+        let (_, address) = self.queue.pop_first()?;
+        let progress = self.addresses.get_mut(&address)?;
+        progress.due = now + Duration::from_millis(PAUSES_MS[progress.sent]);
+        progress.sent = (progress.sent + 1).min(PAUSES_MS.len() - 1);
+        self.queue.insert((progress.due, address));
+        Some((address, progress.claim))
+    }
+}
+
+pub struct Announcer {
+    /// Kept open, because closing a packet socket takes the kernel many milliseconds.
+    socket: OwnedFd,
+    /// These go first, so that a takeover does not wait behind thousands of other VIPs.
+    vrrp: Schedule,
+    others: Schedule,
+    /// The VRRP group of each address in `vrrp`.
+    groups: BTreeMap<IpAddr, usize>,
+}
+
+impl Announcer {
+    pub fn open() -> io::Result<Self> {
+        Ok(Self {
+            socket: Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?.into(),
+            vrrp: Schedule::default(),
+            others: Schedule::default(),
+            groups: BTreeMap::new(),
+        })
+    }
+
+    pub fn set<'a>(
+        &mut self,
+        claims: impl Iterator<Item = (&'a PlannedAddress, Claim)>,
+        settle: Duration,
+    ) {
+        let (vrrp, others): (Vec<_>, _) = claims.partition(|(it, _)| it.group.is_some());
+        self.groups = vrrp.iter().filter_map(|(it, _)| Some((it.net.addr(), it.group?))).collect();
+        for (schedule, claims) in [(&mut self.vrrp, vrrp), (&mut self.others, others)] {
+            let claims = claims.into_iter().map(|(it, claim)| (it.net.addr(), claim));
+            schedule.set(claims, settle, Instant::now());
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.entries.values().map(|entry| entry.due).min()
+        self.vrrp.deadline().into_iter().chain(self.others.deadline()).min()
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Vec<(IpAddr, Claim)> {
-        let due = self.entries.iter_mut().filter(|(_, entry)| entry.due <= now);
-        due.take(PACE)
-            .map(|(address, entry)| {
-                entry.due = now + Duration::from_millis(PAUSES_MS[entry.sent]);
-                entry.sent = (entry.sent + 1).min(PAUSES_MS.len() - 1);
-                (*address, entry.claim)
-            })
-            .collect()
-    }
-}
-
-/// Keeps its socket, because closing a packet socket takes the kernel many milliseconds.
-pub struct Sender(OwnedFd);
-
-impl Sender {
-    pub fn open() -> io::Result<Self> {
-        Ok(Self(Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?.into()))
-    }
-
-    pub fn send(&self, address: IpAddr, claim: Claim) -> io::Result<()> {
-        let frame = match address {
-            IpAddr::V4(address) => gratuitous_arp(address, claim.mac),
-            IpAddr::V6(address) => neighbor_advertisement(address, claim.mac),
-        };
-        lb_kernel::send_frame(&self.0, claim.link, &frame)
+    /// Takes the latest `roles`, since a group may have lost its role after the last [`Self::set`].
+    pub fn send_due(&mut self, roles: &[Role]) {
+        let now = Instant::now();
+        let due =
+            std::iter::from_fn(|| self.vrrp.pop_due(now).or_else(|| self.others.pop_due(now)));
+        let may_announce = |group: &usize| roles.get(*group).is_some_and(|role| role.announces);
+        for (address, claim) in due.take(PACE) {
+            if !self.groups.get(&address).is_none_or(may_announce) {
+                continue;
+            }
+            let frame = match address {
+                IpAddr::V4(address) => gratuitous_arp(address, claim.mac),
+                IpAddr::V6(address) => neighbor_advertisement(address, claim.mac),
+            };
+            if let Err(error) = lb_kernel::send_frame(&self.socket, claim.link, &frame) {
+                debug!("cannot announce {address}: {error}");
+            }
+        }
     }
 }
 
@@ -123,7 +167,7 @@ fn address_is_announced_at_once_then_ever_less_often_and_afresh_when_contested()
     for _ in 0..8 {
         schedule.set([(address, claim)].into_iter(), settle, now);
         now = schedule.deadline().unwrap();
-        assert_eq!(schedule.take_due(now), [(address, claim)]);
+        assert_eq!([schedule.pop_due(now), schedule.pop_due(now)], [Some((address, claim)), None]);
         times.push((now - start).as_millis());
     }
     assert_eq!(times, [0, 50, 250, 1000, 2000, 5000, 35_000, 65_000]);

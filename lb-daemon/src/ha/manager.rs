@@ -1,4 +1,5 @@
-//! The loop that turns updates, roles and the kernel's state into addresses and announcements.
+//! The VIP manager's loop: it plans from the desired VIPs, the VRRP roles and the host, makes the
+//! changes a slice at a time, and announces what is in place.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -7,61 +8,78 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::sleep_until;
-use tracing::{debug, warn};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tracing::warn;
 
-use super::announce::{Claim, Schedule, Sender};
-use super::plan::{Plan, Wanted};
-use super::reconcile::{Reconciler, VRRP_LIFETIME};
-use super::{DesiredVips, Report, Shutdown, ShutdownRequest, bgp, publish, vrrp};
-use crate::netlink::change::Netlink;
-use crate::netlink::view::{Host, LOOPBACK};
+use super::announce::{Announcer, Claim};
+use super::leases::Leases;
+use super::plan::{Role, VipPlan};
+use super::reconcile::{Priority, Reconciler, VRRP_LIFETIME};
+use super::vips::{DesiredVips, VipIndex};
+use super::{Report, Shutdown, bgp, publish, vrrp};
+use crate::netlink::{HostChange, HostMonitor, LOOPBACK, Watched};
+use lb_core::model::Config;
 
-/// How often the kernel is read with no event to prompt it, and a failed change is tried again.
-const RECHECK: Duration = Duration::from_secs(2);
-const RENEWAL: Duration = Duration::from_millis(250);
+/// How often a failed change is tried again, and VRRP's counters are copied to the report.
+const TICK: Duration = Duration::from_secs(2);
+/// How long changes are made before timers and roles get their turn.
+const SLICE: Duration = Duration::from_millis(10);
+/// How often the VIPs that are in place are announced while a long queue is worked off.
+const PROGRESS: Duration = Duration::from_millis(500);
 /// How long the kernel may take to remove an address whose lifetime is over.
 const EXPIRY_LAG: Duration = Duration::from_secs(1);
 /// How long a stopping node still serves after others were told, while their tables change.
 const CONVERGENCE: Duration = Duration::from_millis(200);
 
+pub type ShutdownRequest = (Shutdown, oneshot::Sender<()>);
+
+/// A plan, with what it was made from.
+struct Planned {
+    desired: Arc<DesiredVips>,
+    vips: VipIndex,
+    roles: Vec<Role>,
+    plan: VipPlan,
+}
+
 pub struct Manager {
-    reconciler: Reconciler,
-    groups: vrrp::Groups,
-    speaker: bgp::Speaker,
-    kernel_changed: Arc<Notify>,
-    role_changed: Arc<Notify>,
-    /// The last that could be read.
-    host: Option<Host>,
+    monitor: HostMonitor,
     read_error: Option<String>,
-    /// The VRRP addresses that are in place.
-    leases: Vec<Wanted>,
-    schedule: Schedule,
-    sender: Sender,
+    /// `None` until the first update has come and the host has been read.
+    planned: Option<Planned>,
+    reconciler: Reconciler,
+    leases: Leases,
+    announcer: Announcer,
+    groups: vrrp::Groups,
+    role_changed: Arc<Notify>,
+    speaker: bgp::Speaker,
+    session_changed: Arc<Notify>,
+    /// When the plan's progress is to be published, if the queue is not empty by then.
+    publish_at: Instant,
     report: watch::Sender<Report>,
     held: watch::Sender<BTreeSet<IpAddr>>,
 }
 
 impl Manager {
-    /// The protocols run on `timers`, where no wait for the kernel's network lock can delay them.
+    /// VRRP and BFD run on `timers`, and BGP on `sessions`.
     pub fn new(
         timers: Handle,
+        sessions: Handle,
         report: watch::Sender<Report>,
         held: watch::Sender<BTreeSet<IpAddr>>,
     ) -> io::Result<Self> {
-        let (kernel_changed, role_changed) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+        let (role_changed, session_changed) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
         Ok(Self {
-            reconciler: Reconciler::new(Netlink::open(kernel_changed.clone())?),
-            groups: vrrp::Groups::new(timers.clone(), role_changed.clone()),
-            speaker: bgp::Speaker::new(timers, role_changed.clone()),
-            kernel_changed,
-            role_changed,
-            host: None,
+            monitor: HostMonitor::open()?,
             read_error: None,
-            leases: Vec::new(),
-            schedule: Schedule::default(),
-            sender: Sender::open()?,
+            planned: None,
+            reconciler: Reconciler::default(),
+            leases: Leases::new(),
+            announcer: Announcer::open()?,
+            groups: vrrp::Groups::new(timers.clone(), role_changed.clone()),
+            role_changed,
+            speaker: bgp::Speaker::new(&timers, sessions, session_changed.clone()),
+            session_changed,
+            publish_at: Instant::now(),
             report,
             held,
         })
@@ -69,171 +87,192 @@ impl Manager {
 
     pub async fn run(
         mut self,
-        mut updates: watch::Receiver<Option<DesiredVips>>,
+        mut updates: watch::Receiver<Option<Arc<DesiredVips>>>,
         mut shutdowns: mpsc::Receiver<ShutdownRequest>,
     ) {
-        let (mut recheck, mut renewal) = (Instant::now() + RECHECK, Instant::now());
+        let mut tick = Instant::now() + TICK;
         loop {
-            self.reconciler.netlink.repair();
-            let announcement = self.schedule.deadline();
-            tokio::select! {
+            let (started, busy) = (updates.borrow().is_some(), self.reconciler.pending().is_some());
+            let timers = [self.leases.deadline(), self.announcer.deadline()];
+            let deadline = timers.into_iter().flatten().fold(tick, Instant::min);
+            let mut replan = tokio::select! {
                 biased;
                 request = shutdowns.recv() => {
-                    let Some((leave, done)) = request else { return };
-                    self.leave(leave).await;
+                    let Some((shutdown, done)) = request else { return };
+                    self.shut_down(shutdown).await;
                     let _ = done.send(());
                     return;
                 }
-                () = sleep_until(renewal.into()), if !self.leases.is_empty() && self.is_current() => {
-                    renew(&self.reconciler, &self.leases, |_| Some(VRRP_LIFETIME)).await;
-                    renewal = Instant::now() + RENEWAL;
-                    continue;
+                () = self.role_changed.notified() => true,
+                Ok(()) = updates.changed() => true,
+                () = self.monitor.changed(), if started => true,
+                () = self.session_changed.notified() => {
+                    self.publish_report();
+                    false
                 }
-                () = sleep_until(announcement.unwrap_or(recheck).into()), if announcement.is_some() => {
-                    // Paces a burst, and after a stall lets the groups first hear who is master.
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                    self.announce();
-                    continue;
-                }
-                () = self.role_changed.notified() => {}
-                Ok(()) = updates.changed() => {}
-                () = self.kernel_changed.notified() => {}
-                () = sleep_until(recheck.into()) => {}
+                () = tokio::time::sleep_until(deadline.into()) => false,
+                () = tokio::task::yield_now(), if busy => false,
+            };
+            self.leases.renew_if_due(&mut self.monitor, || self.groups.roles()).await;
+            if tick <= Instant::now() {
+                tick = Instant::now() + TICK;
+                replan |= !busy && self.reconciler.problems().next().is_some();
+                let statuses = self.groups.standings().into_iter().map(|it| it.status).collect();
+                self.report.send_modify(|report| report.vrrp = statuses);
             }
-            recheck = Instant::now() + RECHECK;
-            let desired = updates.borrow_and_update().clone();
+            let desired = replan.then(|| updates.borrow_and_update().clone()).flatten();
             if let Some(desired) = desired {
-                self.step(&desired).await;
+                self.plan(desired).await;
+            }
+            if replan || busy {
+                self.apply_slice().await;
+            }
+            if self.announcer.deadline().is_some_and(|due| due <= Instant::now()) {
+                // Paces a burst, and after a stall lets the groups first hear who is master.
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                self.announcer.send_due(&self.groups.roles());
             }
         }
     }
 
-    /// False once a group has lost its VIPs and the next step has yet to remove them.
-    fn is_current(&self) -> bool {
-        let roles = self.groups.roles();
-        self.leases.iter().filter_map(|lease| lease.group).all(|group| roles[group].holds)
-    }
-
-    async fn step(&mut self, desired: &DesiredVips) {
-        let gateways = desired.config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway);
-        match self.reconciler.netlink.read(gateways).await {
-            Ok(host) => (self.host, self.read_error) = (Some(host), None),
-            Err(error) => {
-                self.read_error =
-                    Some(format!("cannot read the host's addresses and routes: {error}"))
+    async fn plan(&mut self, desired: Arc<DesiredVips>) {
+        self.monitor.watch(watched(&desired.config));
+        let roles = || self.groups.roles();
+        let read = self.leases.renew_during_refresh(&mut self.monitor, roles).await;
+        self.read_error =
+            read.err().map(|error| format!("cannot read the host's addresses and routes: {error}"));
+        let (vips, old_roles, previous) = match self.planned.take() {
+            Some(old) if Arc::ptr_eq(&old.desired.config, &desired.config) => {
+                (old.vips, old.roles, old.plan)
             }
-        }
-        let Some(host) = &self.host else {
-            return self.publish(Report::default());
+            Some(old) => (VipIndex::new(&desired.config), old.roles, old.plan),
+            None if self.read_error.is_some() => return,
+            None => (VipIndex::new(&desired.config), Vec::new(), VipPlan::default()),
         };
-        self.groups.update(desired, host);
+        let host = self.monitor.view();
+        self.groups.update(&desired, &vips, host);
         let roles = self.groups.roles();
-        let mut plan = Plan::new(desired, host, &roles);
-        let outcome = self.reconciler.apply(&plan, host).await;
-        if outcome.changed {
-            // One change can bring others, such as a route that goes with its address.
-            self.kernel_changed.notify_one();
+        let plan = VipPlan::new(&desired, &vips, host, &roles, &previous);
+        let was_idle = self.reconciler.pending().is_none();
+        self.reconciler.schedule(&plan, host);
+        self.leases.set(&plan);
+        if roles != old_roles {
+            self.publish_at = Instant::now();
+        } else if was_idle {
+            self.publish_at = Instant::now() + PROGRESS;
         }
-        plan.addresses.retain(|address, _| !outcome.missing.contains_key(address));
-        for vip in &mut plan.vips {
-            if let Some(reason) = outcome.missing.get(&vip.address) {
-                (vip.present, vip.reason) = (false, reason.clone());
-            }
-        }
-        self.leases =
-            plan.addresses.values().copied().filter(|wanted| wanted.group.is_some()).collect();
+        self.planned = Some(Planned { desired, vips, roles, plan });
+    }
 
-        let claims = plan.addresses.iter().filter_map(|(address, wanted)| {
-            let link =
-                host.link_at(wanted.link).filter(|link| link.running && link.index != LOOPBACK)?;
-            let role = wanted.group.map(|group| &roles[group]);
+    async fn apply_slice(&mut self) {
+        let (started, priority) = (Instant::now(), self.reconciler.pending());
+        while self.reconciler.pending().is_some() && started.elapsed() < SLICE {
+            self.reconciler.apply_next(&mut self.monitor).await;
+        }
+        let pending = self.reconciler.pending();
+        if pending.is_none() || pending != priority || self.publish_at <= Instant::now() {
+            self.announce();
+            self.publish_report();
+            self.publish_at = Instant::now() + PROGRESS;
+        }
+    }
+
+    /// Tells the network, and flow sync, of the VIPs that are in place.
+    fn announce(&mut self) {
+        let Some(Planned { desired, vips, roles, plan }) = &self.planned else { return };
+        let host = self.monitor.view();
+        let in_place = plan.addresses.values().filter(|planned| planned.is_on(host));
+        let claims = in_place.filter_map(|planned| {
+            let link = host.links.get(&planned.link).filter(|it| it.up && it.index != LOOPBACK)?;
+            let role = planned.group.map(|group| &roles[group]);
             let round = role.map_or(0, |role| role.contests);
             let claim = Claim { link: link.index, mac: link.mac?, round };
-            role.is_none_or(|role| role.announces).then_some((*address, claim))
+            role.is_none_or(|role| role.announces).then_some((planned, claim))
         });
         // Only another Fairlead goes on forwarding after it has yielded.
-        let settle =
-            desired.config.sync.as_ref().map_or(Duration::ZERO, |_| desired.recovery_time());
-        self.schedule.set(claims, settle, Instant::now());
-        let present = plan.present().collect();
-        self.speaker.update(desired, host, &present);
+        let settle = desired.config.sync.as_ref().map(|_| desired.recovery_time());
+        self.announcer.set(claims, settle.unwrap_or_default());
+
+        let is_missing = |vip| plan.addresses.get(vip).is_some_and(|it| !it.is_on(host));
+        let present = plan.vips.iter().filter(|vip| vip.present && !is_missing(&vip.address));
+        let present = present.map(|vip| vip.address).collect();
+        self.speaker.update(desired, vips, host, &present);
         publish(&self.held, present);
-        self.groups.tell(&roles);
-
-        let (bgp, bgp_problems) = self.speaker.report();
-        let mut problems = [plan.problems, outcome.problems, bgp_problems].concat();
-        let standings = self.groups.standings();
-        problems.extend(standings.iter().flat_map(|standing| standing.problems.clone()));
-        let vrrp = standings.into_iter().map(|standing| standing.status).collect();
-        self.publish(Report { vips: plan.vips, vrrp, bgp, problems });
-    }
-
-    fn publish(&self, mut report: Report) {
-        report.problems.extend(self.read_error.clone());
-        let known = self.report.borrow().problems.clone();
-        report
-            .problems
-            .iter()
-            .filter(|problem| !known.contains(problem))
-            .for_each(|problem| warn!("{problem}"));
-        publish(&self.report, report);
-    }
-
-    fn announce(&mut self) {
-        // A group may have lost its role since the step that made the schedule.
-        let roles = self.groups.roles();
-        let lost = |lease: &&Wanted| lease.group.is_some_and(|group| !roles[group].announces);
-        let lost: Vec<_> = self.leases.iter().filter(lost).map(|lease| lease.net.addr()).collect();
-        let due = self.schedule.take_due(Instant::now());
-        for (address, claim) in due.into_iter().filter(|(address, _)| !lost.contains(address)) {
-            if let Err(error) = self.sender.send(address, claim) {
-                debug!("cannot announce {address}: {error}");
-            }
+        if self.reconciler.pending() != Some(Priority::Failover) {
+            self.groups.tell(roles);
         }
     }
 
-    async fn leave(mut self, leave: Shutdown) {
-        self.reconciler.netlink.repair();
-        let attracts_traffic = !self.leases.is_empty()
+    fn publish_report(&mut self) {
+        let mut report = Report::default();
+        if let Some(Planned { plan, .. }) = &self.planned {
+            report.vips.clone_from(&plan.vips);
+            for vip in &mut report.vips {
+                let why_missing = |it| self.reconciler.why_missing(it, self.monitor.view());
+                if let Some(reason) = plan.addresses.get(&vip.address).and_then(why_missing) {
+                    (vip.present, vip.reason) = (false, reason);
+                }
+            }
+            report.problems.extend(plan.problems.iter().chain(self.reconciler.problems()).cloned());
+        }
+        let (sessions, problems) = self.speaker.report();
+        report.bgp = sessions;
+        report.problems.extend(problems);
+        for standing in self.groups.standings() {
+            report.vrrp.push(standing.status);
+            report.problems.extend(standing.problems);
+        }
+        report.problems.extend(self.read_error.clone());
+
+        let known = BTreeSet::from_iter(self.report.borrow().problems.clone());
+        for problem in report.problems.iter().filter(|problem| !known.contains(*problem)) {
+            warn!("{problem}");
+        }
+        self.report.send_replace(report);
+    }
+
+    async fn shut_down(mut self, shutdown: Shutdown) {
+        let attracts_traffic = self.leases.deadline().is_some()
             || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
         // Long enough to outlast the hand-over.
-        renew(&self.reconciler, &self.leases, |_| Some(VRRP_LIFETIME + 1)).await;
-        let (waits, ()) = tokio::join!(self.groups.leave(leave), self.speaker.leave(leave));
-        if leave == Shutdown::Restart {
+        self.leases.renew(&mut self.monitor, |_| Some(VRRP_LIFETIME + 1)).await;
+        let (waits, ()) = tokio::join!(self.groups.leave(shutdown), self.speaker.leave(shutdown));
+        if shutdown == Shutdown::Restart {
             // The VIPs must be gone before a backup gives up on the next daemon.
-            let lifetime = |lease: &Wanted| {
-                Some(waits[lease.group?]?.saturating_sub(EXPIRY_LAG).as_secs() as u32)
+            let lifetime = |group: usize| {
+                let seconds = waits[group].unwrap_or_default().saturating_sub(EXPIRY_LAG).as_secs();
+                Some(VRRP_LIFETIME.max(seconds as u32))
             };
-            return renew(&self.reconciler, &self.leases, lifetime).await;
+            return self.leases.renew(&mut self.monitor, lifetime).await;
         }
         if attracts_traffic {
             // A successor has the VRRP addresses by now, but our datapath still serves stragglers.
-            for lease in &self.leases {
-                let _ = self.reconciler.netlink.remove_address(lease.link, lease.net).await;
+            for lease in self.leases.addresses() {
+                let removal = HostChange::RemoveAddress { link: lease.link, net: lease.net };
+                let _ = self.monitor.apply(removal).await;
             }
             tokio::time::sleep(CONVERGENCE).await;
         }
-        let problems = match self.reconciler.netlink.read(false).await {
-            Ok(host) => self.reconciler.apply(&Plan::default(), &host).await.problems,
-            Err(error) => vec![format!("cannot read the addresses and routes to remove: {error}")],
-        };
-        problems.iter().for_each(|problem| warn!("{problem}"));
-        self.reconciler.restore_settings().await;
+        self.monitor.watch(Watched::default());
+        if let Err(error) = self.monitor.refresh().await {
+            warn!("cannot read the addresses and routes to remove: {error}");
+        }
+        self.reconciler.schedule(&VipPlan::default(), self.monitor.view());
+        while self.reconciler.pending().is_some() {
+            self.reconciler.apply_next(&mut self.monitor).await;
+        }
+        self.reconciler.problems().for_each(|problem| warn!("{problem}"));
+        self.reconciler.restore_settings(&mut self.monitor).await;
         publish(&self.held, BTreeSet::new());
         self.groups.finish().await;
     }
 }
 
-async fn renew(
-    reconciler: &Reconciler,
-    leases: &[Wanted],
-    seconds: impl Fn(&Wanted) -> Option<u32>,
-) {
-    for lease in leases {
-        // If this fails the address expires, and adding it again reports the cause.
-        let _ = reconciler
-            .netlink
-            .renew_address(lease.link, lease.net, seconds(lease).max(Some(VRRP_LIFETIME)))
-            .await;
+fn watched(config: &Config) -> Watched {
+    let grouped = config.vrrp.iter().map(|group| &group.interface);
+    let routed = config.routes.iter().filter_map(|route| route.interface.as_ref());
+    Watched {
+        links: config.interfaces.iter().chain(grouped).chain(routed).cloned().collect(),
+        gateways: config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway),
     }
 }

@@ -8,52 +8,28 @@ mod bfd;
 mod bgp;
 mod checksum;
 mod datagram;
+mod leases;
 mod manager;
 mod plan;
 mod reconcile;
 #[cfg(test)]
 mod tests;
+mod vips;
 mod vrrp;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use lb_core::model::Config;
+use crate::runtime::worker::Worker;
 use lb_core::status::{NeighborStatus, VipStatus, VrrpStatus};
+use manager::{Manager, ShutdownRequest};
+pub use vips::DesiredVips;
 #[cfg(any(test, fuzzing))]
 pub use {bfd::fuzz::BFD, bgp::fuzz::BGP, vrrp::fuzz::VRRP};
-
-/// What the controller knows and presence does not.
-#[derive(Clone, Debug, PartialEq)]
-pub struct DesiredVips {
-    pub config: Arc<Config>,
-    /// VIPs whose `min_backends` and `vip_gate` fail, with the reason.
-    pub withdrawn: BTreeMap<IpAddr, String>,
-    /// Why this node cannot forward at all.
-    pub fault: Option<String>,
-    /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is ignored,
-    /// and what a restart left in place is kept.
-    pub waiting: bool,
-}
-
-impl DesiredVips {
-    /// How long a node that was cut off needs to learn the flows that it missed.
-    fn sync_time(&self) -> Duration {
-        Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
-    }
-
-    /// The same, or how long its checks need to bring the backends up again if that is longer.
-    fn recovery_time(&self) -> Duration {
-        let checks = self.config.services.iter().map(|service| &service.check);
-        let rising = checks.map(|check| check.interval.max(check.down_interval) * (check.rise + 1));
-        rising.fold(self.sync_time(), Duration::max).min(Duration::from_secs(30))
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -71,14 +47,12 @@ pub enum Shutdown {
     Restart,
 }
 
-type ShutdownRequest = (Shutdown, oneshot::Sender<()>);
-
 /// Dropping this without [`VipManager::stop`] is as a crash: VRRP addresses expire, the rest stays.
 pub struct VipManager {
-    desired: watch::Sender<Option<DesiredVips>>,
+    desired: watch::Sender<Option<Arc<DesiredVips>>>,
     report: watch::Receiver<Report>,
     held: watch::Receiver<BTreeSet<IpAddr>>,
-    request: mpsc::Sender<ShutdownRequest>,
+    shutdown: mpsc::Sender<ShutdownRequest>,
 }
 
 impl VipManager {
@@ -87,35 +61,34 @@ impl VipManager {
         let (desired, updates) = watch::channel(None);
         let (reports, report) = watch::channel(Report::default());
         let (holdings, held) = watch::channel(BTreeSet::new());
-        let (request, shutdowns) = mpsc::channel(1);
+        let (shutdown, shutdowns) = mpsc::channel(1);
 
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let (timers, kernel) = (runtime()?, runtime()?);
+        // Three threads, so that the timers of VRRP and BFD wait neither for the kernel's network
+        // lock nor for BGP's work on thousands of routes.
+        let (timers, sessions) = (Worker::try_start("failover")?, Worker::try_start("bgp")?);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let manager = {
-            let _context = kernel.enter();
-            manager::Manager::new(timers.handle().clone(), reports, holdings)
+            let _context = runtime.enter();
+            Manager::new(timers.runtime.clone(), sessions.runtime.clone(), reports, holdings)
         };
         let manager =
             manager.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
-        // The protocols fall silent when the manager ends, so that another node takes over.
-        let (alive, ended) = oneshot::channel::<()>();
-        std::thread::Builder::new()
-            .name("failover".into())
-            .spawn(move || timers.block_on(ended))?;
-        std::thread::Builder::new().name("presence".into()).spawn(move || {
-            kernel.block_on(manager.run(updates, shutdowns));
-            drop(alive);
+        std::thread::Builder::new().name("vip-manager".into()).spawn(move || {
+            runtime.block_on(manager.run(updates, shutdowns));
+            // The protocols fall silent with the manager, so that another node takes over.
+            drop((timers, sessions));
         })?;
-        Ok(Self { desired, report, held, request })
+        Ok(Self { desired, report, held, shutdown })
     }
 
+    /// Does nothing if `desired` is as it was.
     pub fn update(&self, desired: DesiredVips) {
-        publish(&self.desired, Some(desired));
+        publish(&self.desired, Some(Arc::new(desired)));
     }
 
     pub fn report(&self) -> Report {
         let mut report = self.report.borrow().clone();
-        if self.request.is_closed() {
+        if self.shutdown.is_closed() {
             report.problems.push("the thread that keeps the VIPs has ended".into());
         }
         report
@@ -126,9 +99,9 @@ impl VipManager {
         self.held.clone()
     }
 
-    pub async fn stop(&self, leave: Shutdown) {
+    pub async fn stop(&self, shutdown: Shutdown) {
         let (done, finished) = oneshot::channel();
-        if self.request.send((leave, done)).await.is_ok() {
+        if self.shutdown.send((shutdown, done)).await.is_ok() {
             let _ = finished.await;
         }
     }

@@ -5,9 +5,10 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::DesiredVips;
-use crate::netlink::change::GATEWAY_TABLE;
-use crate::netlink::view::{Host, LOOPBACK, Route, Rule, is_link_local};
+use super::vips::{DesiredVips, VipIndex};
+use crate::netlink::{
+    Address, GATEWAY_TABLE, HostView, LOOPBACK, PolicyRule, StaticRoute, is_link_local,
+};
 use lb_core::model::{self, Config, Placement};
 use lb_core::status::VipStatus;
 
@@ -23,188 +24,256 @@ pub struct Role {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wanted {
+pub struct PlannedAddress {
     pub link: u32,
     pub net: IpNet,
     /// The index of its VRRP group. Such an address expires unless it is renewed.
     pub group: Option<usize>,
 }
 
+impl PlannedAddress {
+    pub fn is_on(&self, host: &HostView) -> bool {
+        host.ours.get(self.link, self.net).is_some()
+    }
+}
+
 #[derive(Debug, Default)]
-pub struct Plan {
-    pub addresses: BTreeMap<IpAddr, Wanted>,
-    pub routes: BTreeSet<Route>,
-    pub rules: BTreeSet<Rule>,
+pub struct VipPlan {
+    pub addresses: BTreeMap<IpAddr, PlannedAddress>,
+    /// Each with whether it follows a VRRP group's VIP.
+    pub routes: BTreeMap<StaticRoute, bool>,
+    pub rules: BTreeSet<PolicyRule>,
     pub vips: Vec<VipStatus>,
     pub problems: Vec<String>,
 }
 
-impl Plan {
+impl VipPlan {
     /// `roles` has an entry for each of the configuration's VRRP groups.
-    pub fn new(desired: &DesiredVips, host: &Host, roles: &[Role]) -> Self {
+    pub fn new(
+        desired: &DesiredVips,
+        vips: &VipIndex,
+        host: &HostView,
+        roles: &[Role],
+        previous: &Self,
+    ) -> Self {
+        let mut planner = Planner::new(desired, host);
+        for (placement, net) in vips.iter() {
+            planner.vip(placement, net, roles);
+        }
+        planner.nat_sources(vips, previous);
+
         let config = &*desired.config;
-        let own: BTreeMap<_, _> = host.own.iter().map(|own| (own.net.addr(), own)).collect();
-        let inherited: BTreeSet<_> = host.ours.iter().map(|ours| ours.net.addr()).collect();
-        let vips = config.vips();
-        let mut plan = Self::default();
-
-        for &vip in &vips {
-            let placement = config.placement(vip);
-            let mut verdict = match placement {
-                Placement::Vrrp(group) if roles[group].holds => Ok(roles[group].reason.clone()),
-                Placement::Vrrp(group) => Err(roles[group].reason.clone()),
-                _ => {
-                    objection(desired, vip, inherited.contains(&vip)).map_or(Ok(String::new()), Err)
-                }
-            };
-            if let Some(found) = own.get(&vip) {
-                let (net, name) = (found.net, host.link_name(found.link));
-                if let Placement::Vrrp(group) = placement {
-                    plan.problems.push(format!(
-                        "VIP {vip} of VRRP group {} is on {name} and Fairlead did not add it, so it cannot move; stop \
-                         keepalived on this host, or run `ip address del {net} dev {name}`",
-                        config.vrrp[group].id
-                    ));
-                } else if placement == Placement::Interface || verdict.is_ok() {
-                    verdict = Ok(format!("the host's own address on {name}"));
-                }
-            } else if let Ok(reason) = &verdict {
-                verdict = match place(vip, placement, config, host) {
-                    Some(wanted) => {
-                        plan.addresses.insert(vip, wanted);
-                        Ok(if reason.is_empty() {
-                            format!("on {}", host.link_name(wanted.link))
-                        } else {
-                            reason.clone()
-                        })
-                    }
-                    None => Err("its interface is missing".into()),
-                };
-            }
-            let placement = match placement {
-                Placement::Vrrp(_) => "vrrp",
-                Placement::Routed => "routed",
-                Placement::Interface if own.contains_key(&vip) => "host",
-                Placement::Interface => "interface",
-            };
-            let present = verdict.is_ok();
-            let (Ok(reason) | Err(reason)) = verdict;
-            plan.vips.push(VipStatus {
-                address: vip,
-                present,
-                placement: placement.into(),
-                reason,
-            });
-        }
-
-        for &source in &config.nat_sources {
-            if !own.contains_key(&source) && vips.binary_search(&source).is_err() {
-                plan.addresses.extend(
-                    place(source, Placement::Interface, config, host)
-                        .map(|wanted| (source, wanted)),
-                );
-            }
-        }
-        let present: BTreeSet<_> = plan.present().collect();
+        let present = planner.plan.vips.iter().filter(|vip| vip.present);
+        let present: BTreeSet<_> = present.map(|vip| vip.address).collect();
         for route in config.routes.iter().filter(|route| present.contains(&route.vip)) {
-            plan.add_route(route, config, host);
+            planner.route(route, vips.group(route.vip).is_some());
         }
         if config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway) {
-            let routed =
-                present.into_iter().filter(|vip| config.placement(*vip) == Placement::Routed);
-            routed.for_each(|vip| plan.reply_via_gateway(vip, config, host));
+            let is_routed = |vip: &IpAddr| vips.placement(*vip) == Some(Placement::Routed);
+            let (ipv4, ipv6): (Vec<_>, _) =
+                present.into_iter().filter(is_routed).partition(IpAddr::is_ipv4);
+            planner.reply_via_gateway(&ipv4);
+            planner.reply_via_gateway(&ipv6);
         }
-        plan.problems.dedup();
-        plan
+        planner.plan.problems.dedup();
+        planner.plan
+    }
+}
+
+/// The host, indexed once so that each VIP costs a few look-ups.
+struct Planner<'a> {
+    desired: &'a DesiredVips,
+    config: &'a Config,
+    host: &'a HostView,
+    links: BTreeMap<&'a str, u32>,
+    own: BTreeMap<IpAddr, &'a Address>,
+    /// The subnets of the served links, each with the first link that has it.
+    subnets: BTreeMap<IpNet, u32>,
+    prefix_lengths: BTreeSet<u8>,
+    plan: VipPlan,
+}
+
+impl<'a> Planner<'a> {
+    fn new(desired: &'a DesiredVips, host: &'a HostView) -> Self {
+        let config = &*desired.config;
+        let links: BTreeMap<_, _> =
+            host.links.values().map(|link| (link.name.as_str(), link.index)).collect();
+        // The listed interfaces in their order, and then the VLAN devices on them.
+        let listed: Vec<u32> =
+            config.interfaces.iter().filter_map(|name| links.get(name.as_str()).copied()).collect();
+        let rank = |index: u32| {
+            let parent = host.links.get(&index)?.vlan.map(|(parent, _)| parent);
+            let as_vlan = parent.filter(|parent| listed.contains(parent)).map(|_| listed.len());
+            Some((listed.iter().position(|other| *other == index).or(as_vlan)?, index))
+        };
+        let mut served: Vec<_> =
+            host.own.iter().filter_map(|own| Some((rank(own.link)?, own))).collect();
+        served.sort_by_key(|(rank, _)| *rank);
+        let mut subnets = BTreeMap::new();
+        for (_, own) in served {
+            subnets.entry(own.net.trunc()).or_insert(own.link);
+        }
+        Self {
+            desired,
+            config,
+            host,
+            links,
+            own: host.own.iter().map(|own| (own.net.addr(), own)).collect(),
+            prefix_lengths: subnets.keys().map(IpNet::prefix_len).collect(),
+            subnets,
+            plan: VipPlan::default(),
+        }
     }
 
-    pub fn present(&self) -> impl Iterator<Item = IpAddr> {
-        self.vips.iter().filter(|vip| vip.present).map(|vip| vip.address)
+    fn link(&self, name: &str) -> Option<u32> {
+        self.links.get(name).copied()
     }
 
-    fn add_route(&mut self, route: &model::Route, config: &Config, host: &Host) {
+    /// The served link whose subnet holds the address most closely, or else the first listed.
+    fn link_for(&self, address: IpAddr) -> Option<u32> {
+        let link_of = |length: &u8| self.subnets.get(&IpNet::new(address, *length).ok()?.trunc());
+        let closest = self.prefix_lengths.iter().rev().find_map(link_of).copied();
+        closest.or_else(|| self.link(self.config.interfaces.first()?))
+    }
+
+    fn place(&self, placement: Placement, net: IpNet) -> Option<PlannedAddress> {
+        let (link, group) = match placement {
+            Placement::Interface => (self.link_for(net.addr())?, None),
+            Placement::Routed => (LOOPBACK, None),
+            Placement::Vrrp(group) => (self.link(&self.config.vrrp[group].interface)?, Some(group)),
+        };
+        Some(PlannedAddress { link, net, group })
+    }
+
+    fn vip(&mut self, placement: Placement, net: IpNet, roles: &[Role]) {
+        let vip = net.addr();
+        let mut verdict = match placement {
+            Placement::Vrrp(group) if roles[group].holds => Ok(roles[group].reason.clone()),
+            Placement::Vrrp(group) => Err(roles[group].reason.clone()),
+            Placement::Interface | Placement::Routed => {
+                self.why_withdrawn(vip).map_or(Ok(String::new()), Err)
+            }
+        };
+        let own = self.own.get(&vip).copied();
+        if let Some(found) = own {
+            let (net, name) = (found.net, self.host.link_name(found.link));
+            if let Placement::Vrrp(group) = placement {
+                self.plan.problems.push(format!(
+                    "VIP {vip} of VRRP group {} is on {name} and Fairlead did not add it, so it cannot move; stop \
+                     keepalived on this host, or run `ip address del {net} dev {name}`",
+                    self.config.vrrp[group].id
+                ));
+            } else if placement == Placement::Interface || verdict.is_ok() {
+                verdict = Ok(format!("the host's own address on {name}"));
+            }
+        } else if let Ok(reason) = &mut verdict {
+            if let Some(planned) = self.place(placement, net) {
+                self.plan.addresses.insert(vip, planned);
+                if reason.is_empty() {
+                    *reason = format!("on {}", self.host.link_name(planned.link));
+                }
+            } else {
+                verdict = Err("its interface is missing".into());
+            }
+        }
+        let placement = match placement {
+            Placement::Vrrp(_) => "vrrp",
+            Placement::Routed => "routed",
+            Placement::Interface if own.is_some() => "host",
+            Placement::Interface => "interface",
+        };
+        let present = verdict.is_ok();
+        let (Ok(reason) | Err(reason)) = verdict;
+        self.plan.vips.push(VipStatus {
+            address: vip,
+            present,
+            placement: placement.into(),
+            reason,
+        });
+    }
+
+    /// Why a VIP outside VRRP should not be here.
+    fn why_withdrawn(&self, vip: IpAddr) -> Option<String> {
+        let DesiredVips { fault, waiting, withdrawn, .. } = self.desired;
+        if fault.is_some() {
+            fault.clone()
+        } else if *waiting {
+            let inherited = self.host.ours.find(vip).is_some();
+            (!inherited).then(|| "waiting for flow sync and the first checks".into())
+        } else {
+            withdrawn.get(&vip).cloned()
+        }
+    }
+
+    /// A source that is also a VIP comes and goes as a VIP.
+    fn nat_sources(&mut self, vips: &VipIndex, previous: &VipPlan) {
+        let is_free =
+            |source: &&IpAddr| !self.own.contains_key(source) && vips.placement(**source).is_none();
+        let listed = self.config.nat_sources.iter().filter(is_free);
+        let listed = listed.filter_map(|source| self.place(Placement::Interface, (*source).into()));
+        let draining = self.desired.draining_nat_sources.iter().filter(is_free);
+        let draining = draining.filter_map(|source| {
+            let found = self.host.ours.find(*source).map(|found| (found.link, found.net));
+            // The previous plan knows where it was, if it has been removed from outside.
+            let (link, net) =
+                found.or(previous.addresses.get(source).map(|it| (it.link, it.net)))?;
+            self.host.links.contains_key(&link).then_some(PlannedAddress { link, net, group: None })
+        });
+        let planned = draining.chain(listed).map(|planned| (planned.net.addr(), planned));
+        self.plan.addresses.extend(planned.collect::<Vec<_>>());
+    }
+
+    fn route(&mut self, route: &model::Route, follows_vrrp: bool) {
         let names_its_link = route.via.is_some_and(|via| !is_link_local(via));
         let interface =
-            route.interface.as_ref().or(config.interfaces.first().filter(|_| !names_its_link));
-        let link = interface.and_then(|name| host.link(name));
+            route.interface.as_ref().or(self.config.interfaces.first().filter(|_| !names_its_link));
+        let link = interface.and_then(|name| self.link(name));
         if let (Some(name), None) = (interface, link) {
-            self.problems
-                .push(format!("cannot add the route to {}: interface {name} is missing", route.to));
-            return;
+            let to = route.to;
+            let problem = format!("cannot add the route to {to}: interface {name} is missing");
+            return self.plan.problems.push(problem);
         }
-        self.routes.insert(Route {
+        let route = StaticRoute {
             table: route.table,
             to: route.to.trunc(),
             metric: route.metric.filter(|metric| *metric != 0).unwrap_or(default_metric(route.to)),
             via: route.via,
-            link: link.map(|link| link.index),
-        });
+            link,
+        };
+        *self.plan.routes.entry(route).or_default() |= follows_vrrp;
     }
 
-    fn reply_via_gateway(&mut self, vip: IpAddr, config: &Config, host: &Host) {
-        let served = host.served(&config.interfaces);
-        let listed = |index| served.iter().any(|link| link.index == index);
-        let subnets: Vec<_> = host
-            .own
+    /// `vips` are of one family.
+    fn reply_via_gateway(&mut self, vips: &[IpAddr]) {
+        let Some(&first) = vips.first() else { return };
+        let of_family = |address: IpAddr| address.is_ipv4() == first.is_ipv4();
+        let is_shared =
+            |net: &IpNet| !is_link_local(net.addr()) && net.prefix_len() < net.max_prefix_len();
+        let subnets: Vec<_> = self
+            .subnets
             .iter()
-            .filter(|own| own.net.addr().is_ipv4() == vip.is_ipv4() && listed(own.link))
-            .filter(|own| {
-                !is_link_local(own.net.addr()) && own.net.prefix_len() < own.net.max_prefix_len()
-            })
+            .filter(|(net, _)| of_family(net.addr()) && is_shared(net))
             .collect();
         if subnets.is_empty() {
             return;
         }
-        let speaker = config.bgp.iter().filter_map(|bgp| bgp.speaker.as_ref());
+        let speaker = self.config.bgp.iter().filter_map(|bgp| bgp.speaker.as_ref());
         let neighbors = speaker.flat_map(|speaker| &speaker.neighbors).filter_map(|neighbor| {
-            subnets
-                .iter()
-                .find(|own| own.net.contains(&neighbor.address))
-                .map(|own| (neighbor.address, own.link))
+            let (_, link) = subnets.iter().find(|(net, _)| net.contains(&neighbor.address))?;
+            Some((neighbor.address, **link))
         });
-        let mut gateways = host.gateways.iter().copied().chain(neighbors);
-        let Some((gateway, link)) =
-            gateways.find(|(gateway, _)| gateway.is_ipv4() == vip.is_ipv4())
-        else {
-            let family = if vip.is_ipv4() { "IPv4" } else { "IPv6" };
-            self.problems.push(format!(
-                "reply_via_gateway needs an {family} default route or BGP neighbour"
-            ));
-            return;
+        let mut gateways = self.host.gateways.iter().copied().chain(neighbors);
+        let Some((gateway, link)) = gateways.find(|(gateway, _)| of_family(*gateway)) else {
+            let family = if first.is_ipv4() { "IPv4" } else { "IPv6" };
+            let problem =
+                format!("reply_via_gateway needs an {family} default route or BGP neighbour");
+            return self.plan.problems.push(problem);
         };
-        let to = IpNet::new_assert(vip, 0).trunc();
-        let metric = default_metric(to);
-        self.routes.insert(Route {
-            table: GATEWAY_TABLE,
-            to,
-            metric,
-            via: Some(gateway),
-            link: Some(link),
-        });
-        self.rules.extend(subnets.iter().map(|own| Rule { from: vip, to: own.net.trunc() }));
-    }
-}
-
-/// Why a VIP outside VRRP should not be here.
-fn objection(desired: &DesiredVips, vip: IpAddr, inherited: bool) -> Option<String> {
-    if desired.fault.is_some() {
-        desired.fault.clone()
-    } else if desired.waiting {
-        (!inherited).then(|| "waiting for flow sync and the first checks".into())
-    } else {
-        desired.withdrawn.get(&vip).cloned()
-    }
-}
-
-fn place(address: IpAddr, placement: Placement, config: &Config, host: &Host) -> Option<Wanted> {
-    let alone = |link| Wanted { link, net: address.into(), group: None };
-    match placement {
-        Placement::Interface => Some(alone(host.home_of(address, &config.interfaces)?.index)),
-        Placement::Routed => Some(alone(LOOPBACK)),
-        Placement::Vrrp(index) => {
-            let group = &config.vrrp[index];
-            let net = *group.vips.iter().find(|net| net.addr() == address)?;
-            Some(Wanted { link: host.link(&group.interface)?.index, net, group: Some(index) })
+        let to = IpNet::new_assert(first, 0).trunc();
+        let (metric, via, link) = (default_metric(to), Some(gateway), Some(link));
+        self.plan.routes.insert(StaticRoute { table: GATEWAY_TABLE, to, metric, via, link }, false);
+        for &from in vips {
+            self.plan.rules.extend(subnets.iter().map(|(to, _)| PolicyRule { from, to: **to }));
         }
     }
 }

@@ -1,170 +1,205 @@
-//! Moves the kernel to a plan, touching only what carries our mark.
+//! Moves the kernel to a plan, touching only what carries our mark. The changes wait in a queue,
+//! those of VRRP first, so that a failover never waits behind thousands of other VIPs.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::net::IpAddr;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use ipnet::IpNet;
 use tracing::info;
 
-use super::plan::{Plan, Wanted};
-use crate::netlink::change::Netlink;
-use crate::netlink::view::{Address, Host};
+use super::plan::{PlannedAddress, VipPlan};
+use crate::netlink::{HostChange, HostMonitor, HostView, StaticRoute};
 
 /// In seconds, and the shortest that the kernel takes: a dead daemon's VRRP addresses soon go.
 pub const VRRP_LIFETIME: u32 = 1;
 
-#[derive(Default)]
-pub struct Outcome {
-    /// The kernel was changed, so the snapshot is out of date.
-    pub changed: bool,
-    /// Addresses that could not be added, with the reason.
-    pub missing: BTreeMap<IpAddr, String>,
-    pub problems: Vec<String>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    Failover,
+    Bulk,
 }
 
-impl Outcome {
-    fn note(&mut self, result: io::Result<()>, verb: &str, what: String) -> bool {
-        match &result {
-            Ok(()) => self.changed = true,
-            Err(error) => self.problems.push(format!("cannot {verb} {what}: {error}")),
-        }
-        result.is_ok()
+impl Priority {
+    fn failover_if(condition: bool) -> Self {
+        if condition { Self::Failover } else { Self::Bulk }
     }
 }
 
+/// The changes that take `host` to `plan`, in the order in which to make them.
+pub fn diff(plan: &VipPlan, host: &HostView) -> Vec<(Priority, HostChange)> {
+    let rules = host.rules.difference(&plan.rules);
+    let mut changes: Vec<_> =
+        rules.map(|rule| (Priority::Bulk, HostChange::RemoveRule(*rule))).collect();
+    for found in &host.routes {
+        let on_any_link = StaticRoute { link: None, ..*found };
+        if !plan.routes.contains_key(found) && !plan.routes.contains_key(&on_any_link) {
+            // The kernel does not record which VIP a route followed.
+            changes.push((Priority::Failover, HostChange::RemoveRoute(*found)));
+        }
+    }
+    diff_addresses(plan, host, &mut changes);
+
+    let is_missing = |route| !host.routes_like(route).any(|found| route.is_met_by(found));
+    let mut routes: Vec<_> = plan.routes.iter().filter(|(route, _)| is_missing(*route)).collect();
+    // A route with a gateway may depend on one without.
+    routes.sort_by_key(|(route, _)| route.via.is_some());
+    changes.extend(routes.into_iter().map(|(route, follows_vrrp)| {
+        (Priority::failover_if(*follows_vrrp), HostChange::AddRoute(*route))
+    }));
+    let rules = plan.rules.difference(&host.rules);
+    changes.extend(rules.map(|rule| (Priority::Bulk, HostChange::AddRule(*rule))));
+    changes.sort_by_key(|(priority, _)| *priority);
+    changes
+}
+
+fn diff_addresses(plan: &VipPlan, host: &HostView, changes: &mut Vec<(Priority, HostChange)>) {
+    let secondaries = host.own.iter().filter(|own| own.secondary);
+    let secondaries: BTreeSet<_> = secondaries.map(|own| (own.link, own.net.trunc())).collect();
+    let mut demoted = BTreeSet::new();
+    for found in host.ours.iter() {
+        let (link, net) = (found.link, found.net);
+        let planned = plan.addresses.get(&net.addr());
+        let in_vrrp = found.lifetime.is_some() || planned.is_some_and(|it| it.group.is_some());
+        let priority = Priority::failover_if(in_vrrp);
+        match planned.filter(|planned| (planned.link, planned.net) == (link, net)) {
+            None => changes.push((priority, HostChange::RemoveAddress { link, net })),
+            // Removing and adding it again makes the host's own address the primary one.
+            Some(_) if !found.secondary && secondaries.contains(&(link, net.trunc())) => {
+                demoted.insert(net.addr());
+                changes.push((priority, HostChange::RemoveAddress { link, net }));
+            }
+            Some(planned) if found.lifetime.is_some() != planned.group.is_some() => {
+                let lifetime = lifetime(planned);
+                changes.push((priority, HostChange::RenewAddress { link, net, lifetime }));
+            }
+            Some(_) => {}
+        }
+    }
+    for (address, planned) in &plan.addresses {
+        if !planned.is_on(host) || demoted.contains(address) {
+            changes.push((Priority::failover_if(planned.group.is_some()), addition(planned)));
+        }
+    }
+}
+
+fn lifetime(planned: &PlannedAddress) -> Option<u32> {
+    planned.group.map(|_| VRRP_LIFETIME)
+}
+
+fn addition(planned: &PlannedAddress) -> HostChange {
+    HostChange::AddAddress { link: planned.link, net: planned.net, lifetime: lifetime(planned) }
+}
+
+#[derive(Default)]
 pub struct Reconciler {
-    pub netlink: Netlink,
+    queue: VecDeque<(Priority, HostChange)>,
+    /// Each stays until its change succeeds or is no longer needed.
+    failures: BTreeMap<HostChange, String>,
     /// Links on which we turned `promote_secondaries` on.
     promoting: BTreeSet<u32>,
 }
 
 impl Reconciler {
-    pub fn new(netlink: Netlink) -> Self {
-        Self { netlink, promoting: BTreeSet::new() }
-    }
-
-    pub async fn apply(&mut self, plan: &Plan, host: &Host) -> Outcome {
-        let mut outcome = Outcome::default();
-        for rule in host.rules.difference(&plan.rules) {
-            outcome.note(
-                self.netlink.remove_rule(rule).await,
-                "remove",
-                format!("the rule for {}", rule.from),
-            );
-        }
-        for found in host
-            .routes
-            .iter()
-            .filter(|found| !plan.routes.iter().any(|route| route.is_met_by(found)))
-        {
-            outcome.note(
-                self.netlink.remove_route(found).await,
-                "remove",
-                format!("the route to {}", found.to),
-            );
-        }
-        self.apply_addresses(plan, host, &mut outcome).await;
-
-        // A route with a gateway may depend on one without.
-        let mut routes: Vec<_> = plan.routes.iter().collect();
-        routes.sort_by_key(|route| route.via.is_some());
-        for route in routes
-            .into_iter()
-            .filter(|route| !host.routes.iter().any(|found| route.is_met_by(found)))
-        {
-            let what = format!("the route to {} in table {}", route.to, route.table);
-            outcome.note(self.netlink.add_route(route).await, "add", what);
-        }
-        for rule in plan.rules.difference(&host.rules) {
-            outcome.note(
-                self.netlink.add_rule(rule).await,
-                "add",
-                format!("the rule for {}", rule.from),
-            );
-        }
-        outcome
-    }
-
-    async fn apply_addresses(&mut self, plan: &Plan, host: &Host, outcome: &mut Outcome) {
-        let mut in_place = BTreeSet::new();
-        for found in &host.ours {
-            let (address, name) = (found.net.addr(), host.link_name(found.link));
-            let wanted = plan
-                .addresses
-                .get(&address)
-                .filter(|wanted| (wanted.link, wanted.net) == (found.link, found.net));
-            // Removing and adding it again gives the first place back to the host's address.
-            let usurps = host.own.iter().any(|own| follows(own, found));
-            if let Some(wanted) = wanted.filter(|_| !usurps) {
-                in_place.insert(address);
-                if let Err(error) = self.protect_subnet(found.link, found.net, host).await {
-                    outcome
-                        .problems
-                        .push(format!("cannot set promote_secondaries on {name}: {error}"));
-                }
-                if found.lifetime.is_none() != wanted.group.is_none() {
-                    let renewed =
-                        self.netlink.renew_address(found.link, found.net, lifetime(wanted)).await;
-                    outcome.note(renewed, "update", format!("{address} on {name}"));
-                }
-                continue;
+    /// Replaces the queue.
+    pub fn schedule(&mut self, plan: &VipPlan, host: &HostView) {
+        // Linux deletes an IPv4 subnet's other addresses with its first, unless it promotes them.
+        let planned = plan.addresses.values().map(|planned| (planned.link, planned.net));
+        let addresses = planned.chain(host.ours.iter().map(|found| (found.link, found.net)));
+        let links: BTreeSet<_> =
+            addresses.filter(|(_, net)| is_ipv4_subnet(*net)).map(|(link, _)| link).collect();
+        self.queue.clear();
+        for link in links {
+            let path =
+                format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", host.link_name(link));
+            let setting = std::fs::read_to_string(path).unwrap_or_default();
+            if setting.trim() != "1" {
+                self.queue.push_back((Priority::Failover, promotion(link)));
             }
-            let removed = async {
-                self.protect_subnet(found.link, found.net, host).await?;
-                self.netlink.remove_address(found.link, found.net).await
-            };
-            if outcome.note(removed.await, "remove", format!("{address} from {name}")) {
-                info!("removed {address} from {name}");
+            if setting.trim() == "0" {
+                self.promoting.insert(link);
             }
         }
-        for (address, wanted) in
-            plan.addresses.iter().filter(|(address, _)| !in_place.contains(*address))
-        {
-            let name = host.link_name(wanted.link);
-            let added = async {
-                self.protect_subnet(wanted.link, wanted.net, host).await?;
-                self.netlink.add_address(wanted.link, wanted.net, lifetime(wanted)).await
-            };
-            if outcome.note(added.await, "add", format!("{address} to {name}")) {
-                info!("added {address} to {name}");
-            } else {
-                outcome
-                    .missing
-                    .extend(outcome.problems.last().map(|problem| (*address, problem.clone())));
+        self.queue.extend(diff(plan, host));
+        let failures = std::mem::take(&mut self.failures);
+        let still_needed = self.queue.iter().filter_map(|(_, it)| failures.get_key_value(it));
+        self.failures = still_needed.map(|(change, problem)| (*change, problem.clone())).collect();
+    }
+
+    /// The priority of the next change, if there is one.
+    pub fn pending(&self) -> Option<Priority> {
+        self.queue.front().map(|(priority, _)| *priority)
+    }
+
+    pub async fn apply_next(&mut self, monitor: &mut HostMonitor) {
+        let Some((_, change)) = self.queue.pop_front() else { return };
+        let outcome = match change {
+            HostChange::AddAddress { link, net, .. } | HostChange::RemoveAddress { link, net }
+                if is_ipv4_subnet(net) && self.failures.contains_key(&promotion(link)) =>
+            {
+                Err("promote_secondaries is off".into())
             }
+            _ => monitor.apply(change).await.map_err(|error| error.to_string()),
+        };
+        let host = monitor.view();
+        if let Err(cause) = outcome {
+            self.failures.insert(change, format!("cannot {}: {cause}", describe(change, host)));
+            return;
+        }
+        self.failures.remove(&change);
+        match change {
+            HostChange::AddAddress { link, net, .. } => {
+                info!("added {} to {}", net.addr(), host.link_name(link));
+            }
+            HostChange::RemoveAddress { link, net } => {
+                info!("removed {} from {}", net.addr(), host.link_name(link));
+            }
+            _ => {}
         }
     }
 
-    /// Linux deletes an IPv4 subnet's other addresses with its first one, unless told to promote them.
-    async fn protect_subnet(&mut self, link: u32, net: IpNet, host: &Host) -> io::Result<()> {
-        if !matches!(net, IpNet::V4(net) if net.prefix_len() < 32) {
-            return Ok(());
-        }
-        let path = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", host.link_name(link));
-        let setting = std::fs::read_to_string(path).unwrap_or_default();
-        if setting.trim() != "1" {
-            self.netlink.set_promote_secondaries(link, true).await?;
-        }
-        if setting.trim() == "0" {
-            self.promoting.insert(link);
-        }
-        Ok(())
+    pub fn problems(&self) -> impl Iterator<Item = &String> {
+        self.failures.values()
     }
 
-    pub async fn restore_settings(&mut self) {
+    /// Why a planned address is not on the host, if it is not.
+    pub fn why_missing(&self, planned: &PlannedAddress, host: &HostView) -> Option<String> {
+        let failure = || self.failures.get(&addition(planned)).cloned();
+        (!planned.is_on(host)).then(|| failure().unwrap_or_else(|| "being added".into()))
+    }
+
+    pub async fn restore_settings(&mut self, monitor: &mut HostMonitor) {
         for link in std::mem::take(&mut self.promoting) {
             // It fails only if the link has gone, and its settings with it.
-            let _ = self.netlink.set_promote_secondaries(link, false).await;
+            let _ = monitor.apply(HostChange::PromoteSecondaries { link, on: false }).await;
         }
     }
 }
 
-fn lifetime(wanted: &Wanted) -> Option<u32> {
-    wanted.group.map(|_| VRRP_LIFETIME)
+fn promotion(link: u32) -> HostChange {
+    HostChange::PromoteSecondaries { link, on: true }
 }
 
-fn follows(address: &Address, primary: &Address) -> bool {
-    let same_subnet = (address.link, address.net.trunc()) == (primary.link, primary.net.trunc());
-    address.secondary && !primary.secondary && same_subnet
+fn is_ipv4_subnet(net: IpNet) -> bool {
+    net.addr().is_ipv4() && net.prefix_len() < 32
+}
+
+fn describe(change: HostChange, host: &HostView) -> String {
+    let name = |link| host.link_name(link);
+    match change {
+        HostChange::AddAddress { link, net, .. } => format!("add {} to {}", net.addr(), name(link)),
+        HostChange::RenewAddress { link, net, .. } => {
+            format!("update {} on {}", net.addr(), name(link))
+        }
+        HostChange::RemoveAddress { link, net } => {
+            format!("remove {} from {}", net.addr(), name(link))
+        }
+        HostChange::AddRoute(route) => {
+            format!("add the route to {} in table {}", route.to, route.table)
+        }
+        HostChange::RemoveRoute(route) => format!("remove the route to {}", route.to),
+        HostChange::AddRule(rule) => format!("add the rule for {}", rule.from),
+        HostChange::RemoveRule(rule) => format!("remove the rule for {}", rule.from),
+        HostChange::PromoteSecondaries { link, .. } => {
+            format!("set promote_secondaries on {}", name(link))
+        }
+    }
 }

@@ -1,8 +1,15 @@
 //! Keeps a [`Host`] and the way to each backend true, through netlink.
 
-pub mod change;
+mod change;
+mod events;
+mod mark;
+mod monitor;
+mod parse;
 pub mod query;
-pub mod view;
+mod request;
+#[cfg(test)]
+mod tests;
+mod view;
 mod ways;
 
 use std::time::{Duration, Instant};
@@ -14,8 +21,12 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::{Handle, MulticastGroup};
 use tokio::task::JoinHandle;
 
-pub use change::is_ours;
+pub use change::HostChange;
+pub use events::Watched;
 use lb_core::topology::Host;
+pub use mark::{GATEWAY_TABLE, is_ours};
+pub use monitor::HostMonitor;
+pub use view::{Address, HostView, LOOPBACK, PolicyRule, StaticRoute, is_link_local};
 pub use ways::{Interest, Ways};
 
 /// Everything is read again this often, in case a message was lost unnoticed.

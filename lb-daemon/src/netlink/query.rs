@@ -1,48 +1,35 @@
-//! Questions to the kernel about links, addresses, routes and neighbours.
+//! Reads links, addresses, routes, rules and neighbours from the kernel.
 
+use std::io;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
-use ipnet::IpNet;
 use rtnetlink::Handle;
-use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use rtnetlink::packet_route::link::{
-    InfoData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
-};
+use rtnetlink::packet_route::address::{AddressHeaderFlags, AddressMessage};
+use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::packet_route::neighbour::{NeighbourFlags, NeighbourMessage, NeighbourState};
-use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteMessage, RouteMetric, RouteType, RouteVia,
-};
+use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteMetric, RouteType};
+use rtnetlink::packet_route::rule::RuleMessage;
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use super::is_ours;
-use lb_core::topology::{Host, Link, XdpMode};
+use super::mark::{PROTOCOL, is_our_protocol, is_ours};
+use super::parse::{self, attribute};
+use super::request::{Dump, dump};
+use super::view::HostView;
+use lb_core::topology::Host;
 
 const EPHEMERAL_PORTS: &str = "/proc/sys/net/ipv4/ip_local_port_range";
 
+/// The part of the [`HostView`] that forwarding depends on.
 pub async fn host(handle: &Handle) -> Result<Host> {
-    let links: Vec<_> =
-        handle.link().get().execute().try_collect().await.context("cannot list the interfaces")?;
-    let mut addresses: Vec<_> = handle
-        .address()
-        .get()
-        .execute()
-        .try_collect()
-        .await
-        .context("cannot list the addresses")?;
-    // For IPv6 this flag marks a temporary address. Lasting ones come first.
-    addresses.sort_by_key(|message| message.header.flags.contains(AddressHeaderFlags::Secondary));
+    let view = interfaces(handle).await?;
     let range = std::fs::read_to_string(EPHEMERAL_PORTS)
         .with_context(|| format!("cannot read {EPHEMERAL_PORTS}"))?;
     let mut ports = range.split_whitespace().filter_map(|port| port.parse().ok());
     Ok(Host {
-        links: links.into_iter().map(link).map(|link| (link.index, link)).collect(),
-        addresses: addresses
-            .iter()
-            .filter(|message| !is_ours(message))
-            .filter_map(address)
-            .collect(),
+        links: view.links,
+        addresses: view.own.iter().map(|own| (own.link, own.net)).collect(),
         ephemeral: ports
             .next()
             .zip(ports.next())
@@ -50,69 +37,92 @@ pub async fn host(handle: &Handle) -> Result<Host> {
     })
 }
 
-fn link(message: LinkMessage) -> Link {
-    let header = message.header;
-    let mut link = Link {
-        name: String::new(),
-        index: header.index,
-        mac: None,
-        mtu: 0,
-        up: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
-        loopback: header.flags.contains(LinkFlags::Loopback),
-        vlan: vlan(&message.attributes),
-        xdp: None,
-    };
-    for attribute in message.attributes {
-        match attribute {
-            LinkAttribute::IfName(name) => link.name = name,
-            LinkAttribute::Address(mac) if header.link_layer_type == LinkLayerType::Ether => {
-                link.mac = mac.try_into().ok()
+/// Only the links and addresses. An interrupted dump will do, since adding thousands of VIPs
+/// interrupts every dump for a while.
+pub async fn interfaces(handle: &Handle) -> Result<HostView> {
+    let read = read_interfaces(handle).await.context("cannot list the interfaces")?;
+    Ok(read.0)
+}
+
+/// Also says whether a dump was interrupted.
+async fn read_interfaces(handle: &Handle) -> io::Result<(HostView, bool)> {
+    let links = dump(handle, Message::GetLink(LinkMessage::default()), |answer| {
+        let Message::NewLink(message) = answer else { return None };
+        Some((message.header.index, parse::link(&message)))
+    })
+    .await?;
+    let mut addresses = dump(handle, Message::GetAddress(AddressMessage::default()), |answer| {
+        let Message::NewAddress(message) = answer else { return None };
+        // For IPv6 this flag marks a temporary address.
+        let comes_last = message.header.flags.contains(AddressHeaderFlags::Secondary);
+        Some((comes_last, is_ours(&message), parse::address(&message)?))
+    })
+    .await?;
+    addresses.entries.sort_by_key(|(comes_last, ..)| *comes_last);
+    let mut view = HostView { links: links.entries.into_iter().collect(), ..HostView::default() };
+    for (_, ours, address) in addresses.entries {
+        if ours {
+            view.ours.insert(address);
+        } else {
+            view.own.push(address);
+        }
+    }
+    Ok((view, links.interrupted || addresses.interrupted))
+}
+
+/// The whole view. Finding the gateways takes a pass over every route of the host; without them,
+/// a socket with strict checking has the kernel send only ours.
+pub(super) async fn view(handle: &Handle, with_gateways: bool) -> io::Result<HostView> {
+    let (mut view, mut interrupted) = read_interfaces(handle).await?;
+    let mut defaults = Vec::new();
+    for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+        let mut request = RouteMessage::default();
+        request.header.address_family = family;
+        if !with_gateways {
+            request.header.protocol = PROTOCOL.into();
+        }
+        let routes = dump(handle, Message::GetRoute(request), |answer| match answer {
+            Message::NewRoute(route) if is_our_protocol(route.header.protocol) => {
+                Some((true, parse::route(&route)?))
             }
-            LinkAttribute::Mtu(mtu) => link.mtu = mtu,
-            LinkAttribute::Xdp(details) => {
-                link.xdp = details.iter().find_map(|detail| match *detail {
-                    LinkXdp::DrvProgId(id) | LinkXdp::HwProgId(id) => Some((XdpMode::Native, id)),
-                    LinkXdp::SkbProgId(id) => Some((XdpMode::Generic, id)),
-                    _ => None,
-                });
+            Message::NewRoute(route) => Some((false, parse::default_route(&route)?)),
+            _ => None,
+        });
+        let routes = or_empty(routes.await)?;
+        for (ours, route) in routes.entries {
+            if ours {
+                view.routes.insert(route);
+            } else {
+                defaults.push(route);
             }
-            _ => {}
         }
+
+        let mut request = RuleMessage::default();
+        request.header.family = family;
+        let rules = dump(handle, Message::GetRule(request), |answer| match answer {
+            Message::NewRule(rule) => parse::our_rule(&rule),
+            _ => None,
+        });
+        let rules = or_empty(rules.await)?;
+        view.rules.extend(rules.entries);
+        interrupted |= routes.interrupted || rules.interrupted;
     }
-    link
+    if interrupted {
+        return Err(io::Error::other("they keep changing"));
+    }
+    defaults.sort_by_key(|route| route.metric);
+    view.gateways = defaults.iter().filter_map(|route| route.via.zip(route.link)).collect();
+    Ok(view)
 }
 
-/// For a VLAN device, its parent's index and its id.
-pub fn vlan(attributes: &[LinkAttribute]) -> Option<(u32, u16)> {
-    let (mut parent, mut id) = (None, None);
-    for attribute in attributes {
-        match attribute {
-            LinkAttribute::Link(index) => parent = Some(*index),
-            LinkAttribute::LinkInfo(details) => id = details.iter().find_map(vlan_id),
-            _ => {}
+/// A kernel may have no IPv6, or no policy routing.
+fn or_empty<T>(dump: io::Result<Dump<T>>) -> io::Result<Dump<T>> {
+    match dump {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::ENOTSUP)) => {
+            Ok(Dump { entries: Vec::new(), interrupted: false })
         }
+        dump => dump,
     }
-    parent.zip(id)
-}
-
-fn vlan_id(detail: &LinkInfo) -> Option<u16> {
-    let LinkInfo::Data(InfoData::Vlan(settings)) = detail else { return None };
-    settings
-        .iter()
-        .find_map(|setting| if let InfoVlan::Id(id) = setting { Some(*id) } else { None })
-}
-
-fn address(message: &AddressMessage) -> Option<(u32, IpNet)> {
-    // With a peer, `Address` is the far end and `Local` ours.
-    let mut found = None;
-    for attribute in &message.attributes {
-        match attribute {
-            AddressAttribute::Local(address) => found = Some(*address),
-            AddressAttribute::Address(address) => found = found.or(Some(*address)),
-            _ => {}
-        }
-    }
-    Some((message.header.index, IpNet::new(found?, message.header.prefix_len).ok()?))
 }
 
 pub async fn neighbours(handle: &Handle) -> Result<Vec<NeighbourMessage>> {
@@ -141,12 +151,11 @@ pub struct Unanswered;
 /// The route that the host would take, or `None` if it has none.
 pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<Route>, Unanswered> {
     let mut question = RouteMessage::default();
-    let (family, destination, bits) = match to {
-        IpAddr::V4(v4) => (AddressFamily::Inet, RouteAddress::Inet(v4), 32),
-        IpAddr::V6(v6) => (AddressFamily::Inet6, RouteAddress::Inet6(v6), 128),
+    (question.header.address_family, question.header.destination_prefix_length) = match to {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
     };
-    (question.header.address_family, question.header.destination_prefix_length) = (family, bits);
-    question.attributes.push(RouteAttribute::Destination(destination));
+    question.attributes.push(RouteAttribute::Destination(to.into()));
     let answer = match std::pin::pin!(handle.route().get(question).execute()).try_next().await {
         Ok(Some(answer)) => answer,
         Err(rtnetlink::Error::NetlinkError(error))
@@ -156,28 +165,14 @@ pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<Route>, Unanswe
         }
         _ => return Err(Unanswered),
     };
-    let mut route = Route { local: answer.header.kind == RouteType::Local, ..Route::default() };
-    for attribute in answer.attributes {
-        match attribute {
-            RouteAttribute::Oif(link) => route.link = link,
-            RouteAttribute::Gateway(address) => route.gateway = ip(address),
-            RouteAttribute::Via(RouteVia::Inet6(v6)) => route.gateway = Some(v6.into()),
-            RouteAttribute::PrefSource(address) => route.source = ip(address),
-            RouteAttribute::Metrics(metrics) => {
-                route.mtu = metrics.iter().find_map(|metric| {
-                    if let RouteMetric::Mtu(mtu) = metric { Some(*mtu) } else { None }
-                });
-            }
-            _ => {}
-        }
-    }
-    Ok((route.local || answer.header.kind == RouteType::Unicast).then_some(route))
-}
-
-fn ip(address: RouteAddress) -> Option<IpAddr> {
-    match address {
-        RouteAddress::Inet(v4) => Some(v4.into()),
-        RouteAddress::Inet6(v6) => Some(v6.into()),
-        _ => None,
-    }
+    let RouteMessage { header, attributes, .. } = answer;
+    let metrics = attribute!(attributes, RouteAttribute::Metrics);
+    let route = Route {
+        local: header.kind == RouteType::Local,
+        link: attribute!(attributes, RouteAttribute::Oif).copied().unwrap_or(0),
+        gateway: parse::gateway(&attributes),
+        source: attribute!(attributes, RouteAttribute::PrefSource).and_then(parse::ip),
+        mtu: metrics.and_then(|metrics| attribute!(metrics, RouteMetric::Mtu)).copied(),
+    };
+    Ok((route.local || header.kind == RouteType::Unicast).then_some(route))
 }

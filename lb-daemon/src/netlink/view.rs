@@ -1,34 +1,53 @@
-//! What the kernel holds, as far as presence cares.
+//! The host's links and addresses, and the addresses, routes and rules that Fairlead added.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use lb_core::topology::Link;
+
+/// The index of `lo`, which is the same in every network namespace.
+pub const LOOPBACK: u32 = 1;
+
 #[derive(Clone, Debug, Default)]
-pub struct Host {
-    pub links: Vec<Link>,
-    /// The addresses that we did not add.
+pub struct HostView {
+    pub links: BTreeMap<u32, Link>,
+    /// The addresses that Fairlead did not add. Secondary and temporary ones come last.
     pub own: Vec<Address>,
-    pub ours: Vec<Address>,
+    pub ours: AddressSet,
     /// Ours only.
-    pub routes: BTreeSet<Route>,
+    pub routes: BTreeSet<StaticRoute>,
     /// Ours only.
-    pub rules: BTreeSet<Rule>,
-    /// The default routes' next hops, best first. Read only for `reply_via_gateway`.
+    pub rules: BTreeSet<PolicyRule>,
+    /// The default routes' next hops with their links, best first.
     pub gateways: Vec<(IpAddr, u32)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
-    /// Up, and with a carrier.
-    pub running: bool,
-    pub mac: Option<[u8; 6]>,
-    pub vlan_parent: Option<u32>,
+impl HostView {
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.name == name)
+    }
+
+    pub fn link_name(&self, index: u32) -> &str {
+        self.links.get(&index).map_or("a missing interface", |link| &link.name)
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.own.iter().chain(self.ours.iter())
+    }
+
+    /// Our routes that share a table, a destination and a metric with `route`.
+    pub fn routes_like(&self, route: &StaticRoute) -> impl Iterator<Item = &StaticRoute> {
+        let first = StaticRoute { via: None, link: None, ..*route };
+        let same_key = move |found: &&StaticRoute| {
+            (found.table, found.to, found.metric) == (first.table, first.to, first.metric)
+        };
+        self.routes.range(first..).take_while(same_key)
+    }
 }
 
+/// An address on a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub link: u32,
@@ -37,12 +56,40 @@ pub struct Address {
     pub secondary: bool,
     /// Not waiting for, nor failed by, duplicate address detection.
     pub usable: bool,
-    /// Seconds left; `None` for ever.
+    /// Seconds left when it was read; `None` for ever.
     pub lifetime: Option<u32>,
 }
 
+/// Addresses by IP address, prefix length and link, which is how the kernel tells them apart.
+#[derive(Clone, Debug, Default)]
+pub struct AddressSet(BTreeMap<(IpAddr, u8, u32), Address>);
+
+impl AddressSet {
+    /// Returns the address that it replaces.
+    pub fn insert(&mut self, address: Address) -> Option<Address> {
+        self.0.insert((address.net.addr(), address.net.prefix_len(), address.link), address)
+    }
+
+    pub fn remove(&mut self, link: u32, net: IpNet) -> Option<Address> {
+        self.0.remove(&(net.addr(), net.prefix_len(), link))
+    }
+
+    pub fn get(&self, link: u32, net: IpNet) -> Option<&Address> {
+        self.0.get(&(net.addr(), net.prefix_len(), link))
+    }
+
+    /// On any link, and with any prefix length.
+    pub fn find(&self, ip: IpAddr) -> Option<&Address> {
+        self.0.range((ip, 0, 0)..=(ip, u8::MAX, u32::MAX)).map(|(_, address)| address).next()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Address> {
+        self.0.values()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Route {
+pub struct StaticRoute {
     pub table: u32,
     pub to: IpNet,
     pub metric: u32,
@@ -51,55 +98,17 @@ pub struct Route {
     pub link: Option<u32>,
 }
 
-impl Route {
+impl StaticRoute {
     pub fn is_met_by(&self, found: &Self) -> bool {
         *found == Self { link: self.link.or(found.link), ..*self }
     }
 }
 
-/// Sends what a VIP says to a local subnet through the gateway's table.
+/// Routes what a VIP sends to a local subnet by [`GATEWAY_TABLE`](super::GATEWAY_TABLE).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rule {
+pub struct PolicyRule {
     pub from: IpAddr,
     pub to: IpNet,
-}
-
-/// The same in every network namespace.
-pub const LOOPBACK: u32 = 1;
-
-impl Host {
-    pub fn link(&self, name: &str) -> Option<&Link> {
-        self.links.iter().find(|link| link.name == name)
-    }
-
-    pub fn link_at(&self, index: u32) -> Option<&Link> {
-        self.links.iter().find(|link| link.index == index)
-    }
-
-    pub fn link_name(&self, index: u32) -> &str {
-        self.link_at(index).map_or("a missing interface", |link| &link.name)
-    }
-
-    /// The listed interfaces in their order, and then the VLAN devices on them.
-    pub fn served(&self, interfaces: &[String]) -> Vec<&Link> {
-        let mut served: Vec<_> = interfaces.iter().filter_map(|name| self.link(name)).collect();
-        let parents: Vec<_> = served.iter().map(|link| Some(link.index)).collect();
-        served.extend(self.links.iter().filter(|link| parents.contains(&link.vlan_parent)));
-        served
-    }
-
-    /// The served interface whose subnet holds the address most closely, or else the first.
-    pub fn home_of(&self, address: IpAddr, interfaces: &[String]) -> Option<&Link> {
-        let closeness = |link: &Link| {
-            let holding =
-                self.own.iter().filter(|own| own.link == link.index && own.net.contains(&address));
-            holding.map(|own| own.net.prefix_len()).max()
-        };
-        let served = self.served(interfaces).into_iter().rev();
-        let closest =
-            served.filter_map(|link| Some((closeness(link)?, link))).max_by_key(|found| found.0);
-        closest.map(|found| found.1).or_else(|| self.link(interfaces.first()?))
-    }
 }
 
 pub fn is_link_local(address: IpAddr) -> bool {

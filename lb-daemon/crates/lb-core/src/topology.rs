@@ -17,15 +17,22 @@ pub enum XdpMode {
     Generic,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Link {
     pub name: String,
     pub index: u32,
     /// `None` for a link that is not Ethernet.
     pub mac: Option<Mac>,
     pub mtu: u32,
+    /// Set up, and with a carrier.
     pub up: bool,
+    /// Set up, with or without a carrier.
+    pub admin_up: bool,
     pub loopback: bool,
+    /// For a virtual device, its type, such as `veth` or `bond`.
+    pub kind: Option<String>,
+    /// The index of the bridge or bond that it is a port of.
+    pub port_of: Option<u32>,
     /// For a VLAN device, its parent's index and its id.
     pub vlan: Option<(u32, u16)>,
     /// How any XDP program is attached, and its id.

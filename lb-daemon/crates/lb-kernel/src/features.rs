@@ -54,3 +54,9 @@ pub fn require() -> Result<()> {
         Ok(None) | Err(_) => Ok(()),
     }
 }
+
+/// The name of a loaded program, if this process may ask for it.
+pub fn program_name(id: u32) -> Option<String> {
+    let program = aya::programs::loaded_programs().flatten().find(|program| program.id() == id)?;
+    program.name_as_str().filter(|name| !name.is_empty()).map(String::from)
+}

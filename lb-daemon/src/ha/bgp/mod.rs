@@ -18,8 +18,9 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
+use super::vips::VipIndex;
 use super::{DesiredVips, Shutdown, bfd, publish};
-use crate::netlink::view::{Host, is_link_local};
+use crate::netlink::{HostView, is_link_local};
 use lb_core::model::{self, Config, Neighbor, Placement};
 use lb_core::status::NeighborStatus;
 use message::GracefulRestart;
@@ -36,7 +37,8 @@ struct Running {
 }
 
 pub struct Speaker {
-    timers: Handle,
+    /// Where the sessions run. BFD runs apart from them.
+    sessions: Handle,
     status_changed: Arc<Notify>,
     running: Vec<Running>,
     bfd_wanted: watch::Sender<bfd::Wanted>,
@@ -49,7 +51,7 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    pub fn new(timers: Handle, status_changed: Arc<Notify>) -> Self {
+    pub fn new(timers: &Handle, sessions: Handle, status_changed: Arc<Notify>) -> Self {
         let (bfd_wanted, wanted) = watch::channel(bfd::Wanted::new());
         let (sender, paths) = watch::channel(bfd::Paths::default());
         let bfd_task = timers.spawn(bfd::run(wanted, sender));
@@ -60,7 +62,7 @@ impl Speaker {
             }
         });
         Self {
-            timers,
+            sessions,
             status_changed,
             running: Vec::new(),
             bfd_wanted,
@@ -72,15 +74,16 @@ impl Speaker {
     }
 
     /// `present` is every VIP that this node answers for; the routed ones are announced.
-    pub fn update(&mut self, desired: &DesiredVips, host: &Host, present: &BTreeSet<IpAddr>) {
+    pub fn update(
+        &mut self,
+        desired: &DesiredVips,
+        vips: &VipIndex,
+        host: &HostView,
+        present: &BTreeSet<IpAddr>,
+    ) {
         let config = &*desired.config;
-        let is_routed = |vip: &IpAddr| config.placement(*vip) == Placement::Routed;
-        self.resumed.get_or_insert_with(|| {
-            config.vips().iter().any(|vip| {
-                is_routed(vip)
-                    && host.own.iter().chain(&host.ours).any(|found| found.net.addr() == *vip)
-            })
-        });
+        let is_routed = |vip: &IpAddr| vips.placement(*vip) == Some(Placement::Routed);
+        self.resumed.get_or_insert_with(|| host.addresses().any(|it| is_routed(&it.net.addr())));
         let mut old = std::mem::take(&mut self.running);
         let mut bfd_wanted = bfd::Wanted::new();
         if let Some(speaker) = config.bgp.as_ref().and_then(|bgp| bgp.speaker.as_ref()) {
@@ -120,7 +123,7 @@ impl Speaker {
         speaker: &model::Speaker,
         neighbor: &Neighbor,
         config: &Config,
-        host: &Host,
+        host: &HostView,
     ) -> Option<Peering> {
         self.default_router_id = self.default_router_id.or_else(|| default_router_id(config, host));
         let resumed = self.resumed == Some(true);
@@ -172,7 +175,7 @@ impl Speaker {
             peering,
             orders,
             status,
-            task: self.timers.spawn(task.run()),
+            task: self.sessions.spawn(task.run()),
             told: Default::default(),
         }
     }
@@ -224,14 +227,15 @@ impl Speaker {
 }
 
 /// An IPv4 address of the host, from a listed interface if it can be; else the end of an IPv6 one.
-fn default_router_id(config: &Config, host: &Host) -> Option<Ipv4Addr> {
+fn default_router_id(config: &Config, host: &HostView) -> Option<Ipv4Addr> {
     let candidates = host.own.iter().filter(|own| !own.net.addr().is_loopback());
-    let best = candidates
-        .filter(|own| config.vips().binary_search(&own.net.addr()).is_err())
-        .min_by_key(|own| {
+    let vips = config.vips();
+    let best = candidates.filter(|own| vips.binary_search(&own.net.addr()).is_err()).min_by_key(
+        |own| {
             let listed = config.interfaces.iter().position(|name| name == host.link_name(own.link));
             (own.net.addr().is_ipv6(), is_link_local(own.net.addr()), listed.unwrap_or(usize::MAX))
-        })?;
+        },
+    )?;
     Some(match best.net.addr() {
         IpAddr::V4(address) => address,
         IpAddr::V6(address) => Ipv4Addr::from_bits((address.to_bits() as u32).max(1)),

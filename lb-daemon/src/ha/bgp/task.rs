@@ -15,7 +15,7 @@ use super::message::{MAX_LENGTH, Notification};
 use super::session::{NextHops, Offer, Session, Settings, State};
 use crate::ha::bfd::Paths;
 use crate::ha::{Shutdown, publish};
-use crate::netlink::view::{Address, is_link_local};
+use crate::netlink::{Address, is_link_local};
 use lb_core::model::Secret;
 use lb_core::status::NeighborStatus;
 

@@ -10,7 +10,6 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,8 +20,9 @@ use tracing::{info, warn};
 
 use super::plan::Role;
 use super::reconcile::VRRP_LIFETIME;
+use super::vips::VipIndex;
 use super::{DesiredVips, Shutdown, publish};
-use crate::netlink::view::{Host, is_link_local};
+use crate::netlink::{HostView, is_link_local};
 use commands::Notifier;
 use lb_core::model::VrrpGroup;
 use machine::Inheritance;
@@ -52,10 +52,10 @@ impl Groups {
         Self { timers, role_changed, running: Vec::new(), notifier: Notifier::start() }
     }
 
-    pub fn update(&mut self, desired: &DesiredVips, host: &Host) {
+    pub fn update(&mut self, desired: &DesiredVips, vips: &VipIndex, host: &HostView) {
         let mut old = std::mem::take(&mut self.running);
         for group in &desired.config.vrrp {
-            let orders = orders(group, desired, host);
+            let orders = orders(group, desired, vips, host);
             let running = match old
                 .iter()
                 .position(|running| is_same_group(&running.orders.borrow().group, group))
@@ -156,11 +156,11 @@ fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
     (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
 }
 
-fn orders(group: &VrrpGroup, desired: &DesiredVips, host: &Host) -> Orders {
+fn orders(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostView) -> Orders {
     let withdrawn = group.vips.iter().filter(|_| !desired.waiting).find_map(|net| {
         desired.withdrawn.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
-    let attachment = attachment(group, &desired.config.vrrp, host);
+    let attachment = attachment(group, vips, host);
     let cut_off = !desired.waiting && (attachment.is_err() || desired.fault.is_some());
     Orders {
         group: group.clone(),
@@ -172,18 +172,16 @@ fn orders(group: &VrrpGroup, desired: &DesiredVips, host: &Host) -> Orders {
     }
 }
 
-fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<Attachment, String> {
+fn attachment(group: &VrrpGroup, vips: &VipIndex, host: &HostView) -> Result<Attachment, String> {
     let name = &group.interface;
     let link = host.link(name).ok_or_else(|| format!("interface {name} is missing"))?;
-    if !link.running {
+    if !link.up {
         return Err(format!("interface {name} is down"));
     }
     let (ipv4, multicast) = (packet::speaks_ipv4(group), group.peers.is_empty());
     let link_local = !ipv4 && (multicast || group.peers.iter().copied().any(is_link_local));
     // Another program, such as keepalived, may have left a VIP here.
-    let is_vip = |address: IpAddr| {
-        groups.iter().flat_map(|group| &group.vips).any(|net| net.addr() == address)
-    };
+    let is_vip = |address| vips.group(address).is_some();
     let source = host
         .own
         .iter()
@@ -209,11 +207,10 @@ fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<At
 }
 
 /// An address that has not expired shows how recently its daemon was master.
-fn inheritance(group: &VrrpGroup, host: &Host) -> Inheritance {
-    let mut left =
-        host.ours.iter().filter(|ours| group.vips.iter().any(|net| net.addr() == ours.net.addr()));
+fn inheritance(group: &VrrpGroup, host: &HostView) -> Inheritance {
+    let left = group.vips.iter().find_map(|net| host.ours.find(net.addr()));
     let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
-    match left.next().map(|address| address.lifetime) {
+    match left.map(|address| address.lifetime) {
         None => Inheritance::Nothing,
         Some(Some(seconds)) if seconds > VRRP_LIFETIME || backups_outwait_it => Inheritance::Role,
         Some(_) => Inheritance::Addresses,

@@ -13,7 +13,7 @@ use crate::ha::Shutdown;
 use crate::ha::checksum;
 use crate::ha::datagram::Envelope;
 use crate::ha::tests::{address, desired, host, ip, seeded};
-use crate::netlink::view::Address;
+use crate::netlink::Address;
 use lb_core::model::VrrpGroup;
 
 const MS: Duration = Duration::from_millis(1);
@@ -267,7 +267,7 @@ fn crashed_master_keeps_its_vips_only_if_nobody_took_over() {
 fn inheritance_follows_from_the_lifetime_of_what_was_left() {
     let left = |keys, lifetime| {
         let mut host = host();
-        host.ours.push(Address { lifetime, ..address(2, "198.18.0.100/32") });
+        host.ours.insert(Address { lifetime, ..address(2, "198.18.0.100/32") });
         super::inheritance(&group(keys), &host)
     };
     assert_eq!(super::inheritance(&group(""), &host()), Inheritance::Nothing);

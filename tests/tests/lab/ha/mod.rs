@@ -57,7 +57,7 @@ fn wait_vip_moves(family: Family, to: &Host, from: &Host) {
     });
 }
 
-/// Everything on a host that presence may change.
+/// Everything on a host that the VIP manager may change.
 fn network_state(host: &Host) -> String {
     let commands = [
         "ip -o address",

@@ -80,6 +80,41 @@ fn vip_and_its_routes_follow_min_backends_and_outside_changes_are_undone() {
 }
 
 #[test]
+fn route_comes_back_after_its_link_was_down_or_another_replaced_it() {
+    let site = small_site();
+    let route = "routes: [{vip: 198.18.0.100, to: 198.19.0.0/24, via: 198.18.0.1, table: 168}]";
+    let daemon = site.start(&(service(&site, "198.18.0.100", "") + route));
+    let in_place = || site.balancer.run("ip route show table all proto 70").contains("198.19.0.0");
+    wait_until("the route is in place", in_place);
+    // In both cases the kernel sends no event for the route that goes.
+    site.balancer.ip("link set eth0 down\nlink set eth0 up");
+    wait_until("the route is back with its link", in_place);
+    site.balancer.ip("route replace 198.19.0.0/24 via 198.18.0.9 table 168");
+    daemon.wait_log("cannot add the route to 198.19.0.0/24 in table 168: File exists");
+    site.balancer.ip("route del 198.19.0.0/24 table 168");
+    wait_until("the route is back in the other's place", in_place);
+}
+
+#[test]
+fn reply_via_gateway_follows_the_default_route_and_outside_changes_are_undone() {
+    let site = small_site();
+    let bgp = "bgp: {external: true, reply_via_gateway: true}";
+    let _daemon = site.start(&(service(&site, "198.19.0.1", "") + bgp));
+    let replies_via = |gateway: &str| {
+        let routes = site.balancer.run("ip route show table all proto 70");
+        routes.contains(&format!("default via {gateway} dev eth0 table 17996"))
+            && site.balancer.run("ip rule").contains("from 198.19.0.1 to 198.18.0.0/24")
+    };
+    wait_until("all is in place", || replies_via("198.18.0.1"));
+    for change in ["rule del priority 17996", "route flush table 17996"] {
+        site.balancer.ip(change);
+        wait_until(&format!("`{change}` is undone"), || replies_via("198.18.0.1"));
+    }
+    site.balancer.ip("route replace default via 198.18.0.9");
+    wait_until("replies take the new gateway", || replies_via("198.18.0.9"));
+}
+
+#[test]
 fn own_address_is_never_removed_but_a_previous_daemons_vip_is() {
     let site = small_site();
     let (before, vip) = (network_state(&site.balancer), Site::vip(Family::V4));

@@ -1,0 +1,83 @@
+//! What the controller asks of HA, and an index of the configuration's VIPs.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use lb_core::model::{Config, Placement};
+
+/// What the controller knows and the VIP manager does not.
+#[derive(Clone, Debug)]
+pub struct DesiredVips {
+    pub config: Arc<Config>,
+    /// VIPs whose `min_backends` and `vip_gate` fail, with the reason.
+    pub withdrawn: BTreeMap<IpAddr, String>,
+    /// Why this node cannot forward at all.
+    pub fault: Option<String>,
+    /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is
+    /// ignored, and what a restart left in place is kept.
+    pub waiting: bool,
+    /// Former `nat_sources` that open connections still use. Each stays where it is, and is never
+    /// added anew, so it must be here from the first update whose `config` lacks it.
+    pub draining_nat_sources: Vec<IpAddr>,
+}
+
+impl PartialEq for DesiredVips {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { config, withdrawn, fault, waiting, draining_nat_sources } = self;
+        (Arc::ptr_eq(config, &other.config) || *config == other.config)
+            && (waiting, fault, draining_nat_sources, withdrawn)
+                == (&other.waiting, &other.fault, &other.draining_nat_sources, &other.withdrawn)
+    }
+}
+
+impl DesiredVips {
+    /// How long a node that was cut off needs to learn the flows that it missed.
+    pub(super) fn sync_time(&self) -> Duration {
+        Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
+    }
+
+    /// The same, or how long its checks need to bring the backends up again if that is longer.
+    pub(super) fn recovery_time(&self) -> Duration {
+        let checks = self.config.services.iter().map(|service| &service.check);
+        let rising = checks.map(|check| check.interval.max(check.down_interval) * (check.rise + 1));
+        rising.fold(self.sync_time(), Duration::max).min(Duration::from_secs(30))
+    }
+}
+
+/// Every VIP with its placement, and the prefix length that it is added with.
+/// `Config::placement` searches every VRRP group, which is too slow to do for each VIP.
+pub struct VipIndex(BTreeMap<IpAddr, (Placement, IpNet)>);
+
+impl VipIndex {
+    pub fn new(config: &Config) -> Self {
+        let ungrouped = if config.bgp.is_some() { Placement::Routed } else { Placement::Interface };
+        let vips = config.vips().into_iter().map(|vip| (vip, (ungrouped, vip.into())));
+        let mut index = BTreeMap::from_iter(vips);
+        for (number, group) in config.vrrp.iter().enumerate() {
+            index
+                .extend(group.vips.iter().map(|net| (net.addr(), (Placement::Vrrp(number), *net))));
+        }
+        Self(index)
+    }
+
+    /// `None` for an address that is not a VIP.
+    pub fn placement(&self, address: IpAddr) -> Option<Placement> {
+        self.0.get(&address).map(|(placement, _)| *placement)
+    }
+
+    pub fn group(&self, address: IpAddr) -> Option<usize> {
+        match self.placement(address)? {
+            Placement::Vrrp(group) => Some(group),
+            Placement::Interface | Placement::Routed => None,
+        }
+    }
+
+    /// In ascending order.
+    pub fn iter(&self) -> impl Iterator<Item = (Placement, IpNet)> {
+        self.0.values().copied()
+    }
+}
