@@ -7,6 +7,8 @@ use super::reconcile::VRRP_LIFETIME;
 use crate::netlink::{HostChange, HostMonitor};
 
 const RENEWAL: Duration = Duration::from_millis(250);
+/// Left for other work between two rounds, however long thousands of leases make a round.
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Leases {
     /// Each with the index of its group.
@@ -38,7 +40,7 @@ impl Leases {
         if self.deadline().is_some_and(|due| due <= now) {
             let roles = roles();
             self.renew(monitor, |group| roles[group].holds.then_some(VRRP_LIFETIME)).await;
-            self.due = now + RENEWAL;
+            self.due = (now + RENEWAL).max(Instant::now() + MIN_PAUSE);
         }
     }
 
