@@ -119,6 +119,8 @@ impl HostMonitor {
 
     async fn read(&mut self) -> io::Result<HostView> {
         self.reconnect()?;
+        // Events that still wait may predate lost ones, and would undo what is read now.
+        self.events = EventSocket::open()?;
         let view = query::view(&self.handle, self.watched.gateways).await?;
         self.check_connection()?;
         Ok(view)
