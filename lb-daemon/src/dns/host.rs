@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use lb_proto::dns::resolv_conf::nameservers;
 use nix::sys::socket::SockaddrStorage;
 
 /// Each address of the host, with the length of its network.
@@ -21,7 +22,7 @@ pub fn resolvers() -> Vec<SocketAddr> {
     let read =
         |path| nameservers(&String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()));
     let listed = read("/etc/resolv.conf");
-    // systemd-resolved may be forwarding to us, so ask the servers behind it.
+    // systemd-resolved may be forwarding to us, so query the servers behind it.
     if listed == [SocketAddr::from(([127, 0, 0, 53], 53))] {
         let behind = read("/run/systemd/resolve/resolv.conf");
         if !behind.is_empty() {
@@ -29,15 +30,6 @@ pub fn resolvers() -> Vec<SocketAddr> {
         }
     }
     listed
-}
-
-pub fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
-    let server = |line: &str| {
-        let mut words = line.split(['#', ';']).next()?.split_whitespace();
-        words.next().filter(|word| *word == "nameserver")?;
-        Some(SocketAddr::new(words.next()?.parse().ok()?, 53))
-    };
-    resolv_conf.lines().filter_map(server).collect()
 }
 
 /// Whether a query sent to `upstream` would come back to one of `listen`.

@@ -1,15 +1,13 @@
 //! The server on loopback, against upstreams of its own.
 
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
-use super::message::{self, Step, Transport, Verdict};
-use super::zone::Zone;
+use socket2::{Domain, Socket, Type};
+
 use super::{Server, host};
 use lb_core::model::Config;
 
@@ -20,10 +18,6 @@ fn configuration(listen: &str, keys: &str) -> Config {
     let text =
         format!("dns: {{listen: [{listen}], domain: Lab.Test., records: {RECORDS}, {keys}}}");
     lb_config::parse(&text, "test").unwrap().config
-}
-
-fn zone() -> Zone {
-    Zone::new(&configuration("127.0.0.1", "").dns.unwrap())
 }
 
 fn query(name: &str, kind: RecordType) -> Vec<u8> {
@@ -41,73 +35,9 @@ fn summary(bytes: &[u8]) -> String {
     }
 }
 
-fn decide(bytes: &[u8], may_forward: bool) -> String {
-    match message::handle(&zone(), bytes, Transport::Udp, may_forward) {
-        Step::Ignore => "ignored".into(),
-        Step::Forward(_) => "forwarded".into(),
-        Step::Reply(reply) => summary(&reply),
-    }
-}
-
-#[test]
-fn own_names_are_answered_for_all_and_the_rest_is_forwarded_for_some() {
-    use RecordType::{A, AAAA, AXFR, MX, PTR};
-    let cases = [
-        ("API.lab.TEST.", A, "198.18.0.11", "198.18.0.11"),
-        ("api.lab.test.", AAAA, "", ""),
-        ("api.lab.test.", MX, "", ""),
-        ("node.lab.test.", AAAA, "2001:db8::11", "2001:db8::11"),
-        ("a.b.y.apps.lab.test.", A, "198.18.0.101", "198.18.0.101"),
-        ("x.y.apps.lab.test.", A, "198.18.0.102", "198.18.0.102"),
-        (
-            "11.0.18.198.in-addr.arpa.",
-            PTR,
-            "node.lab.test. api.lab.test.",
-            "node.lab.test. api.lab.test.",
-        ),
-        ("101.0.18.198.in-addr.arpa.", PTR, "forwarded", "Refused"),
-        ("apps.lab.test.", A, "forwarded", ""),
-        ("rack.lab.test.", A, "forwarded", ""),
-        ("other.lab.test.", A, "forwarded", "NXDomain"),
-        ("api.xlab.test.", A, "forwarded", "Refused"),
-        ("lab.test.", AXFR, "Refused", "Refused"),
-    ];
-    for (name, kind, allowed, stranger) in cases {
-        let query = query(name, kind);
-        assert_eq!(
-            [decide(&query, true), decide(&query, false)],
-            [allowed, stranger],
-            "{name} {kind}"
-        );
-    }
-}
-
-#[test]
-fn what_is_no_query_gets_an_error_or_nothing() {
-    let good = query("api.lab.test.", RecordType::A);
-    let with_flags = |flags: u8| [&good[..2], &[flags], &good[3..]].concat();
-    assert_eq!(decide(&good[..11], true), "ignored");
-    assert_eq!(decide(&with_flags(0x80), true), "ignored");
-    assert_eq!(decide(&with_flags(5 << 3), true), "NotImp");
-    assert_eq!(decide(&good[..20], true), "FormErr");
-}
-
-#[test]
-fn upstream_answer_must_match_the_id_and_the_question() {
-    let asked = query("a.test.", RecordType::A);
-    let Step::Forward(question) = message::handle(&zone(), &asked, Transport::Udp, true) else {
-        panic!()
-    };
-    let answer = |query: &[u8]| Message::from_vec(query).unwrap().into_response().to_vec().unwrap();
-    assert_eq!(question.judge(77, &answer(&asked)), Verdict::Answer);
-    assert_eq!(question.judge(78, &answer(&asked)), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &asked), Verdict::Unrelated);
-    assert_eq!(question.judge(77, &answer(&query("b.test.", RecordType::A))), Verdict::Unrelated);
-}
-
 #[test]
 fn host_resolvers_are_read_less_ourselves() {
-    let found = host::nameservers(
+    let found = lb_proto::dns::resolv_conf::nameservers(
         "# x\nsearch a\nnameserver 198.18.0.2 ; us\nnameserver\t2001:db8::53\nnameserver x\n",
     );
     assert_eq!(
@@ -157,8 +87,8 @@ fn upstream(code: Option<ResponseCode>) -> SocketAddr {
     address
 }
 
-/// A connected socket takes an answer only from the address that it asked.
-fn ask(server: &str, name: &str) -> std::io::Result<String> {
+/// A connected socket takes an answer only from the address that it queried.
+fn resolve(server: &str, name: &str) -> std::io::Result<String> {
     let (socket, mut buffer) = (UdpSocket::bind("127.0.0.1:0")?, [0; 512]);
     socket.set_read_timeout(Some(Duration::from_secs(20)))?;
     socket.connect(server)?;
@@ -174,7 +104,7 @@ fn free_address(host: &str) -> String {
 
 #[tokio::test]
 async fn forwarding_passes_over_silent_and_failing_upstreams() {
-    let (server, address) = (Server::start().unwrap(), free_address("127.0.0.56"));
+    let (mut server, address) = (Server::start().unwrap(), free_address("127.0.0.56"));
     let [silent, failing, good] =
         [None, Some(ResponseCode::Refused), Some(ResponseCode::NoError)].map(upstream);
     let cases = [
@@ -184,50 +114,130 @@ async fn forwarding_passes_over_silent_and_failing_upstreams() {
         ("upstreams: []".into(), "Refused"),
     ];
     for (keys, answer) in cases {
-        server.configure(&configuration(&format!("'{address}'"), &keys)).await.unwrap();
-        assert_eq!(ask(&address, "a.test.").unwrap(), answer, "{keys}");
+        let config = configuration(&format!("'{address}'"), &keys);
+        server.commit(server.prepare(&config).await.unwrap());
+        assert_eq!(resolve(&address, "a.test.").unwrap(), answer, "{keys}");
     }
+}
+
+fn listening_on(address: &str) -> Config {
+    configuration(&format!("'{address}'"), "upstreams: []")
+}
+
+/// Returns once the old listeners have closed.
+async fn move_to(server: &mut Server, address: &str) -> anyhow::Result<()> {
+    server.commit(server.prepare(&listening_on(address)).await?);
+    server.closing.closed().await;
+    Ok(())
+}
+
+fn serves(address: &str) -> bool {
+    let over_udp = resolve(address, "api.lab.test.").is_ok_and(|answer| answer == "198.18.0.11");
+    assert_eq!(TcpStream::connect(address).is_ok(), over_udp, "TCP and UDP differ on {address}");
+    over_udp
+}
+
+/// A wildcard, and two addresses under it, with a port that is free on all.
+fn one_port(wildcard: &str) -> [String; 3] {
+    let port = TcpListener::bind("[::]:0").unwrap().local_addr().unwrap().port();
+    [wildcard, "127.0.0.58", "127.0.0.1"].map(|host| format!("{host}:{port}"))
+}
+
+/// Another program's sockets, with the options that would let it share a port.
+fn other_program(address: &str, shares: bool) -> std::io::Result<[Socket; 2]> {
+    let address: SocketAddr = address.parse().unwrap();
+    let sockets =
+        [Type::DGRAM, Type::STREAM].map(|kind| Socket::new(Domain::IPV4, kind, None).unwrap());
+    for socket in &sockets {
+        socket.set_reuse_address(true)?;
+        socket.set_reuse_port(shares)?;
+        socket.bind(&address.into())?;
+    }
+    sockets[1].listen(1).map(|()| sockets)
 }
 
 #[tokio::test]
 async fn failed_change_leaves_the_old_listener_and_a_good_one_moves_it() {
-    let server = Server::start().unwrap();
+    let mut server = Server::start().unwrap();
     let (old, new) = (free_address("127.0.0.57"), free_address("127.0.0.55"));
-    let on = |address: &str| configuration(&format!("'{address}'"), "upstreams: []");
-    server.configure(&on(&old)).await.unwrap();
+    move_to(&mut server, &old).await.unwrap();
     let holder = TcpListener::bind(&new).unwrap();
-    let error = server.configure(&on(&new)).await.unwrap_err().to_string();
+    let error = move_to(&mut server, &new).await.unwrap_err().to_string();
     assert!(error.starts_with(&format!("cannot serve DNS on {new}")), "{error}");
-    assert_eq!(ask(&old, "api.lab.test.").unwrap(), "198.18.0.11");
+    assert!(serves(&old));
     drop(holder);
-    server.configure(&on(&new)).await.unwrap();
-    assert_eq!(ask(&new, "api.lab.test.").unwrap(), "198.18.0.11");
-    assert!(ask(&old, "api.lab.test.").is_err());
+    move_to(&mut server, &new).await.unwrap();
+    assert!(serves(&new) && !serves(&old));
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(53),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
-
-    #[test]
-    fn damaged_query_gets_a_small_valid_reply_or_none(
-        edits in prop::collection::vec((0..36_usize, any::<u8>()), 1..4),
-        tail in prop::collection::vec(any::<u8>(), 0..40),
-    ) {
-        static ZONE: std::sync::LazyLock<Zone> = std::sync::LazyLock::new(zone);
-        let mut bytes = [query("some.apps.lab.test.", RecordType::A), tail].concat();
-        edits.into_iter().for_each(|(at, byte)| bytes[at] = byte);
-        match message::handle(&ZONE, &bytes, Transport::Udp, false) {
-            Step::Ignore => prop_assert!(bytes[2] & 0x80 != 0),
-            Step::Forward(_) => prop_assert!(false, "forwarded for a stranger"),
-            Step::Reply(reply) => {
-                prop_assert!(reply.len() <= 512 && reply[..2] == bytes[..2]);
-                prop_assert!(Message::from_vec(&reply).is_ok());
-            }
+#[tokio::test]
+async fn listener_moves_to_a_wildcard_and_back_and_answers_throughout() {
+    for wildcard in ["0.0.0.0", "[::]"] {
+        let (mut server, [wildcard, specific, other]) =
+            (Server::start().unwrap(), one_port(wildcard));
+        move_to(&mut server, &specific).await.unwrap();
+        for address in [&wildcard, &specific, &wildcard, &specific] {
+            let prepared = server.prepare(&listening_on(address)).await.unwrap();
+            assert!(serves(&specific));
+            server.commit(prepared);
+            server.closing.closed().await;
+            assert!(serves(&specific));
+            assert_eq!(serves(&other), *address == wildcard);
+            assert!(other_program(&specific, true).is_err(), "the port is left shared");
         }
+    }
+}
+
+#[tokio::test]
+async fn listener_moves_between_the_two_wildcards() {
+    let (mut server, [ipv4, specific, _]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    let [both, ipv6] = ["[::]", "[::1]"].map(|host| ipv4.replace("0.0.0.0", host));
+    for address in [&ipv4, &both, &ipv4] {
+        move_to(&mut server, address).await.unwrap();
+        assert!(serves(&specific));
+        assert_eq!(TcpStream::connect(&ipv6).is_ok(), *address == both);
+    }
+}
+
+#[tokio::test]
+async fn wildcard_is_refused_while_another_program_has_an_address_under_it() {
+    let (mut server, [wildcard, specific, other]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    move_to(&mut server, &specific).await.unwrap();
+    // As systemd-resolved, on an address that no interface lists; and as Unbound.
+    for (address, shares) in [(other.replace("127.0.0.1", "127.0.0.59"), false), (other, true)] {
+        let _holder = other_program(&address, shares).unwrap();
+        let error = move_to(&mut server, &wildcard).await.unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot serve DNS on {wildcard}")), "{error}");
+        assert!(serves(&specific));
+        assert!(other_program(&specific, true).is_err(), "the port is left shared");
+    }
+}
+
+#[tokio::test]
+async fn dropped_preparation_changes_no_answer_and_frees_its_sockets() {
+    let (mut server, [wildcard, specific, other]) = (Server::start().unwrap(), one_port("0.0.0.0"));
+    move_to(&mut server, &specific).await.unwrap();
+    let mut config = listening_on(&wildcard);
+    config.dns.as_mut().unwrap().records.clear();
+    drop(server.prepare(&config).await.unwrap());
+    assert!(serves(&specific));
+    other_program(&other, false).unwrap();
+}
+
+#[tokio::test]
+async fn unchanged_configuration_keeps_open_connections() {
+    use std::io::{Read, Write};
+    let (mut server, address) = (Server::start().unwrap(), free_address("127.0.0.60"));
+    move_to(&mut server, &address).await.unwrap();
+    let (mut stream, query) =
+        (TcpStream::connect(&address).unwrap(), query("api.lab.test.", RecordType::A));
+    for _ in 0..2 {
+        stream.write_all(&[&[0, query.len() as u8], &query[..]].concat()).unwrap();
+        let mut reply = [0; 512];
+        stream.read_exact(&mut reply[..2]).unwrap();
+        let length = usize::from(reply[1]);
+        stream.read_exact(&mut reply[..length]).unwrap();
+        assert_eq!(summary(&reply[..length]), "198.18.0.11");
+        move_to(&mut server, &address).await.unwrap();
     }
 }

@@ -2,16 +2,14 @@
 
 mod backends;
 mod firewall;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
 mod host;
 mod kernel;
 mod links;
 mod neighbours;
 mod ports;
-mod ruleset;
+pub mod ruleset;
 mod tools;
-mod wire;
+pub mod wire;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

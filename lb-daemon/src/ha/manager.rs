@@ -117,7 +117,7 @@ impl Manager {
             if tick <= Instant::now() {
                 tick = Instant::now() + TICK;
                 replan |= !busy && self.reconciler.problems().next().is_some();
-                let statuses = self.groups.standings().into_iter().map(|it| it.status).collect();
+                let statuses = self.groups.reports().into_iter().map(|it| it.status).collect();
                 self.report.send_modify(|report| report.vrrp = statuses);
             }
             let desired = replan.then(|| updates.borrow_and_update().clone()).flatten();
@@ -199,7 +199,7 @@ impl Manager {
         self.speaker.update(desired, vips, host, &present);
         publish(&self.held, present);
         if self.reconciler.pending() != Some(Priority::Failover) {
-            self.groups.tell(roles);
+            self.groups.notify(roles);
         }
     }
 
@@ -218,9 +218,9 @@ impl Manager {
         let (sessions, problems) = self.speaker.report();
         report.bgp = sessions;
         report.problems.extend(problems);
-        for standing in self.groups.standings() {
-            report.vrrp.push(standing.status);
-            report.problems.extend(standing.problems);
+        for group in self.groups.reports() {
+            report.vrrp.push(group.status);
+            report.problems.extend(group.problems);
         }
         report.problems.extend(self.read_error.clone());
 

@@ -6,7 +6,6 @@
 mod announce;
 mod bfd;
 mod bgp;
-mod checksum;
 mod datagram;
 mod leases;
 mod manager;
@@ -28,8 +27,6 @@ use crate::runtime::worker::Worker;
 use lb_core::status::{NeighborStatus, VipStatus, VrrpStatus};
 use manager::{Manager, ShutdownRequest};
 pub use vips::DesiredVips;
-#[cfg(any(test, fuzzing))]
-pub use {bfd::fuzz::BFD, bgp::fuzz::BGP, vrrp::fuzz::VRRP};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {

@@ -2,23 +2,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use proptest::test_runner::{Config, RngSeed};
-
 use super::DesiredVips;
 use super::plan::{Role, VipPlan};
 use super::reconcile::{Priority, diff};
 use super::vips::VipIndex;
 use crate::netlink::{Address, GATEWAY_TABLE, HostChange, HostView, LOOPBACK, PolicyRule};
 use lb_core::topology::Link;
-
-pub fn seeded() -> Config {
-    Config {
-        rng_seed: RngSeed::Fixed(5),
-        failure_persistence: None,
-        cases: 512,
-        ..Config::default()
-    }
-}
 
 pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()

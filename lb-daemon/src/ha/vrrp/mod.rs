@@ -1,10 +1,6 @@
 //! VRRP: keeps a task running for each group, and tells it what the host and the controller know.
 
 mod commands;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-mod machine;
-mod packet;
 mod socket;
 mod task;
 #[cfg(test)]
@@ -25,18 +21,19 @@ use super::{DesiredVips, Shutdown, publish};
 use crate::netlink::{HostView, is_link_local};
 use commands::Notifier;
 use lb_core::model::VrrpGroup;
-use machine::Inheritance;
+use lb_proto::vrrp::machine::Inheritance;
+use lb_proto::vrrp::packet;
 use socket::Attachment;
-use task::Orders;
-pub use task::Standing;
+use task::GroupInput;
+pub use task::GroupReport;
 
 struct Running {
-    orders: watch::Sender<Orders>,
-    standing: watch::Receiver<Option<Standing>>,
+    input: watch::Sender<GroupInput>,
+    report: watch::Receiver<Option<GroupReport>>,
     task: JoinHandle<Option<Duration>>,
     inheritance: Inheritance,
-    /// The state that the log and `notify` were last told of.
-    told: String,
+    /// The state that the log and `notify` were last notified of.
+    notified: String,
 }
 
 pub struct Groups {
@@ -55,15 +52,15 @@ impl Groups {
     pub fn update(&mut self, desired: &DesiredVips, vips: &VipIndex, host: &HostView) {
         let mut old = std::mem::take(&mut self.running);
         for group in &desired.config.vrrp {
-            let orders = orders(group, desired, vips, host);
+            let input = input(group, desired, vips, host);
             let running = match old
                 .iter()
-                .position(|running| is_same_group(&running.orders.borrow().group, group))
+                .position(|running| is_same_group(&running.input.borrow().group, group))
             {
                 Some(index) => old.swap_remove(index),
-                None => self.spawn(orders.clone(), inheritance(group, host)),
+                None => self.spawn(input.clone(), inheritance(group, host)),
             };
-            publish(&running.orders, orders);
+            publish(&running.input, input);
             self.running.push(running);
         }
         for removed in old {
@@ -71,25 +68,25 @@ impl Groups {
         }
     }
 
-    fn spawn(&self, orders: Orders, inheritance: Inheritance) -> Running {
-        let (orders, receiver) = watch::channel(orders);
-        let (sender, standing) = watch::channel(None);
+    fn spawn(&self, input: GroupInput, inheritance: Inheritance) -> Running {
+        let (input, receiver) = watch::channel(input);
+        let (sender, report) = watch::channel(None);
         let task =
             self.timers.spawn(task::run(receiver, inheritance, sender, self.role_changed.clone()));
-        Running { orders, standing, task, inheritance, told: String::new() }
+        Running { input, report, task, inheritance, notified: String::new() }
     }
 
     fn dismiss(&self, running: &Running, leave: Shutdown) {
-        running.orders.send_modify(|orders| orders.leave = Some(leave));
+        running.input.send_modify(|input| input.leave = Some(leave));
         if leave == Shutdown::Stop {
-            let group = &running.orders.borrow().group;
+            let group = &running.input.borrow().group;
             self.notifier.notify(&group.notify, group.id, "stop", group.priority);
         }
     }
 
     pub fn roles(&self) -> Vec<Role> {
-        let role = |running: &Running| match &*running.standing.borrow() {
-            Some(Standing { status, holds, is_master, contests, .. }) => {
+        let role = |running: &Running| match &*running.report.borrow() {
+            Some(GroupReport { status, holds, is_master, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
                 Role { holds: *holds, announces: *is_master, contests: *contests, reason }
@@ -104,17 +101,17 @@ impl Groups {
         self.running.iter().map(role).collect()
     }
 
-    pub fn standings(&self) -> Vec<Standing> {
-        self.running.iter().filter_map(|running| running.standing.borrow().clone()).collect()
+    pub fn reports(&self) -> Vec<GroupReport> {
+        self.running.iter().filter_map(|running| running.report.borrow().clone()).collect()
     }
 
     /// Logs each change of state and runs its `notify` command, once the addresses have moved.
-    pub fn tell(&mut self, applied: &[Role]) {
+    pub fn notify(&mut self, applied: &[Role]) {
         for (running, role) in self.running.iter_mut().zip(applied) {
-            let Some(Standing { status, holds, .. }) = running.standing.borrow().clone() else {
+            let Some(GroupReport { status, holds, .. }) = running.report.borrow().clone() else {
                 continue;
             };
-            if holds != role.holds || status.state == running.told || status.state == "init" {
+            if holds != role.holds || status.state == running.notified || status.state == "init" {
                 continue;
             }
             let message = format!(
@@ -127,12 +124,12 @@ impl Groups {
                 info!("{message}")
             }
             self.notifier.notify(
-                &running.orders.borrow().group.notify,
+                &running.input.borrow().group.notify,
                 status.id,
                 &status.state,
                 status.priority,
             );
-            running.told = status.state;
+            running.notified = status.state;
         }
     }
 
@@ -156,13 +153,13 @@ fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
     (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
 }
 
-fn orders(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostView) -> Orders {
+fn input(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostView) -> GroupInput {
     let withdrawn = group.vips.iter().filter(|_| !desired.waiting).find_map(|net| {
         desired.withdrawn.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
     let attachment = attachment(group, vips, host);
     let cut_off = !desired.waiting && (attachment.is_err() || desired.fault.is_some());
-    Orders {
+    GroupInput {
         group: group.clone(),
         attachment,
         fault: desired.fault.clone().or(withdrawn),
