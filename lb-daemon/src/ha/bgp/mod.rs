@@ -14,8 +14,9 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::host::{Host, is_link_local};
-use super::{Leave, Wish, bfd, publish};
+use super::vips::VipIndex;
+use super::{DesiredVips, Shutdown, bfd, publish};
+use crate::netlink::{HostView, is_link_local};
 use lb_core::model::{self, Config, Neighbor, Placement};
 use lb_core::status::NeighborStatus;
 use lb_proto::bfd::packet::BfdState;
@@ -33,7 +34,8 @@ struct Running {
 }
 
 pub struct Speaker {
-    timers: Handle,
+    /// Where the sessions run. BFD runs apart from them.
+    sessions: Handle,
     status_changed: Arc<Notify>,
     running: Vec<Running>,
     bfd_wanted: watch::Sender<bfd::DesiredSessions>,
@@ -46,7 +48,7 @@ pub struct Speaker {
 }
 
 impl Speaker {
-    pub fn new(timers: Handle, status_changed: Arc<Notify>) -> Self {
+    pub fn new(timers: &Handle, sessions: Handle, status_changed: Arc<Notify>) -> Self {
         let (bfd_wanted, wanted) = watch::channel(bfd::DesiredSessions::new());
         let (sender, bfd_report) = watch::channel(bfd::BfdReport::default());
         let bfd_task = timers.spawn(bfd::run(wanted, sender));
@@ -57,7 +59,7 @@ impl Speaker {
             }
         });
         Self {
-            timers,
+            sessions,
             status_changed,
             running: Vec::new(),
             bfd_wanted,
@@ -69,28 +71,29 @@ impl Speaker {
     }
 
     /// `present` is every VIP that this node answers for; the routed ones are announced.
-    pub fn steer(&mut self, wish: &Wish, host: &Host, present: &BTreeSet<IpAddr>) {
-        let config = &*wish.config;
-        let is_routed = |vip: &IpAddr| config.placement(*vip) == Placement::Routed;
-        self.resumed.get_or_insert_with(|| {
-            config.vips().iter().any(|vip| {
-                is_routed(vip)
-                    && host.own.iter().chain(&host.ours).any(|found| found.net.addr() == *vip)
-            })
-        });
+    pub fn update(
+        &mut self,
+        desired: &DesiredVips,
+        vips: &VipIndex,
+        host: &HostView,
+        present: &BTreeSet<IpAddr>,
+    ) {
+        let config = &*desired.config;
+        let is_routed = |vip: &IpAddr| vips.placement(*vip) == Some(Placement::Routed);
+        self.resumed.get_or_insert_with(|| host.addresses().any(|it| is_routed(&it.net.addr())));
         let mut old = std::mem::take(&mut self.running);
         let mut bfd_wanted = bfd::DesiredSessions::new();
         if let Some(speaker) = config.bgp.as_ref().and_then(|bgp| bgp.speaker.as_ref()) {
             let input = NeighborInput {
                 rib: LocRib {
                     vips: present.iter().copied().filter(is_routed).collect(),
-                    complete: !wish.waiting,
+                    complete: !desired.waiting,
                     communities: speaker.communities.clone(),
                     med: speaker.med,
                     local_pref: speaker.local_pref,
                 },
                 addresses: host.own.clone(),
-                settle: wish.sync_time(),
+                settle: desired.sync_time(),
                 leave: None,
             };
             for neighbor in &speaker.neighbors {
@@ -107,7 +110,7 @@ impl Speaker {
         }
         publish(&self.bfd_wanted, bfd_wanted);
         for removed in old {
-            removed.input.send_modify(|input| input.leave = Some(Leave::Stop));
+            removed.input.send_modify(|input| input.leave = Some(Shutdown::Stop));
         }
     }
 
@@ -117,7 +120,7 @@ impl Speaker {
         speaker: &model::Speaker,
         neighbor: &Neighbor,
         config: &Config,
-        host: &Host,
+        host: &HostView,
     ) -> Option<Peering> {
         self.default_router_id = self.default_router_id.or_else(|| default_router_id(config, host));
         let resumed = self.resumed == Some(true);
@@ -169,7 +172,7 @@ impl Speaker {
             peering,
             input,
             status,
-            task: self.timers.spawn(task.run()),
+            task: self.sessions.spawn(task.run()),
             logged: Default::default(),
         }
     }
@@ -206,7 +209,7 @@ impl Speaker {
         (neighbors, bfd_report.problems)
     }
 
-    pub async fn leave(self, leave: Leave) {
+    pub async fn leave(self, leave: Shutdown) {
         for running in &self.running {
             running.input.send_modify(|input| input.leave = Some(leave));
         }
@@ -221,14 +224,15 @@ impl Speaker {
 }
 
 /// An IPv4 address of the host, from a listed interface if it can be; else the end of an IPv6 one.
-fn default_router_id(config: &Config, host: &Host) -> Option<Ipv4Addr> {
+fn default_router_id(config: &Config, host: &HostView) -> Option<Ipv4Addr> {
     let candidates = host.own.iter().filter(|own| !own.net.addr().is_loopback());
-    let best = candidates
-        .filter(|own| config.vips().binary_search(&own.net.addr()).is_err())
-        .min_by_key(|own| {
+    let vips = config.vips();
+    let best = candidates.filter(|own| vips.binary_search(&own.net.addr()).is_err()).min_by_key(
+        |own| {
             let listed = config.interfaces.iter().position(|name| name == host.link_name(own.link));
             (own.net.addr().is_ipv6(), is_link_local(own.net.addr()), listed.unwrap_or(usize::MAX))
-        })?;
+        },
+    )?;
     Some(match best.net.addr() {
         IpAddr::V4(address) => address,
         IpAddr::V6(address) => Ipv4Addr::from_bits((address.to_bits() as u32).max(1)),

@@ -12,8 +12,8 @@ use tokio::sync::{Notify, watch};
 
 use super::connect::connect;
 use crate::ha::bfd::BfdReport;
-use crate::ha::host::{Address, is_link_local};
-use crate::ha::{Leave, publish};
+use crate::ha::{Shutdown, publish};
+use crate::netlink::{Address, is_link_local};
 use lb_core::model::Secret;
 use lb_core::status::NeighborStatus;
 use lb_proto::bgp::machine::{BgpSession, BgpState, LocRib, NextHops, SessionAttributes};
@@ -39,7 +39,7 @@ pub struct NeighborInput {
     pub addresses: Vec<Address>,
     /// How long routes are held back after a lost session, so that missed flows can be learned.
     pub settle: Duration,
-    pub leave: Option<Leave>,
+    pub leave: Option<Shutdown>,
 }
 
 pub struct NeighborTask {
@@ -140,11 +140,11 @@ impl NeighborTask {
             let shortfall = {
                 let input = self.input.borrow_and_update();
                 match input.leave {
-                    Some(Leave::Stop) => {
+                    Some(Shutdown::Stop) => {
                         return Err(session.close(&Notification::SHUTDOWN, "stopping".into()));
                     }
                     // A close with no NOTIFICATION is what starts a graceful restart.
-                    Some(Leave::Restart) => return Err("restarting".into()),
+                    Some(Shutdown::Restart) => return Err("restarting".into()),
                     None if now < settled => {
                         Some("holding routes back while flows are synced".into())
                     }

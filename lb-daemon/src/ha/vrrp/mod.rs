@@ -6,7 +6,6 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +14,11 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
-use super::host::{Host, is_link_local};
 use super::plan::Role;
 use super::reconcile::VRRP_LIFETIME;
-use super::{Leave, Wish, publish};
+use super::vips::VipIndex;
+use super::{DesiredVips, Shutdown, publish};
+use crate::netlink::{HostView, is_link_local};
 use commands::Notifier;
 use lb_core::model::VrrpGroup;
 use lb_proto::vrrp::machine::Inheritance;
@@ -49,10 +49,10 @@ impl Groups {
         Self { timers, role_changed, running: Vec::new(), notifier: Notifier::start() }
     }
 
-    pub fn steer(&mut self, wish: &Wish, host: &Host) {
+    pub fn update(&mut self, desired: &DesiredVips, vips: &VipIndex, host: &HostView) {
         let mut old = std::mem::take(&mut self.running);
-        for group in &wish.config.vrrp {
-            let input = input(group, wish, host);
+        for group in &desired.config.vrrp {
+            let input = input(group, desired, vips, host);
             let running = match old
                 .iter()
                 .position(|running| is_same_group(&running.input.borrow().group, group))
@@ -64,7 +64,7 @@ impl Groups {
             self.running.push(running);
         }
         for removed in old {
-            self.dismiss(&removed, Leave::Stop);
+            self.dismiss(&removed, Shutdown::Stop);
         }
     }
 
@@ -76,9 +76,9 @@ impl Groups {
         Running { input, report, task, inheritance, notified: String::new() }
     }
 
-    fn dismiss(&self, running: &Running, leave: Leave) {
+    fn dismiss(&self, running: &Running, leave: Shutdown) {
         running.input.send_modify(|input| input.leave = Some(leave));
-        if leave == Leave::Stop {
+        if leave == Shutdown::Stop {
             let group = &running.input.borrow().group;
             self.notifier.notify(&group.notify, group.id, "stop", group.priority);
         }
@@ -101,12 +101,12 @@ impl Groups {
         self.running.iter().map(role).collect()
     }
 
-    pub fn standings(&self) -> Vec<GroupReport> {
+    pub fn reports(&self) -> Vec<GroupReport> {
         self.running.iter().filter_map(|running| running.report.borrow().clone()).collect()
     }
 
     /// Logs each change of state and runs its `notify` command, once the addresses have moved.
-    pub fn tell(&mut self, applied: &[Role]) {
+    pub fn notify(&mut self, applied: &[Role]) {
         for (running, role) in self.running.iter_mut().zip(applied) {
             let Some(GroupReport { status, holds, .. }) = running.report.borrow().clone() else {
                 continue;
@@ -134,7 +134,7 @@ impl Groups {
     }
 
     /// Returns, for each group that this node leads through a restart, how long its backups wait.
-    pub async fn leave(&mut self, leave: Leave) -> Vec<Option<Duration>> {
+    pub async fn leave(&mut self, leave: Shutdown) -> Vec<Option<Duration>> {
         self.running.iter().for_each(|running| self.dismiss(running, leave));
         let mut waits = Vec::new();
         for running in &mut self.running {
@@ -153,34 +153,32 @@ fn is_same_group(a: &VrrpGroup, b: &VrrpGroup) -> bool {
     (a.id, &a.interface, packet::speaks_ipv4(a)) == (b.id, &b.interface, packet::speaks_ipv4(b))
 }
 
-fn input(group: &VrrpGroup, wish: &Wish, host: &Host) -> GroupInput {
-    let withheld = group.vips.iter().filter(|_| !wish.waiting).find_map(|net| {
-        wish.withheld.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
+fn input(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostView) -> GroupInput {
+    let withdrawn = group.vips.iter().filter(|_| !desired.waiting).find_map(|net| {
+        desired.withdrawn.get(&net.addr()).map(|reason| format!("{}: {reason}", net.addr()))
     });
-    let attachment = attachment(group, &wish.config.vrrp, host);
-    let cut_off = !wish.waiting && (attachment.is_err() || wish.unfit.is_some());
+    let attachment = attachment(group, vips, host);
+    let cut_off = !desired.waiting && (attachment.is_err() || desired.fault.is_some());
     GroupInput {
         group: group.clone(),
         attachment,
-        fault: wish.unfit.clone().or(withheld),
-        waiting: wish.waiting,
-        settle: if cut_off { wish.recovery_time() } else { Duration::ZERO },
+        fault: desired.fault.clone().or(withdrawn),
+        waiting: desired.waiting,
+        settle: if cut_off { desired.recovery_time() } else { Duration::ZERO },
         leave: None,
     }
 }
 
-fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<Attachment, String> {
+fn attachment(group: &VrrpGroup, vips: &VipIndex, host: &HostView) -> Result<Attachment, String> {
     let name = &group.interface;
     let link = host.link(name).ok_or_else(|| format!("interface {name} is missing"))?;
-    if !link.running {
+    if !link.up {
         return Err(format!("interface {name} is down"));
     }
     let (ipv4, multicast) = (packet::speaks_ipv4(group), group.peers.is_empty());
     let link_local = !ipv4 && (multicast || group.peers.iter().copied().any(is_link_local));
     // Another program, such as keepalived, may have left a VIP here.
-    let is_vip = |address: IpAddr| {
-        groups.iter().flat_map(|group| &group.vips).any(|net| net.addr() == address)
-    };
+    let is_vip = |address| vips.group(address).is_some();
     let source = host
         .own
         .iter()
@@ -206,11 +204,10 @@ fn attachment(group: &VrrpGroup, groups: &[VrrpGroup], host: &Host) -> Result<At
 }
 
 /// An address that has not expired shows how recently its daemon was master.
-fn inheritance(group: &VrrpGroup, host: &Host) -> Inheritance {
-    let mut left =
-        host.ours.iter().filter(|ours| group.vips.iter().any(|net| net.addr() == ours.net.addr()));
+fn inheritance(group: &VrrpGroup, host: &HostView) -> Inheritance {
+    let left = group.vips.iter().find_map(|net| host.ours.find(net.addr()));
     let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
-    match left.next().map(|address| address.lifetime) {
+    match left.map(|address| address.lifetime) {
         None => Inheritance::Nothing,
         Some(Some(seconds)) if seconds > VRRP_LIFETIME || backups_outwait_it => Inheritance::Role,
         Some(_) => Inheritance::Addresses,

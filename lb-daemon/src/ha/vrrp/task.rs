@@ -10,7 +10,7 @@ use tokio::sync::{Notify, watch};
 use super::commands::Trackers;
 use super::socket::{Attachment, VrrpSocket};
 use crate::ha::datagram::Receiver;
-use crate::ha::{Leave, publish};
+use crate::ha::{Shutdown, publish};
 use lb_core::model::VrrpGroup;
 use lb_core::status::VrrpStatus;
 use lb_proto::vrrp::machine::{Inheritance, Transmit, VirtualRouter, VrrpParameters};
@@ -30,7 +30,7 @@ pub struct GroupInput {
     pub fault: Option<String>,
     pub waiting: bool,
     pub settle: Duration,
-    pub leave: Option<Leave>,
+    pub leave: Option<Shutdown>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -102,8 +102,8 @@ pub async fn run(
                 changed.ok()?;
                 task.input = input.borrow_and_update().clone();
                 match task.input.leave {
-                    Some(Leave::Restart) => return task.restart().await,
-                    Some(Leave::Stop) => task.machine.stop(Instant::now()),
+                    Some(Shutdown::Restart) => return task.restart().await,
+                    Some(Shutdown::Stop) => task.machine.stop(Instant::now()),
                     None if trackers.tracks != task.input.group.track => {
                         trackers = Trackers::start(&task.input.group.track, &tracked);
                     }

@@ -5,22 +5,22 @@ use tokio::sync::watch;
 
 use super::commands::effect;
 use super::task::{self, GroupInput};
-use crate::ha::Leave;
-use crate::ha::host::Address;
-use crate::ha::tests::{address, host, wish};
+use crate::ha::Shutdown;
+use crate::ha::tests::{address, desired, host};
+use crate::netlink::Address;
 use lb_core::model::VrrpGroup;
 use lb_proto::vrrp::machine::Inheritance;
 
 fn group(keys: &str) -> VrrpGroup {
     let vips = if keys.contains("vips") { "" } else { "vips: [198.18.0.100]," };
-    wish("198.18.0.100", &format!("vrrp: [{{id: 51, {vips} {keys}}}]")).config.vrrp[0].clone()
+    desired("198.18.0.100", &format!("vrrp: [{{id: 51, {vips} {keys}}}]")).config.vrrp[0].clone()
 }
 
 #[test]
 fn inheritance_follows_from_the_lifetime_of_what_was_left() {
     let left = |keys, lifetime| {
         let mut host = host();
-        host.ours.push(Address { lifetime, ..address(2, "198.18.0.100/32") });
+        host.ours.insert(Address { lifetime, ..address(2, "198.18.0.100/32") });
         super::inheritance(&group(keys), &host)
     };
     assert_eq!(super::inheritance(&group(""), &host()), Inheritance::Nothing);
@@ -46,7 +46,7 @@ fn tracked_commands_weigh_as_in_keepalived() {
 
 #[tokio::test]
 async fn group_that_is_dismissed_before_it_runs_still_ends() {
-    for leave in [Leave::Stop, Leave::Restart] {
+    for leave in [Shutdown::Stop, Shutdown::Restart] {
         let (_input, receiver) = watch::channel(GroupInput {
             group: group("priority: 100"),
             attachment: Err("no interface".into()),

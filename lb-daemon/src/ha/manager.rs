@@ -1,0 +1,278 @@
+//! The VIP manager's loop: it plans from the desired VIPs, the VRRP roles and the host, makes the
+//! changes a slice at a time, and announces what is in place.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tracing::warn;
+
+use super::announce::{Announcer, Claim};
+use super::leases::Leases;
+use super::plan::{Role, VipPlan};
+use super::reconcile::{Priority, Reconciler, VRRP_LIFETIME};
+use super::vips::{DesiredVips, VipIndex};
+use super::{Report, Shutdown, bgp, publish, vrrp};
+use crate::netlink::{HostChange, HostMonitor, LOOPBACK, Watched};
+use lb_core::model::Config;
+
+/// How often a failed change is tried again, and VRRP's counters are copied to the report.
+const TICK: Duration = Duration::from_secs(2);
+/// How long changes are made before timers and roles get their turn.
+const SLICE: Duration = Duration::from_millis(10);
+/// How often the VIPs that are in place are announced while a long queue is worked off.
+const PROGRESS: Duration = Duration::from_millis(500);
+/// How long the kernel may take to remove an address whose lifetime is over.
+const EXPIRY_LAG: Duration = Duration::from_secs(1);
+/// How long a stopping node still serves after others were told, while their tables change.
+const CONVERGENCE: Duration = Duration::from_millis(200);
+
+pub type ShutdownRequest = (Shutdown, oneshot::Sender<()>);
+
+/// A plan, with what it was made from.
+struct Planned {
+    desired: Arc<DesiredVips>,
+    vips: VipIndex,
+    roles: Vec<Role>,
+    plan: VipPlan,
+}
+
+pub struct Manager {
+    monitor: HostMonitor,
+    read_error: Option<String>,
+    /// `None` until the first update has come and the host has been read.
+    planned: Option<Planned>,
+    reconciler: Reconciler,
+    leases: Leases,
+    announcer: Announcer,
+    groups: vrrp::Groups,
+    role_changed: Arc<Notify>,
+    speaker: bgp::Speaker,
+    session_changed: Arc<Notify>,
+    /// When the plan's progress is to be published, if the queue is not empty by then.
+    publish_at: Instant,
+    report: watch::Sender<Report>,
+    held: watch::Sender<BTreeSet<IpAddr>>,
+}
+
+impl Manager {
+    /// VRRP and BFD run on `timers`, and BGP on `sessions`.
+    pub fn new(
+        timers: Handle,
+        sessions: Handle,
+        report: watch::Sender<Report>,
+        held: watch::Sender<BTreeSet<IpAddr>>,
+    ) -> io::Result<Self> {
+        let (role_changed, session_changed) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
+        Ok(Self {
+            monitor: HostMonitor::open()?,
+            read_error: None,
+            planned: None,
+            reconciler: Reconciler::default(),
+            leases: Leases::new(),
+            announcer: Announcer::open()?,
+            groups: vrrp::Groups::new(timers.clone(), role_changed.clone()),
+            role_changed,
+            speaker: bgp::Speaker::new(&timers, sessions, session_changed.clone()),
+            session_changed,
+            publish_at: Instant::now(),
+            report,
+            held,
+        })
+    }
+
+    pub async fn run(
+        mut self,
+        mut updates: watch::Receiver<Option<Arc<DesiredVips>>>,
+        mut shutdowns: mpsc::Receiver<ShutdownRequest>,
+    ) {
+        let mut tick = Instant::now() + TICK;
+        loop {
+            let (started, busy) = (updates.borrow().is_some(), self.reconciler.pending().is_some());
+            let timers = [self.leases.deadline(), self.announcer.deadline()];
+            let deadline = timers.into_iter().flatten().fold(tick, Instant::min);
+            let mut replan = tokio::select! {
+                biased;
+                request = shutdowns.recv() => {
+                    let Some((shutdown, done)) = request else { return };
+                    self.shut_down(shutdown).await;
+                    let _ = done.send(());
+                    return;
+                }
+                () = self.role_changed.notified() => true,
+                Ok(()) = updates.changed() => true,
+                () = self.monitor.changed(), if started => true,
+                () = self.session_changed.notified() => {
+                    self.publish_report();
+                    false
+                }
+                () = tokio::time::sleep_until(deadline.into()) => false,
+                () = tokio::task::yield_now(), if busy => false,
+            };
+            self.leases.renew_if_due(&mut self.monitor, || self.groups.roles()).await;
+            if tick <= Instant::now() {
+                tick = Instant::now() + TICK;
+                replan |= !busy && self.reconciler.problems().next().is_some();
+                let statuses = self.groups.reports().into_iter().map(|it| it.status).collect();
+                self.report.send_modify(|report| report.vrrp = statuses);
+            }
+            let desired = replan.then(|| updates.borrow_and_update().clone()).flatten();
+            if let Some(desired) = desired {
+                self.plan(desired).await;
+            }
+            if replan || busy {
+                self.apply_slice().await;
+            }
+            if self.announcer.deadline().is_some_and(|due| due <= Instant::now()) {
+                // Paces a burst, and after a stall lets the groups first hear who is master.
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                self.announcer.send_due(&self.groups.roles());
+            }
+        }
+    }
+
+    async fn plan(&mut self, desired: Arc<DesiredVips>) {
+        self.monitor.watch(watched(&desired.config));
+        let roles = || self.groups.roles();
+        let read = self.leases.renew_during_refresh(&mut self.monitor, roles).await;
+        self.read_error =
+            read.err().map(|error| format!("cannot read the host's addresses and routes: {error}"));
+        let (vips, old_roles, previous) = match self.planned.take() {
+            Some(old) if Arc::ptr_eq(&old.desired.config, &desired.config) => {
+                (old.vips, old.roles, old.plan)
+            }
+            Some(old) => (VipIndex::new(&desired.config), old.roles, old.plan),
+            None if self.read_error.is_some() => return,
+            None => (VipIndex::new(&desired.config), Vec::new(), VipPlan::default()),
+        };
+        let host = self.monitor.view();
+        self.groups.update(&desired, &vips, host);
+        let roles = self.groups.roles();
+        let plan = VipPlan::new(&desired, &vips, host, &roles, &previous);
+        let was_idle = self.reconciler.pending().is_none();
+        self.reconciler.schedule(&plan, host);
+        self.leases.set(&plan);
+        if roles != old_roles {
+            self.publish_at = Instant::now();
+        } else if was_idle {
+            self.publish_at = Instant::now() + PROGRESS;
+        }
+        self.planned = Some(Planned { desired, vips, roles, plan });
+    }
+
+    async fn apply_slice(&mut self) {
+        let (started, priority) = (Instant::now(), self.reconciler.pending());
+        while self.reconciler.pending().is_some() && started.elapsed() < SLICE {
+            self.reconciler.apply_next(&mut self.monitor).await;
+        }
+        let pending = self.reconciler.pending();
+        if pending.is_none() || pending != priority || self.publish_at <= Instant::now() {
+            self.announce();
+            self.publish_report();
+            self.publish_at = Instant::now() + PROGRESS;
+        }
+    }
+
+    /// Tells the network, and flow sync, of the VIPs that are in place.
+    fn announce(&mut self) {
+        let Some(Planned { desired, vips, roles, plan }) = &self.planned else { return };
+        let host = self.monitor.view();
+        let in_place = plan.addresses.values().filter(|planned| planned.is_on(host));
+        let claims = in_place.filter_map(|planned| {
+            let link = host.links.get(&planned.link).filter(|it| it.up && it.index != LOOPBACK)?;
+            let role = planned.group.map(|group| &roles[group]);
+            let round = role.map_or(0, |role| role.contests);
+            let claim = Claim { link: link.index, mac: link.mac?, round };
+            role.is_none_or(|role| role.announces).then_some((planned, claim))
+        });
+        // Only another Fairlead goes on forwarding after it has yielded.
+        let settle = desired.config.sync.as_ref().map(|_| desired.recovery_time());
+        self.announcer.set(claims, settle.unwrap_or_default());
+
+        let is_missing = |vip| plan.addresses.get(vip).is_some_and(|it| !it.is_on(host));
+        let present = plan.vips.iter().filter(|vip| vip.present && !is_missing(&vip.address));
+        let present = present.map(|vip| vip.address).collect();
+        self.speaker.update(desired, vips, host, &present);
+        publish(&self.held, present);
+        if self.reconciler.pending() != Some(Priority::Failover) {
+            self.groups.notify(roles);
+        }
+    }
+
+    fn publish_report(&mut self) {
+        let mut report = Report::default();
+        if let Some(Planned { plan, .. }) = &self.planned {
+            report.vips.clone_from(&plan.vips);
+            for vip in &mut report.vips {
+                let why_missing = |it| self.reconciler.why_missing(it, self.monitor.view());
+                if let Some(reason) = plan.addresses.get(&vip.address).and_then(why_missing) {
+                    (vip.present, vip.reason) = (false, reason);
+                }
+            }
+            report.problems.extend(plan.problems.iter().chain(self.reconciler.problems()).cloned());
+        }
+        let (sessions, problems) = self.speaker.report();
+        report.bgp = sessions;
+        report.problems.extend(problems);
+        for group in self.groups.reports() {
+            report.vrrp.push(group.status);
+            report.problems.extend(group.problems);
+        }
+        report.problems.extend(self.read_error.clone());
+
+        let known = BTreeSet::from_iter(self.report.borrow().problems.clone());
+        for problem in report.problems.iter().filter(|problem| !known.contains(*problem)) {
+            warn!("{problem}");
+        }
+        self.report.send_replace(report);
+    }
+
+    async fn shut_down(mut self, shutdown: Shutdown) {
+        let attracts_traffic = self.leases.deadline().is_some()
+            || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
+        // Long enough to outlast the hand-over.
+        self.leases.renew(&mut self.monitor, |_| Some(VRRP_LIFETIME + 1)).await;
+        let (waits, ()) = tokio::join!(self.groups.leave(shutdown), self.speaker.leave(shutdown));
+        if shutdown == Shutdown::Restart {
+            // The VIPs must be gone before a backup gives up on the next daemon.
+            let lifetime = |group: usize| {
+                let seconds = waits[group].unwrap_or_default().saturating_sub(EXPIRY_LAG).as_secs();
+                Some(VRRP_LIFETIME.max(seconds as u32))
+            };
+            return self.leases.renew(&mut self.monitor, lifetime).await;
+        }
+        if attracts_traffic {
+            // A successor has the VRRP addresses by now, but our datapath still serves stragglers.
+            for lease in self.leases.addresses() {
+                let removal = HostChange::RemoveAddress { link: lease.link, net: lease.net };
+                let _ = self.monitor.apply(removal).await;
+            }
+            tokio::time::sleep(CONVERGENCE).await;
+        }
+        self.monitor.watch(Watched::default());
+        if let Err(error) = self.monitor.refresh().await {
+            warn!("cannot read the addresses and routes to remove: {error}");
+        }
+        self.reconciler.schedule(&VipPlan::default(), self.monitor.view());
+        while self.reconciler.pending().is_some() {
+            self.reconciler.apply_next(&mut self.monitor).await;
+        }
+        self.reconciler.problems().for_each(|problem| warn!("{problem}"));
+        self.reconciler.restore_settings(&mut self.monitor).await;
+        publish(&self.held, BTreeSet::new());
+        self.groups.finish().await;
+    }
+}
+
+fn watched(config: &Config) -> Watched {
+    let grouped = config.vrrp.iter().map(|group| &group.interface);
+    let routed = config.routes.iter().filter_map(|route| route.interface.as_ref());
+    Watched {
+        links: config.interfaces.iter().chain(grouped).chain(routed).cloned().collect(),
+        gateways: config.bgp.as_ref().is_some_and(|bgp| bgp.reply_via_gateway),
+    }
+}
