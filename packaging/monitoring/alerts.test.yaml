@@ -125,6 +125,19 @@ tests:
     alert_rule_test: [{eval_time: 20m, alertname: FairleadProblems}]
   - interval: 1m
     input_series:
+      - {series: 'fairlead_service_error{instance="lb1",job="fairlead",service="api"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: FairleadServiceError
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "lb1", job: "fairlead", service: "api"}
+            exp_annotations: {summary: "The last change to service api was not applied; run fairlead status"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_service_error{instance="lb1",job="fairlead",service="api"}', values: 0x20}
+    alert_rule_test: [{eval_time: 20m, alertname: FairleadServiceError}]
+  - interval: 1m
+    input_series:
       - {series: 'fairlead_vip_present{instance="lb1",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
       - {series: 'fairlead_vip_present{instance="lb2",job="fairlead",vip="198.18.0.100",placement="vrrp"}', values: 0x20}
     alert_rule_test:

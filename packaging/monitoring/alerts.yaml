@@ -56,6 +56,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Fairlead on {{ $labels.instance }} cannot apply its configuration; run fairlead doctor"
+      - alert: FairleadServiceError
+        expr: fairlead_service_error == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last change to service {{ $labels.service }} was not applied; run fairlead status"
       - alert: FairleadVipAbsent
         expr: max by (job, vip) (fairlead_vip_present) == 0
         for: 1m

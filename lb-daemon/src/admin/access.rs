@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use hyper::http::uri::Authority;
 use hyper::{HeaderMap, StatusCode, header};
 use ring::digest::{SHA256, digest};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::reply::Rejection;
@@ -17,7 +18,7 @@ pub enum Client {
     Network(IpAddr),
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
 pub struct Access {
     pub may_change: bool,
     /// Whether a token would allow changes.

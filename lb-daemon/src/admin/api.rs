@@ -1,226 +1,266 @@
 //! The REST API under `/api/v1`, which the command line uses too.
+//!
+//! To add an operation, add a row to [`OPERATIONS`] and write its handler.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::LazyLock;
 
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
-use hyper::{Request, StatusCode};
-use serde::de::DeserializeOwned;
+use hyper::Method;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::Shared;
-use super::access::{Access, Client};
-use super::listen::READ_TIMEOUT;
-use super::reply::{self, Rejection, Response};
-use crate::command::{self, BackendChange};
+use super::access::Access;
+use super::input::{JsonBody, Query, parameter};
+use super::openapi;
+use super::operation::Permission::{Admin, Read};
+use super::operation::{Answer, Call, Json, Operation};
+use super::reply::Rejection;
+use crate::command::{BackendChange, Refusal, Request};
 use lb_config::values::{self, Problem, quote};
 use lb_core::diagnostic::nearest;
-use lb_core::limits::MAX_REQUEST_BYTES;
+use lb_core::limits::MAX_WEIGHT;
 use lb_core::model::Protocol;
-use lb_core::status::{BackendStatus, ServiceStatus, Status};
-use lb_core::status::{FlowFilter, TraceQuery};
+use lb_core::status::{
+    BackendStatus, FlowFilter, FlowList, ServiceStatus, Status, Trace, TraceQuery,
+};
 
 const MAX_FLOWS: usize = 1_000_000;
+const DEFAULT_FLOWS: usize = 1000;
 const FLOW_STATES: [&str; 4] = ["half_open", "established", "closing", "closed"];
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// Each row has the method, the path, the permission, the operation's id, a summary and a handler.
+macro_rules! operations {
+    ($($method:ident $path:literal, $permission:ident, $id:ident: $summary:literal => $handler:expr;)+) => {
+        vec![$(
+            Operation::new((Method::$method, $path), $permission, stringify!($id), $summary, $handler)
+        ),+]
+    };
+}
+
+pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
+    operations! {
+        GET "/status", Read, getStatus:
+            "The whole state" => get_status;
+        GET "/services/{service}", Read, getService:
+            "One service" => get_service;
+        GET "/services/{service}/backends/{backend}", Read, getBackend:
+            "One backend, or each address of a subnet or host name" => get_backend;
+        PUT "/services/{service}/backends/{backend}", Admin, addBackend:
+            "Add a backend, or bring back one that was removed" => add_backend;
+        PATCH "/services/{service}/backends/{backend}", Admin, setBackend:
+            "Change the weight, or force the backend up" => set_backend;
+        DELETE "/services/{service}/backends/{backend}", Admin, removeBackend:
+            "Remove a backend" => |call, ()| change(call, BackendChange::Remove);
+        POST "/services/{service}/backends/{backend}/drain", Admin, drainBackend:
+            "Send it no new connections" => |call, ()| change(call, BackendChange::Drain);
+        POST "/services/{service}/backends/{backend}/disable", Admin, disableBackend:
+            "Take it out for maintenance" => |call, ()| change(call, BackendChange::Disable);
+        POST "/services/{service}/backends/{backend}/enable", Admin, enableBackend:
+            "Undo drain or disable" => |call, ()| change(call, BackendChange::Enable);
+        POST "/services/{service}/backends/{backend}/reset", Admin, resetBackend:
+            "Return it to what the file says" => |call, ()| change(call, BackendChange::Reset);
+        // Admin, because it names clients and walks the whole conntrack table.
+        GET "/flows", Admin, listFlows:
+            "List connections" => list_flows;
+        GET "/trace", Read, trace:
+            "Say where a connection would go" => trace;
+        POST "/reload", Admin, reload:
+            "Apply the configuration file again" => reload;
+        GET "/access", Read, getAccess:
+            "Whether this client may make changes" => get_access;
+        GET "/openapi.json", Read, getOpenApi:
+            "This document" => get_openapi;
+    }
+});
+
+const PATH_PARAMETERS: &[(&str, &str)] = &[
+    ("service", "A service's name."),
+    ("backend", "A configured name, NAME@ADDRESS, or an address that only one backend has."),
+];
+
+pub static OPENAPI: LazyLock<Map<String, Value>> =
+    LazyLock::new(|| openapi::document(&OPERATIONS, PATH_PARAMETERS));
+
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Add")]
 pub struct AddBody {
+    /// An address, a subnet or a host name; the backend's name by default.
     pub address: Option<String>,
+    #[schemars(range(min = 1))]
     pub port: Option<u16>,
+    #[schemars(range(max = MAX_WEIGHT))]
     pub weight: Option<u16>,
+    #[schemars(range(min = 1, max = u32::MAX))]
     pub maxconn: Option<u32>,
     pub backup: bool,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Set", extend("minProperties" = 1))]
 pub struct SetBody {
+    #[schemars(range(max = MAX_WEIGHT))]
     pub weight: Option<u16>,
     pub force_up: Option<bool>,
 }
 
 /// The status entries that one backend name stands for.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Backends {
     pub backends: Vec<BackendStatus>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Reloaded {
     pub warnings: Vec<String>,
 }
 
-pub struct Call<'a> {
-    pub shared: &'a Shared,
-    pub client: Client,
-    pub access: Access,
+#[derive(Deserialize, JsonSchema)]
+struct FlowParameters {
+    /// A service's name.
+    service: Option<String>,
+    /// A backend's name or address.
+    backend: Option<String>,
+    /// An address or a network.
+    client: Option<String>,
+    /// An address.
+    vip: Option<String>,
+    /// The connection's state.
+    #[schemars(extend("enum" = FLOW_STATES))]
+    state: Option<String>,
+    /// The most to list.
+    #[schemars(with = "Option<u32>", range(max = MAX_FLOWS), extend("default" = DEFAULT_FLOWS))]
+    limit: Option<String>,
 }
 
-impl Call<'_> {
-    pub async fn answer(
-        &self,
-        path: &[&str],
-        request: Request<Incoming>,
-    ) -> Result<Response, Rejection> {
-        let (head, body) = request.into_parts();
-        let method = if head.method == "HEAD" { "GET" } else { head.method.as_str() };
-        let query = head.uri.query().unwrap_or_default();
-        let only = |allowed| {
-            if method == allowed { Ok(()) } else { Err(Rejection::wrong_method(allowed)) }
-        };
-        match *path {
-            ["openapi.json"] => {
-                only("GET").map(|()| reply::ok(reply::JSON, include_str!("openapi.json")))
-            }
-            ["access"] => only("GET").and_then(|()| reply::json(&self.access)),
-            ["status"] => {
-                only("GET")?;
-                reply::json(&self.status().await?)
-            }
-            ["services", service] => {
-                only("GET")?;
-                reply::json(find_service(&*self.status().await?, service)?)
-            }
-            ["flows"] => {
-                // This names clients, and walks the whole flow table.
-                only("GET").and(self.access.require_change())?;
-                self.flows(query).await
-            }
-            ["trace"] => {
-                only("GET")?;
-                let query = trace_query(query)?;
-                reply::json(
-                    &self
-                        .shared
-                        .controller
-                        .ask(|reply| command::Request::Trace(query, reply))
-                        .await?,
-                )
-            }
-            ["reload"] => {
-                only("POST").and(self.access.require_change())?;
-                let warnings = self.shared.controller.ask(command::Request::Reload).await?;
-                self.shared.forget_status().await;
-                reply::json(&Reloaded { warnings })
-            }
-            ["services", service, "backends", backend] => {
-                self.backend(method, service, backend, body).await
-            }
-            ["services", service, "backends", backend, action] => {
-                let change = match action {
-                    "drain" => BackendChange::Drain,
-                    "disable" => BackendChange::Disable,
-                    "enable" => BackendChange::Enable,
-                    "reset" => BackendChange::Reset,
-                    _ => {
-                        return Err(Rejection::not_found(
-                            "the actions are drain, disable, enable and reset",
-                        ));
-                    }
-                };
-                only("POST").and(self.access.require_change())?;
-                self.change(service, backend, change).await
-            }
-            _ => Err(Rejection::not_found(
-                "no such path; /api/v1/openapi.json lists them. Write a slash in a name as %2F",
-            )),
-        }
-    }
+#[derive(Deserialize, JsonSchema)]
+struct TraceParameters {
+    /// An address, with or without a port.
+    #[schemars(required)]
+    client: Option<String>,
+    /// An address and a port.
+    #[schemars(required)]
+    vip: Option<String>,
+    /// tcp by default.
+    #[schemars(with = "Option<Protocol>")]
+    protocol: Option<String>,
+}
 
-    async fn status(&self) -> Result<Arc<Status>, Rejection> {
-        Ok(match self.client {
-            Client::Root => self.shared.fresh_status().await?,
-            Client::Network(_) => self.shared.recent_status().await?,
+async fn get_status(call: Call, (): ()) -> Answer<Status> {
+    call.part_of_status(|status| Ok(Cow::Borrowed(status))).await
+}
+
+async fn get_service(call: Call, (): ()) -> Answer<ServiceStatus> {
+    let service = call.name("service");
+    call.part_of_status(move |status| find_service(status, &service).map(Cow::Borrowed)).await
+}
+
+async fn get_backend(call: Call, (): ()) -> Answer<Backends> {
+    let (service, backend) = (call.name("service"), call.name("backend"));
+    call.part_of_status(move |status| {
+        let found = find_backends(find_service(status, &service)?, &backend);
+        if found.backends.is_empty() {
+            let message = format!("service {} has no backend {}", quote(&service), quote(&backend));
+            return Err(Rejection::not_found(message));
+        }
+        Ok(Cow::Owned(found))
+    })
+    .await
+}
+
+async fn add_backend(call: Call, JsonBody(body): JsonBody<AddBody>) -> Answer<Backends> {
+    let AddBody { address, port, weight, maxconn, backup } = body;
+    change(call, BackendChange::Add { address, port, weight, maxconn, backup }).await
+}
+
+async fn set_backend(call: Call, JsonBody(body): JsonBody<SetBody>) -> Answer<Backends> {
+    change(call, BackendChange::Set { weight: body.weight, force_up: body.force_up }).await
+}
+
+/// Answers with the backend's status after the change.
+async fn change(call: Call, change: BackendChange) -> Answer<Backends> {
+    let (service, backend) = (call.name("service"), call.name("backend"));
+    let request = |reply| Request::Backend {
+        service: service.clone(),
+        backend: backend.clone(),
+        change,
+        reply,
+    };
+    let outcome = call.shared.controller.call(request).await;
+    call.shared.invalidate_snapshot().await;
+    if let Err(Refusal::NotFound(_)) = outcome {
+        // If it is the service that is unknown, this suggests a similar name.
+        find_service(&*call.shared.status(call.client).await?, &service)?;
+    }
+    outcome?;
+    call.part_of_status(move |status| {
+        Ok(Cow::Owned(find_backends(find_service(status, &service)?, &backend)))
+    })
+    .await
+}
+
+async fn list_flows(call: Call, Query(query): Query<FlowParameters>) -> Answer<FlowList> {
+    let state = |text: &str| {
+        let word = text.to_ascii_lowercase().replace('-', "_");
+        FLOW_STATES.contains(&word.as_str()).then_some(word).ok_or_else(|| {
+            let help = format!("use {}", FLOW_STATES.join(", "));
+            Problem::new(format!("{} is not a state", quote(text)), help)
         })
+    };
+    let filter = FlowFilter {
+        service: query.service,
+        backend: query.backend,
+        client: parameter("client", query.client, values::network)?,
+        vip: parameter("vip", query.vip, values::address)?,
+        state: parameter("state", query.state, state)?,
+        limit: parameter("limit", query.limit, |text| values::number(text, 0..=MAX_FLOWS))?
+            .unwrap_or(DEFAULT_FLOWS),
+    };
+    if let Some(service) = &filter.service {
+        find_service(&*call.shared.status(call.client).await?, service)?;
     }
+    call.long_list(call.shared.controller.call(|reply| Request::Flows(filter, reply))).await
+}
 
-    async fn backend(
-        &self,
-        method: &str,
-        service: &str,
-        backend: &str,
-        body: Incoming,
-    ) -> Result<Response, Rejection> {
-        if method == "GET" {
-            let found = find_backends(find_service(&*self.status().await?, service)?, backend);
-            if found.backends.is_empty() {
-                return Err(Rejection::not_found(format!(
-                    "service {} has no backend {}",
-                    quote(service),
-                    quote(backend)
-                )));
-            }
-            return reply::json(&found);
-        }
-        let permitted = self.access.require_change();
-        let change = match method {
-            "PUT" => {
-                permitted?;
-                let AddBody { address, port, weight, maxconn, backup } = read_json(body).await?;
-                BackendChange::Add { address, port, weight, maxconn, backup }
-            }
-            "PATCH" => {
-                permitted?;
-                let SetBody { weight, force_up } = read_json(body).await?;
-                BackendChange::Set { weight, force_up }
-            }
-            "DELETE" => permitted.map(|()| BackendChange::Remove)?,
-            _ => return Err(Rejection::wrong_method("GET, PUT, PATCH, DELETE")),
-        };
-        self.change(service, backend, change).await
+async fn trace(call: Call, Query(query): Query<TraceParameters>) -> Answer<Trace> {
+    /// Used when the client's port is not given.
+    const ANY_PORT: u16 = 49152;
+    let client = parameter("client", query.client, |text| {
+        text.parse().or_else(|_| {
+            values::address(text.trim_matches(['[', ']'])).map(|ip| SocketAddr::new(ip, ANY_PORT))
+        })
+    })?;
+    let vip = parameter("vip", query.vip, |text| {
+        let help = "write 198.18.0.100:6443 or [2001:db8::100]:6443";
+        text.parse::<SocketAddr>().map_err(|_| {
+            Problem::new(format!("{} is not an address and a port", quote(text)), help)
+        })
+    })?;
+    let (client, vip) =
+        client.zip(vip).ok_or_else(|| Rejection::invalid("both `client` and `vip` are needed"))?;
+    if client.is_ipv4() != vip.is_ipv4() {
+        return Err(Rejection::invalid("the client and the VIP must both be IPv4 or both be IPv6"));
     }
+    let protocol = parameter("protocol", query.protocol, values::choice)?.unwrap_or(Protocol::Tcp);
+    let query = TraceQuery { protocol, client, vip };
+    Json::small(&call.shared.controller.call(|reply| Request::Trace(query, reply)).await?)
+}
 
-    async fn change(
-        &self,
-        service: &str,
-        backend: &str,
-        change: BackendChange,
-    ) -> Result<Response, Rejection> {
-        find_service(&*self.shared.fresh_status().await?, service)?;
-        let request = |reply| command::Request::Backend {
-            service: service.into(),
-            backend: backend.into(),
-            change,
-            reply,
-        };
-        self.shared.controller.ask(request).await?;
-        self.shared.forget_status().await;
-        reply::json(&find_backends(
-            find_service(&*self.shared.fresh_status().await?, service)?,
-            backend,
-        ))
-    }
+async fn reload(call: Call, (): ()) -> Answer<Reloaded> {
+    let outcome = call.shared.controller.call(Request::Reload).await;
+    call.shared.invalidate_snapshot().await;
+    Json::small(&Reloaded { warnings: outcome? })
+}
 
-    async fn flows(&self, query: &str) -> Result<Response, Rejection> {
-        let query = Query::new(query, &["service", "backend", "client", "vip", "state", "limit"])?;
-        let state = |text: &str| {
-            let word = text.to_ascii_lowercase().replace('-', "_");
-            let unknown = || {
-                Problem::new(
-                    format!("{} is not a state", quote(text)),
-                    format!("use {}", FLOW_STATES.join(", ")),
-                )
-            };
-            FLOW_STATES.contains(&word.as_str()).then_some(word).ok_or_else(unknown)
-        };
-        let filter = FlowFilter {
-            service: query.get("service", |text| Ok(text.to_owned()))?,
-            backend: query.get("backend", |text| Ok(text.to_owned()))?,
-            client: query.get("client", values::network)?,
-            vip: query.get("vip", values::address)?,
-            state: query.get("state", state)?,
-            limit: query.get("limit", |text| values::number(text, 0..=MAX_FLOWS))?.unwrap_or(1000),
-        };
-        if let Some(service) = &filter.service {
-            find_service(&*self.status().await?, service)?;
-        }
-        reply::json(
-            &self.shared.controller.ask(|reply| command::Request::Flows(filter, reply)).await?,
-        )
-    }
+async fn get_access(call: Call, (): ()) -> Answer<Access> {
+    Json::small(&call.access)
+}
+
+async fn get_openapi(_: Call, (): ()) -> Answer<Map<String, Value>> {
+    Json::small(&*OPENAPI)
 }
 
 fn find_service<'a>(status: &'a Status, name: &str) -> Result<&'a ServiceStatus, Rejection> {
@@ -246,95 +286,5 @@ fn find_backends(service: &ServiceStatus, wanted: &str) -> Backends {
             Backends { backends: matching(&|backend| backend.address == Some(address)) }
         }
         _ => Backends { backends: named },
-    }
-}
-
-fn trace_query(query: &str) -> Result<TraceQuery, Rejection> {
-    /// Stands in when the client's port is not given.
-    const ANY_PORT: u16 = 49152;
-    let query = Query::new(query, &["client", "vip", "protocol"])?;
-    let client = query.get("client", |text| {
-        text.parse().or_else(|_| {
-            values::address(text.trim_matches(['[', ']'])).map(|ip| SocketAddr::new(ip, ANY_PORT))
-        })
-    })?;
-    let vip = query.get("vip", |text| {
-        let help = "write 198.18.0.100:6443 or [2001:db8::100]:6443";
-        text.parse::<SocketAddr>().map_err(|_| {
-            Problem::new(format!("{} is not an address and a port", quote(text)), help)
-        })
-    })?;
-    let (client, vip) =
-        client.zip(vip).ok_or_else(|| Rejection::invalid("both `client` and `vip` are needed"))?;
-    if client.is_ipv4() != vip.is_ipv4() {
-        return Err(Rejection::invalid("the client and the VIP must both be IPv4 or both be IPv6"));
-    }
-    Ok(TraceQuery {
-        protocol: query.get("protocol", values::choice)?.unwrap_or(Protocol::Tcp),
-        client,
-        vip,
-    })
-}
-
-struct Query(BTreeMap<String, String>);
-
-impl Query {
-    fn new(query: &str, known: &[&str]) -> Result<Self, Rejection> {
-        let mut pairs = BTreeMap::new();
-        for (name, value) in form_urlencoded::parse(query.as_bytes()).into_owned() {
-            if !known.contains(&name.as_str()) {
-                return Err(Rejection::invalid(format!(
-                    "unknown parameter {}: use {}",
-                    quote(&name),
-                    known.join(", ")
-                )));
-            }
-            if pairs.insert(name.clone(), value).is_some() {
-                return Err(Rejection::invalid(format!(
-                    "parameter {} is given twice",
-                    quote(&name)
-                )));
-            }
-        }
-        Ok(Self(pairs))
-    }
-
-    fn get<T>(
-        &self,
-        name: &str,
-        parser: impl Fn(&str) -> Result<T, Problem>,
-    ) -> Result<Option<T>, Rejection> {
-        let parsed = self.0.get(name).map(|text| parser(text)).transpose();
-        parsed.map_err(|problem| Rejection::invalid(format!("{name}: {}", String::from(problem))))
-    }
-}
-
-async fn read_json<T: DeserializeOwned + Default>(body: Incoming) -> Result<T, Rejection> {
-    let bytes =
-        match tokio::time::timeout(READ_TIMEOUT, Limited::new(body, MAX_REQUEST_BYTES).collect())
-            .await
-        {
-            Ok(Ok(collected)) => collected.to_bytes(),
-            Ok(Err(error)) if error.is::<http_body_util::LengthLimitError>() => {
-                return Err(Rejection::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    format!("the body is over {MAX_REQUEST_BYTES} bytes"),
-                ));
-            }
-            Ok(Err(error)) => {
-                return Err(Rejection::invalid(format!("cannot read the body: {error}")));
-            }
-            Err(_) => {
-                return Err(Rejection::new(
-                    StatusCode::REQUEST_TIMEOUT,
-                    "the body came too slowly",
-                ));
-            }
-        };
-    match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii() {
-        [] => Ok(T::default()),
-        text @ [b'{', ..] => serde_json::from_slice(text)
-            .map_err(|error| Rejection::invalid(format!("the body is wrong: {error}"))),
-        _ => Err(Rejection::invalid("the body must be a JSON object")),
     }
 }

@@ -1,6 +1,6 @@
 //! HTTP requests from the network.
 
-use std::sync::{Arc, LazyLock, RwLock};
+use std::sync::{Arc, LazyLock};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
@@ -42,8 +42,9 @@ fn request(bytes: &[u8]) -> bool {
         lb_config::parse(&format!("http: {{token: {TOKEN}}}"), "f").unwrap().config.http
     });
     let (controller, mut requests) = Handle::channel();
-    let http = RwLock::new(Some(HTTP.clone()));
-    let shared = Arc::new(Shared { controller, http, recent: Default::default() });
+    let shared = Arc::new(Shared::new(controller));
+    shared.set_http(HTTP.clone());
+    shared.publish(|summary| summary.attached = true);
     let has_token = bytes.windows(TOKEN.len()).any(|part| part == TOKEN.as_bytes());
     let control = async {
         while let Some(request) = requests.recv().await {

@@ -1,16 +1,18 @@
 //! `/metrics`, in Prometheus's text format. `docs/metrics.md` lists every family.
+//!
+//! A new metric is a field in `lb_core::status`, the line that fills it in, and a family here.
 
-use std::fmt::{Display, Write};
+use std::fmt::{self, Display, Write};
 
 use lb_core::model::{BackendState, Choice};
-use lb_core::status::{BackendStatus, ServiceStatus, Status};
+use lb_core::status::{BackendStatus, ServiceStatus, Status, VrrpStatus};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// A family's name and help, and how to read it from one item.
-type Reading<T> = (&'static str, &'static str, fn(&T) -> u64);
+type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
-const SERVICE: [Reading<ServiceStatus>; 5] = [
+const SERVICE: &[Family<ServiceStatus>] = &[
     ("service_backends", "Backends, less subnet addresses that never answered.", |s| {
         occupied(s).count() as u64
     }),
@@ -24,9 +26,12 @@ const SERVICE: [Reading<ServiceStatus>; 5] = [
         |s| s.refused,
     ),
     ("service_denied_packets_total", "Packets that the allow list dropped.", |s| s.denied),
+    ("service_error", "1 when the service's last change did not reach the kernel.", |s| {
+        s.error.is_some().into()
+    }),
 ];
 
-const BACKEND: [Reading<BackendStatus>; 12] = [
+const BACKEND: &[Family<BackendStatus>] = &[
     ("backend_up", "1 when the backend's state is up.", |b| (b.state == BackendState::Up).into()),
     ("backend_flows", "Open connections.", |b| b.flows),
     ("backend_weight", "The weight that new connections see.", |b| b.effective_weight.into()),
@@ -54,12 +59,12 @@ fn occupied(service: &ServiceStatus) -> impl Iterator<Item = &BackendStatus> {
 type Labels<'a> = [(&'a str, &'a dyn Display)];
 
 #[derive(Default)]
-struct Page {
+struct Exposition {
     text: String,
     family: &'static str,
 }
 
-impl Page {
+impl Exposition {
     /// Starts a family. One whose name ends in `_total` is a counter.
     fn family(&mut self, name: &'static str, help: &str) -> &mut Self {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -71,9 +76,9 @@ impl Page {
     fn sample(&mut self, labels: &Labels<'_>, value: impl Display) {
         let _ = write!(self.text, "fairlead_{}", self.family);
         for (index, (name, value)) in labels.iter().enumerate() {
-            let value =
-                value.to_string().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
-            let _ = write!(self.text, "{}{name}=\"{value}\"", if index == 0 { '{' } else { ',' });
+            let _ = write!(self.text, "{}{name}=\"", if index == 0 { '{' } else { ',' });
+            let _ = write!(LabelValue(&mut self.text), "{value}");
+            self.text.push('"');
         }
         let _ = writeln!(self.text, "{} {value}", if labels.is_empty() { "" } else { "}" });
     }
@@ -83,43 +88,60 @@ impl Page {
     }
 }
 
-pub fn render(status: &Status) -> String {
-    let mut page = Page::default();
-    daemon(&mut page, status);
-    services(&mut page, status);
-    vrrp(&mut page, status);
-    peers(&mut page, status);
-    page.text
+/// Escapes what is written to it.
+struct LabelValue<'a>(&'a mut String);
+
+impl Write for LabelValue<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        for character in text.chars() {
+            match character {
+                '\\' => self.0.push_str("\\\\"),
+                '"' => self.0.push_str("\\\""),
+                '\n' => self.0.push_str("\\n"),
+                _ => self.0.push(character),
+            }
+        }
+        Ok(())
+    }
 }
 
-fn daemon(page: &mut Page, status: &Status) {
-    page.family("build_info", "The running version.").sample(&[("version", &status.version)], 1);
-    page.family("uptime_seconds", "Time since the daemon started.")
+pub fn render(status: &Status) -> String {
+    let mut out = Exposition::default();
+    daemon(&mut out, status);
+    services(&mut out, status);
+    vrrp(&mut out, status);
+    peers(&mut out, status);
+    out.text
+}
+
+fn daemon(out: &mut Exposition, status: &Status) {
+    out.family("build_info", "The running version.").sample(&[("version", &status.version)], 1);
+    out.family("uptime_seconds", "Time since the daemon started.")
         .sample(&[], status.uptime_seconds);
-    page.family("problems", "Things that the daemon could not apply and keeps retrying.")
+    out.family("problems", "Things that the daemon could not apply and keeps retrying.")
         .sample(&[], status.problems.len());
-    page.family("flow_table_capacity", "Entries that the flow table can hold.")
+    out.family("flow_table_capacity", "Entries that the flow table can hold.")
         .sample(&[], status.flow_table.capacity);
-    page.family("flow_table_entries", "Entries in the flow table.")
+    out.family("flow_table_entries", "Entries in the flow table.")
         .sample(&[], status.flow_table.entries);
-    page.family("dropped_packets_total", "Packets dropped or refused.")
-        .each(&status.drops, |page, (reason, count)| page.sample(&[("reason", reason)], count));
-    page.family("datapath_events_total", "Things that the datapath did and that lose no packet.")
-        .each(&status.counters, |page, (event, count)| page.sample(&[("event", event)], count));
-    page.family("interface_up", "1 when the link is up and the program is attached.").each(
+    out.family("dropped_packets_total", "Packets dropped or refused.")
+        .each(&status.drops, |out, (reason, count)| out.sample(&[("reason", reason)], count));
+    out.family("datapath_events_total", "Things that the datapath did and that lose no packet.")
+        .each(&status.counters, |out, (event, count)| out.sample(&[("event", event)], count));
+    out.family("interface_up", "1 when the link is up and the program is attached.").each(
         &status.interfaces,
-        |page, i| {
-            page.sample(&[("interface", &i.name)], u8::from(i.up && i.xdp != "detached"));
+        |out, i| {
+            out.sample(&[("interface", &i.name)], u8::from(i.up && i.xdp != "detached"));
         },
     );
-    page.family("interface_xdp_native", "1 when the program runs in the driver.")
-        .each(&status.interfaces, |page, i| {
-            page.sample(&[("interface", &i.name)], u8::from(i.xdp == "native"))
+    out.family("interface_xdp_native", "1 when the program runs in the driver.")
+        .each(&status.interfaces, |out, i| {
+            out.sample(&[("interface", &i.name)], u8::from(i.xdp == "native"))
         });
-    page.family("vip_present", "1 when this balancer holds the VIP.").each(
+    out.family("vip_present", "1 when this balancer holds the VIP.").each(
         &status.vips,
-        |page, vip| {
-            page.sample(
+        |out, vip| {
+            out.sample(
                 &[("vip", &vip.address), ("placement", &vip.placement)],
                 u8::from(vip.present),
             );
@@ -127,10 +149,10 @@ fn daemon(page: &mut Page, status: &Status) {
     );
 }
 
-fn services(page: &mut Page, status: &Status) {
+fn services(out: &mut Exposition, status: &Status) {
     for (name, help, read) in SERVICE {
-        page.family(name, help)
-            .each(&status.services, |page, s| page.sample(&[("service", &s.name)], read(s)));
+        out.family(name, help)
+            .each(&status.services, |out, s| out.sample(&[("service", &s.name)], read(s)));
     }
     let backends = || {
         status
@@ -139,26 +161,26 @@ fn services(page: &mut Page, status: &Status) {
             .flat_map(|service| occupied(service).map(|backend| (&service.name, backend)))
     };
     for (name, help, read) in BACKEND {
-        page.family(name, help).each(backends(), |page, (service, b)| {
-            page.sample(&[("service", service), ("backend", &b.name)], read(b))
+        out.family(name, help).each(backends(), |out, (service, b)| {
+            out.sample(&[("service", service), ("backend", &b.name)], read(b))
         });
     }
-    page.family("backend_state", "1 for the state that the backend is in.").each(
+    out.family("backend_state", "1 for the state that the backend is in.").each(
         backends(),
-        |page, (service, b)| {
+        |out, (service, b)| {
             for state in BackendState::ALL {
-                page.sample(
+                out.sample(
                     &[("service", service), ("backend", &b.name), ("state", state)],
                     u8::from(b.state == *state),
                 );
             }
         },
     );
-    page.family("backend_check_duration_seconds", "How long the last check took.").each(
+    out.family("backend_check_duration_seconds", "How long the last check took.").each(
         backends(),
-        |page, (service, b)| {
+        |out, (service, b)| {
             if let Some(milliseconds) = b.checks.duration_ms {
-                page.sample(
+                out.sample(
                     &[("service", service), ("backend", &b.name)],
                     milliseconds as f64 / 1000.0,
                 );
@@ -167,8 +189,8 @@ fn services(page: &mut Page, status: &Status) {
     );
 }
 
-fn vrrp(page: &mut Page, status: &Status) {
-    let readings: [Reading<lb_core::status::VrrpStatus>; 5] = [
+fn vrrp(out: &mut Exposition, status: &Status) {
+    let families: &[Family<VrrpStatus>] = &[
         ("vrrp_master", "1 when this balancer is the group's master.", |g| {
             (g.state == "master").into()
         }),
@@ -195,44 +217,41 @@ fn vrrp(page: &mut Page, status: &Status) {
             )
         })
         .collect();
-    for (name, help, read) in readings {
-        page.family(name, help).each(&groups, |page, (g, id)| {
-            page.sample(&[("group", id), ("interface", &g.interface)], read(g))
+    for (name, help, read) in families {
+        out.family(name, help).each(&groups, |out, (g, id)| {
+            out.sample(&[("group", id), ("interface", &g.interface)], read(g))
         });
     }
-    page.family("vrrp_rejected_total", "Adverts rejected.").each(&groups, |page, (g, id)| {
+    out.family("vrrp_rejected_total", "Adverts rejected.").each(&groups, |out, (g, id)| {
         for (reason, count) in &g.rejected {
-            page.sample(&[("group", id), ("interface", &g.interface), ("reason", reason)], count);
+            out.sample(&[("group", id), ("interface", &g.interface), ("reason", reason)], count);
         }
     });
 }
 
-fn peers(page: &mut Page, status: &Status) {
-    page.family("bgp_established", "1 when the session is established.")
-        .each(&status.bgp, |page, n| {
-            page.sample(&[("neighbor", &n.address)], u8::from(n.state == "established"))
+fn peers(out: &mut Exposition, status: &Status) {
+    out.family("bgp_established", "1 when the session is established.")
+        .each(&status.bgp, |out, n| {
+            out.sample(&[("neighbor", &n.address)], u8::from(n.state == "established"))
         });
-    page.family("bgp_announced_prefixes", "VIPs announced to the neighbor.")
-        .each(&status.bgp, |page, n| page.sample(&[("neighbor", &n.address)], n.announced.len()));
-    page.family("bfd_up", "1 when the neighbor's BFD session is up.").each(
-        &status.bgp,
-        |page, n| {
-            n.bfd.iter().for_each(|state| {
-                page.sample(&[("neighbor", &n.address)], u8::from(state == "up"))
-            });
-        },
-    );
-    page.family("sync_peer_synced", "1 when flows are in step with the peer.")
-        .each(&status.sync, |page, p| {
-            page.sample(&[("peer", &p.address)], u8::from(p.state == "synced"))
+    out.family("bgp_announced_prefixes", "VIPs announced to the neighbor.")
+        .each(&status.bgp, |out, n| out.sample(&[("neighbor", &n.address)], n.announced.len()));
+    out.family("bfd_up", "1 when the neighbor's BFD session is up.").each(&status.bgp, |out, n| {
+        n.bfd
+            .iter()
+            .for_each(|state| out.sample(&[("neighbor", &n.address)], u8::from(state == "up")));
+    });
+    out.family("sync_peer_synced", "1 when flows are in step with the peer.")
+        .each(&status.sync, |out, p| {
+            out.sample(&[("peer", &p.address)], u8::from(p.state == "synced"))
         });
-    page.family("sync_sent_flows_total", "Flows sent to the peer.")
-        .each(&status.sync, |page, p| page.sample(&[("peer", &p.address)], p.flows_sent));
-    page.family("sync_received_flows_total", "Flows received from the peer.")
-        .each(&status.sync, |page, p| page.sample(&[("peer", &p.address)], p.flows_received));
-    page.family("sync_rejected_total", "Sync messages rejected.").each(&status.sync, |page, p| {
+    out.family("sync_sent_flows_total", "Flows sent to the peer.")
+        .each(&status.sync, |out, p| out.sample(&[("peer", &p.address)], p.flows_sent));
+    out.family("sync_received_flows_total", "Flows received from the peer.")
+        .each(&status.sync, |out, p| out.sample(&[("peer", &p.address)], p.flows_received));
+    out.family("sync_rejected_total", "Sync messages rejected.").each(&status.sync, |out, p| {
         p.rejected.iter().for_each(|(reason, count)| {
-            page.sample(&[("peer", &p.address), ("reason", reason)], count)
+            out.sample(&[("peer", &p.address), ("reason", reason)], count)
         });
     });
 }

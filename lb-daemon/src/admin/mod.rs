@@ -2,162 +2,212 @@
 
 mod access;
 mod api;
+mod bind;
+mod body;
 mod csv;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod input;
 mod listen;
 mod metrics;
+mod openapi;
+mod operation;
 mod reply;
 mod routes;
+mod shared;
+mod write_timeout;
 
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::net::{Ipv6Addr, Shutdown, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use anyhow::Context;
 pub use api::{AddBody, Backends, Reloaded, SetBody};
-use tokio::sync::Mutex;
-use tokio::task::JoinHandle;
+use socket2::SockRef;
+use tokio::net::TcpListener;
+use tokio::task::AbortHandle;
 
-use crate::command::{self, Refusal, Request};
+use crate::command::{self, Summary};
 use crate::runtime::worker::Worker;
+use bind::SocketFile;
 use lb_core::model::{Config, Http};
-use lb_core::status::Status;
+use routes::Role;
+use shared::Shared;
 
-const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+type Endpoint = (SocketAddr, Role);
 
 pub struct Server {
-    socket: PathBuf,
+    socket_path: PathBuf,
+    socket: AdminSocket,
+    /// A configured endpoint has no listener only if another program took its port after `prepare`.
+    configured: BTreeSet<Endpoint>,
+    listeners: BTreeMap<Endpoint, Listener>,
+    /// What the last `repair` could not do, so that each failure is logged once.
+    failures: Vec<String>,
     shared: Arc<Shared>,
-    listeners: BTreeMap<(SocketAddr, Role), JoinHandle<()>>,
     worker: Worker,
 }
 
-/// What a TCP listener serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
-    Http,
-    Monitor(u16),
-}
-
-struct Shared {
-    controller: command::Handle,
-    http: RwLock<Option<Http>>,
-    /// A status, and until when it may be reused.
-    recent: Mutex<Option<(Arc<Status>, Instant)>>,
+/// A configuration that [`Server::commit`] can apply. Dropping it closes the ports that it opened.
+#[must_use]
+pub struct Prepared {
+    http: Http,
+    configured: BTreeSet<Endpoint>,
+    opened: Vec<(Endpoint, TcpListener)>,
 }
 
 impl Server {
     /// Binds the admin socket, replacing a stale one and refusing a live one.
-    pub fn start(socket: &Path, handle: command::Handle) -> anyhow::Result<Self> {
-        let shared = Arc::new(Shared {
-            controller: handle,
-            http: RwLock::default(),
-            recent: Mutex::default(),
-        });
-        let worker = Worker::start("admin");
-        let listener = {
-            let _runtime = worker.runtime.enter();
-            listen::bind_unix(socket)
-                .with_context(|| format!("cannot listen on {}", socket.display()))?
-        };
-        worker.runtime.spawn(listen::serve_unix(listener, shared.clone()));
-        Ok(Self { socket: socket.into(), shared, listeners: BTreeMap::new(), worker })
+    pub fn start(socket: &Path, controller: command::Handle) -> anyhow::Result<Self> {
+        let (shared, worker) = (Arc::new(Shared::new(controller)), Worker::start("admin"));
+        Ok(Self {
+            socket_path: socket.into(),
+            socket: AdminSocket::open(socket, &worker, &shared)?,
+            configured: BTreeSet::new(),
+            listeners: BTreeMap::new(),
+            failures: Vec::new(),
+            shared,
+            worker,
+        })
     }
 
-    /// Binds, keeps or drops the HTTP listener and the monitor ports. On failure nothing changes.
-    pub async fn configure(&mut self, config: &Config) -> anyhow::Result<()> {
+    /// Opens the ports that `config` adds. What is being served does not change.
+    pub async fn prepare(&self, config: &Config) -> anyhow::Result<Prepared> {
         let monitors = config.services.iter().filter_map(|service| service.monitor_port);
-        let monitors = monitors
-            .map(|port| (SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), Role::Monitor(port)));
-        let wanted: Vec<_> = config
-            .http
-            .listen
-            .map(|address| (address, Role::Http))
-            .into_iter()
-            .chain(monitors)
+        let configured: BTreeSet<Endpoint> = monitors
+            .map(|port| ((Ipv6Addr::UNSPECIFIED, port).into(), Role::Monitor(port)))
+            .chain(config.http.listen.map(|address| (address, Role::Http)))
             .collect();
-        let before: Vec<_> = self.listeners.keys().copied().collect();
-        let outcome = self.open(&wanted).await;
-        if outcome.is_ok() {
-            *self.shared.http.write().unwrap_or_else(PoisonError::into_inner) =
-                Some(config.http.clone());
-        } else if let Err(error) = self.open(&before).await {
-            tracing::error!("{error:#}");
+        let mut retiring = Vec::new();
+        for (_, listener) in self.listeners.iter().filter(|(at, _)| !configured.contains(at)) {
+            retiring.push(listener.socket.local_addr()?);
         }
-        let keep = if outcome.is_ok() { wanted } else { before };
-        self.close(|listener| !keep.contains(listener)).await;
-        outcome
-    }
-
-    async fn open(&mut self, wanted: &[(SocketAddr, Role)]) -> anyhow::Result<()> {
-        for &(address, role) in wanted {
-            if self.listeners.contains_key(&(address, role)) {
-                continue;
+        let mut opened = Vec::new();
+        for &endpoint in configured.iter().filter(|at| !self.listeners.contains_key(at)) {
+            match self.bind(endpoint) {
+                Ok(socket) => opened.push((endpoint, socket)),
+                // The kernel lets no wildcard share a port with a specific address. If only a
+                // listener of ours is in the way, `commit` closes that one and then binds.
+                Err(error)
+                    if error.kind() == ErrorKind::AddrInUse
+                        && bind::is_free_without(endpoint.0, &retiring)
+                            .with_context(|| cannot_listen(endpoint))? => {}
+                Err(error) => return Err(error).context(cannot_listen(endpoint)),
             }
-            // A listener that moves to another address on the same port is in its own way.
-            self.close(|(other, _)| other.port() == address.port()).await;
-            let _runtime = self.worker.runtime.enter();
-            let listener = listen::bind_tcp(address, role).with_context(|| match role {
-                Role::Http => {
-                    format!("cannot listen on {address}; change `http.listen`, or set it to `off`")
+        }
+        Ok(Prepared { http: config.http.clone(), configured, opened })
+    }
+
+    /// Serves what was prepared, and closes the ports that it no longer names.
+    pub fn commit(&mut self, Prepared { http, configured, opened }: Prepared) {
+        self.shared.set_http(http);
+        self.listeners.retain(|endpoint, _| configured.contains(endpoint));
+        self.configured = configured;
+        for (endpoint, socket) in opened {
+            self.serve(endpoint, socket);
+        }
+        self.restore_sockets();
+    }
+
+    /// Updates what `/healthz` and the monitor ports answer from.
+    pub fn publish(&self, update: impl FnOnce(&mut Summary)) {
+        self.shared.publish(update);
+    }
+
+    /// Brings back the admin socket if it was removed. Call this each second: it is also the
+    /// controller's heartbeat, without which `/healthz` and the monitor ports fail.
+    pub fn repair(&mut self) {
+        self.shared.heartbeat();
+        self.restore_sockets();
+    }
+
+    fn restore_sockets(&mut self) {
+        let mut failures = Vec::new();
+        if !self.socket.file.is_in_place() {
+            match AdminSocket::open(&self.socket_path, &self.worker, &self.shared) {
+                Ok(socket) => {
+                    self.socket = socket;
+                    tracing::warn!("{} was removed, and is back", self.socket_path.display());
                 }
-                Role::Monitor(port) => format!("cannot listen on monitor_port {port}"),
-            })?;
-            let task =
-                self.worker.runtime.spawn(listen::serve_tcp(listener, role, self.shared.clone()));
-            self.listeners.insert((address, role), task);
+                Err(error) => failures.push(format!("{error:#}")),
+            }
         }
-        Ok(())
+        if self.listeners.len() < self.configured.len() {
+            let missing = self.configured.iter().filter(|at| !self.listeners.contains_key(at));
+            for endpoint in missing.copied().collect::<Vec<_>>() {
+                match self.bind(endpoint) {
+                    Ok(socket) => self.serve(endpoint, socket),
+                    Err(error) => failures.push(format!("{}: {error}", cannot_listen(endpoint))),
+                }
+            }
+        }
+        for failure in failures.iter().filter(|failure| !self.failures.contains(failure)) {
+            tracing::error!("{failure}");
+        }
+        self.failures = failures;
     }
 
-    async fn close(&mut self, unwanted: impl Fn(&(SocketAddr, Role)) -> bool) {
-        let tasks: Vec<_> =
-            self.listeners.extract_if(.., |listener, _| unwanted(listener)).collect();
-        for (_, task) in tasks {
-            task.abort();
-            // The port is free once the task has gone.
-            let _ = task.await;
+    fn bind(&self, (address, role): Endpoint) -> std::io::Result<TcpListener> {
+        let _runtime = self.worker.runtime.enter();
+        match role {
+            Role::Http => bind::tcp(address),
+            Role::Monitor(port) => bind::tcp_on_every_address(port),
         }
+    }
+
+    fn serve(&mut self, endpoint: Endpoint, socket: TcpListener) {
+        let socket = Arc::new(socket);
+        let accept = listen::serve_tcp(socket.clone(), endpoint.1, self.shared.clone());
+        let task = self.worker.runtime.spawn(accept).abort_handle();
+        self.listeners.insert(endpoint, Listener { socket, task });
     }
 }
 
-impl Drop for Server {
+fn cannot_listen((address, role): Endpoint) -> String {
+    match role {
+        Role::Http => {
+            format!("cannot listen on {address}; change `http.listen`, or set it to `off`")
+        }
+        Role::Monitor(port) => format!("cannot listen on monitor_port {port}"),
+    }
+}
+
+struct Listener {
+    socket: Arc<TcpListener>,
+    task: AbortHandle,
+}
+
+impl Drop for Listener {
     fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.socket);
+        self.task.abort();
+        // This frees the port now; the descriptor closes later, on the admin thread.
+        let _ = SockRef::from(&*self.socket).shutdown(Shutdown::Both);
     }
 }
 
-impl Shared {
-    async fn fresh_status(&self) -> Result<Arc<Status>, Refusal> {
-        let answer =
-            tokio::time::timeout(STATUS_TIMEOUT, self.controller.ask(Request::Status)).await;
-        answer
-            .unwrap_or_else(|_| Err(Refusal::Failed("the daemon is too busy to answer".into())))
-            .map(Arc::new)
-    }
+struct AdminSocket {
+    file: SocketFile,
+    task: AbortHandle,
+}
 
-    /// For clients on the network, who between them get at most a fifth of the controller's time.
-    async fn recent_status(&self) -> Result<Arc<Status>, Refusal> {
-        let mut recent = self.recent.lock().await;
-        if let Some((status, _)) = recent.as_ref().filter(|(_, until)| Instant::now() < *until) {
-            return Ok(status.clone());
-        }
-        let asked = Instant::now();
-        let status = self.fresh_status().await?;
-        *recent = Some((
-            status.clone(),
-            Instant::now() + (4 * asked.elapsed()).min(Duration::from_secs(1)),
-        ));
-        Ok(status)
+impl AdminSocket {
+    fn open(path: &Path, worker: &Worker, shared: &Arc<Shared>) -> anyhow::Result<Self> {
+        let _runtime = worker.runtime.enter();
+        let (listener, file) =
+            bind::unix(path).with_context(|| format!("cannot listen on {}", path.display()))?;
+        let task = tokio::spawn(listen::serve_unix(listener, shared.clone())).abort_handle();
+        Ok(Self { file, task })
     }
+}
 
-    async fn forget_status(&self) {
-        *self.recent.lock().await = None;
+impl Drop for AdminSocket {
+    fn drop(&mut self) {
+        self.file.remove();
+        self.task.abort();
     }
 }

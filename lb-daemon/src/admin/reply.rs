@@ -1,19 +1,19 @@
 //! Responses, and the headers that every one of them carries.
 
-use http_body_util::Full;
 use hyper::StatusCode;
-use hyper::body::Bytes;
 use hyper::header::{self, HeaderName, HeaderValue};
+use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::body::Body;
 use crate::command::Refusal;
 
-pub type Response = hyper::Response<Full<Bytes>>;
+pub type Response = hyper::Response<Body>;
 
 pub const TEXT: &str = "text/plain; charset=utf-8";
 pub const JSON: &str = "application/json";
 
-const GUARDS: [(&str, &str); 6] = [
+const SECURITY_HEADERS: [(&str, &str); 6] = [
     (
         "content-security-policy",
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -26,14 +26,10 @@ const GUARDS: [(&str, &str); 6] = [
     ("cache-control", "no-store"),
 ];
 
-pub fn with_status(
-    status: StatusCode,
-    content_type: &'static str,
-    body: impl Into<Bytes>,
-) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+pub fn with_status(status: StatusCode, content_type: &'static str, body: Body) -> Response {
+    let mut response = Response::new(body);
     *response.status_mut() = status;
-    for (name, value) in GUARDS.into_iter().chain([("content-type", content_type)]) {
+    for (name, value) in SECURITY_HEADERS.into_iter().chain([("content-type", content_type)]) {
         response
             .headers_mut()
             .insert(HeaderName::from_static(name), HeaderValue::from_static(value));
@@ -41,22 +37,28 @@ pub fn with_status(
     response
 }
 
-pub fn ok(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+pub fn ok(content_type: &'static str, body: Body) -> Response {
     with_status(StatusCode::OK, content_type, body)
 }
 
-pub fn json(value: &impl Serialize) -> Result<Response, Rejection> {
+pub fn json(value: &impl Serialize) -> Result<Vec<u8>, Rejection> {
     let mut body = serde_json::to_vec(value).map_err(|error| Refusal::Failed(error.to_string()))?;
     body.push(b'\n');
-    Ok(ok(JSON, body))
+    Ok(body)
 }
 
-/// A request that was not carried out. It is sent as `{"error": "..."}`.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Error")]
+pub struct ErrorBody {
+    error: String,
+}
+
+/// A request that was not carried out. It is sent as an [`ErrorBody`].
 #[derive(Debug)]
 pub struct Rejection {
     status: StatusCode,
     message: String,
-    allow: Option<&'static str>,
+    allow: Option<HeaderValue>,
 }
 
 impl Rejection {
@@ -72,21 +74,19 @@ impl Rejection {
         Self::new(StatusCode::NOT_FOUND, message)
     }
 
-    pub fn wrong_method(allow: &'static str) -> Self {
+    pub fn wrong_method(allow: impl AsRef<str>) -> Self {
+        let allow = allow.as_ref();
         Self {
-            allow: Some(allow),
+            allow: HeaderValue::from_str(allow).ok(),
             ..Self::new(StatusCode::METHOD_NOT_ALLOWED, format!("this path takes {allow}"))
         }
     }
 
     pub fn into_response(self) -> Response {
-        let mut response = with_status(
-            self.status,
-            JSON,
-            format!("{}\n", serde_json::json!({"error": self.message})),
-        );
+        let body = json(&ErrorBody { error: self.message }).unwrap_or_default();
+        let mut response = with_status(self.status, JSON, Body::new(body));
         if let Some(allow) = self.allow {
-            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allow));
+            response.headers_mut().insert(header::ALLOW, allow);
         }
         if self.status == StatusCode::UNAUTHORIZED {
             response

@@ -1,17 +1,34 @@
 //! Sends each request to what answers it.
 
-use std::sync::PoisonError;
+use std::sync::Arc;
 
 use hyper::body::Incoming;
 use hyper::{Method, Request, StatusCode};
 use percent_encoding::percent_decode_str;
 
 use super::access::{self, Client};
+use super::body::Body;
+use super::operation::{self, Call};
 use super::reply::{self, Rejection, Response, TEXT};
-use super::{Role, Shared, api, csv, metrics};
+use super::shared::Shared;
+use super::{api, csv, metrics};
+use lb_core::status::Status;
+
+/// What a TCP listener serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Http,
+    Monitor(u16),
+}
+
+enum Content {
+    Fixed(&'static str),
+    /// A name for the view, and what draws it.
+    FromStatus(&'static str, fn(&Status) -> String),
+}
 
 pub async fn answer(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     client: Client,
     role: Role,
     request: Request<Incoming>,
@@ -35,9 +52,9 @@ fn require_check_method(method: &Method) -> Result<(), Rejection> {
     }
 }
 
-fn verdict(healthy: bool, text: &str) -> Response {
+fn health_response(healthy: bool, text: &str) -> Response {
     let status = if healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
-    reply::with_status(status, TEXT, format!("{text}\n"))
+    reply::with_status(status, TEXT, Body::new(format!("{text}\n")))
 }
 
 async fn monitor(
@@ -53,18 +70,13 @@ async fn monitor(
         )
     };
     let name = path.strip_prefix("/check_").ok_or_else(unknown)?;
-    let status = shared.recent_status().await?;
-    let service = status
-        .services
-        .iter()
-        .find(|service| service.name == name && service.monitor_port == Some(port));
-    let healthy =
-        service.map(|service| service.up >= service.min_backends.max(1)).ok_or_else(unknown)?;
-    Ok(verdict(healthy, if healthy { "ok" } else { "too few backends are up" }))
+    let healthy = shared.summary(|summary| summary.is_healthy(name, port)).await?;
+    let healthy = healthy.ok_or_else(unknown)?;
+    Ok(health_response(healthy, if healthy { "ok" } else { "too few backends are up" }))
 }
 
 async fn route(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     client: Client,
     request: Request<Incoming>,
 ) -> Result<Response, Rejection> {
@@ -72,48 +84,44 @@ async fn route(
     // Open to any name, since probes use all sorts and it tells next to nothing.
     if path == "/healthz" {
         require_check_method(request.method())?;
-        let attached = shared
-            .recent_status()
-            .await?
-            .interfaces
-            .iter()
-            .all(|interface| interface.xdp != "detached");
-        return Ok(verdict(
+        let attached = shared.summary(|summary| summary.attached).await?;
+        return Ok(health_response(
             attached,
             if attached { "ok" } else { "the program is not attached to every interface" },
         ));
     }
-    let http = shared.http.read().unwrap_or_else(PoisonError::into_inner).clone();
-    let access = access::decide(client, http.as_ref(), request.headers())?;
-    if let Some(rest) = path.strip_prefix("/api/v1/") {
-        let segments: Vec<_> = rest.split('/').map(decode).collect();
-        let segments: Vec<_> = segments.iter().map(String::as_str).collect();
-        return api::Call { shared, client, access }.answer(&segments, request).await;
+    let access = access::decide(client, shared.http().as_deref(), request.headers())?;
+    if let Some(path) = path.strip_prefix(operation::PREFIX).filter(|rest| rest.starts_with('/')) {
+        let call = Call::new(shared.clone(), client, access);
+        return operation::dispatch(&api::OPERATIONS, call, path, request).await;
     }
 
     // HAProxy takes options after the path or the query, as in `/stats?stats;csv;norefresh`.
     let target = decode(request.uri().path_and_query().map_or("", |target| target.as_str()));
     let mut parts = target.split([';', '?', '&']);
-    let response = match parts.next().unwrap_or_default().trim_end_matches('/') {
+    use Content::{Fixed, FromStatus};
+    let (content_type, content) = match parts.next().unwrap_or_default().trim_end_matches('/') {
         "" | "/stats" if parts.any(|option| option == "csv") => {
-            reply::ok(TEXT, csv::render(&*shared.recent_status().await?))
+            (TEXT, FromStatus("csv", csv::render))
         }
-        "" | "/stats" => reply::ok("text/html; charset=utf-8", include_str!("page/index.html")),
-        "/stats/page.css" => reply::ok("text/css; charset=utf-8", include_str!("page/page.css")),
-        "/stats/page.js" => {
-            reply::ok("text/javascript; charset=utf-8", include_str!("page/page.js"))
-        }
-        "/metrics" => {
-            reply::ok(metrics::CONTENT_TYPE, metrics::render(&*shared.recent_status().await?))
-        }
+        "" | "/stats" => ("text/html; charset=utf-8", Fixed(include_str!("page/index.html"))),
+        "/stats/page.css" => ("text/css; charset=utf-8", Fixed(include_str!("page/page.css"))),
+        "/stats/page.js" => ("text/javascript; charset=utf-8", Fixed(include_str!("page/page.js"))),
+        "/metrics" => (metrics::CONTENT_TYPE, FromStatus("metrics", metrics::render)),
         _ => {
             return Err(Rejection::not_found(
                 "no such path; try /stats, /metrics, /healthz or /api/v1/openapi.json",
             ));
         }
     };
-    match *request.method() {
-        Method::GET | Method::HEAD => Ok(response),
-        _ => Err(Rejection::wrong_method("GET, HEAD")),
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return Err(Rejection::wrong_method("GET, HEAD"));
     }
+    let body = match content {
+        Fixed(text) => Body::new(text),
+        FromStatus(view, render) => {
+            shared.render(client, view.into(), move |status| Ok(render(status).into())).await?
+        }
+    };
+    Ok(reply::ok(content_type, body))
 }

@@ -65,9 +65,9 @@ impl Client {
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        let broke_off = "the daemon broke off before it had answered";
-        let (head, body) = sender.send_request(request).await.context(broke_off)?.into_parts();
-        let bytes = body.collect().await.context(broke_off)?.to_bytes();
+        let disconnected = "the daemon broke off before it had answered";
+        let (head, body) = sender.send_request(request).await.context(disconnected)?.into_parts();
+        let bytes = body.collect().await.context(disconnected)?.to_bytes();
         if !head.status.is_success() {
             let answer: Value = serde_json::from_slice(&bytes).unwrap_or_default();
             bail!("{}", answer["error"].as_str().unwrap_or(&head.status.to_string()));

@@ -58,12 +58,12 @@ pub fn flows(client: &Client, args: &args::Flows) -> anyhow::Result<()> {
         "OPENED",
     ];
     print(&table::render("", headings, rows))?;
-    let cut = if total > flows.len() as u64 {
+    let truncated = if total > flows.len() as u64 {
         format!(", {} shown; raise --limit for more", flows.len())
     } else {
         String::new()
     };
-    note(&format!("{}{cut}", counted(total, "flow")));
+    note(&format!("{}{truncated}", counted(total, "flow")));
     Ok(())
 }
 

@@ -93,15 +93,18 @@ fn service(service: &ServiceStatus, all: bool) -> String {
         health += &format!(", needs {}", service.min_backends);
     }
     let tone = if *up >= service.min_backends.max(1) { Tone::Good } else { Tone::Bad };
-    let turned_away =
+    let rejected =
         BTreeMap::from([("refused".into(), service.refused), ("denied".into(), service.denied)]);
     let mut out = format!(
         "{}  {} port {port}/{protocol}  {forward}, {balance}  {}{}\n",
         paint(&service.name, Tone::Strong),
         joined(&service.vips),
         paint(&health, tone),
-        labelled("  (", &turned_away, ")"),
+        labelled("  (", &rejected, ")"),
     );
+    if let Some(error) = &service.error {
+        out += &format!("  {}\n", paint(&format!("error: {error}"), Tone::Bad));
+    }
     let shown: Vec<_> =
         service.backends.iter().filter(|b| all || !b.vacant || !b.overrides.is_empty()).collect();
     let hidden = service.backends.len() - shown.len();
@@ -196,4 +199,19 @@ fn peers(status: &Status) -> [String; 3] {
         table::render("", ["BGP NEIGHBOR", "AS", "*STATE", "*BFD", ">VIPS", "REASON"], bgp),
         table::render("", ["SYNC PEER", "*STATE", ">SENT", ">RECEIVED", "REASON"], sync),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn service_error_is_shown_under_its_service_as_text() {
+        let mut status: Status =
+            serde_json::from_str(include_str!("../admin/tests/status.json")).unwrap();
+        assert!(!render(&status, false).contains("error:"));
+        status.services[0].error = Some("the map\nis full".into());
+        let text = service(&status.services[0], false);
+        assert!(text.lines().nth(1).unwrap().contains("error: the map\\nis full"), "{text}");
+    }
 }

@@ -168,7 +168,8 @@ impl Controller {
     }
 
     async fn take_over(&mut self) -> Result<()> {
-        self.admin.configure(&self.config).await?;
+        let admin = self.admin.prepare(&self.config).await?;
+        self.admin.commit(admin);
         self.dns.configure(&self.config).await?;
         for (name, addresses) in self.names.load() {
             self.roster.remember(&name, addresses);
@@ -243,6 +244,7 @@ impl Controller {
         }
         self.next_audit = Instant::now() + AUDIT;
         self.names.save();
+        self.admin.repair();
         self.datapath.audit() | self.network.is_cut_off()
     }
 

@@ -27,6 +27,7 @@ impl Controller {
             tracing::info!("the datapath is as planned again");
         }
         self.problems = problems;
+        self.publish_summary();
 
         let now = Instant::now();
         let undecided = |index| {

@@ -100,12 +100,13 @@ impl Controller {
     }
 
     async fn switch_config(&mut self, config: Arc<Config>) -> Result<()> {
-        self.admin.configure(&config).await?;
+        let admin = self.admin.prepare(&config).await?;
         self.dns.configure(&config).await?;
         // Tried first with the old services, as a busy port must refuse the reload untouched.
         if config.sync != self.config.sync {
             self.sync.configure(config.sync.clone())?;
         }
+        self.admin.commit(admin);
         (self.config, self.relist) = (config, true);
         match self.program_kernel().await.into_iter().next() {
             Some(failure) => Err(failure),

@@ -10,6 +10,10 @@ use lb_core::model::{BackendState, Service};
 use lb_core::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
 use lb_kernel::Usage;
 
+fn count_up(members: &[Member]) -> u32 {
+    members.iter().filter(|member| member.state == BackendState::Up).count() as u32
+}
+
 impl Controller {
     pub(super) fn snapshot(&self) -> io::Result<Status> {
         let (readings, counts) = (self.datapath.table.readings()?, self.datapath.service_counts());
@@ -28,13 +32,8 @@ impl Controller {
                 forward: service.forward,
                 balance: service.balance,
                 check: service.check.kind,
-                up: members.iter().filter(|member| member.state == BackendState::Up).count() as u32,
-                min_backends: service
-                    .vips
-                    .iter()
-                    .map(|&vip| service.min_backends_on(self.config.placement(vip)))
-                    .max()
-                    .unwrap_or(0),
+                up: count_up(members),
+                min_backends: self.min_backends(service),
                 monitor_port: service.monitor_port,
                 refused: counts.refused,
                 denied: counts.denied,
@@ -43,6 +42,7 @@ impl Controller {
                     .iter()
                     .map(|member| self.backend_status(service, member, usage(member)))
                     .collect(),
+                error: None,
             }
         };
         let services = self.config.services.iter().enumerate().map(service).collect();
@@ -68,6 +68,25 @@ impl Controller {
             sync: self.sync.report(),
             events: logging::recent_events(),
         })
+    }
+
+    /// Tells the admin thread what `/healthz` and the monitor ports should answer.
+    pub(super) fn publish_summary(&self) {
+        let is_attached = |name: &String| self.interface_status(name).xdp != "detached";
+        self.admin.publish(|summary| {
+            summary.attached = self.config.interfaces.iter().all(is_attached);
+            summary.retain_services(|_| false);
+            let services = self.config.services.iter().enumerate();
+            for (index, service) in services.filter(|(_, each)| each.monitor_port.is_some()) {
+                let up = count_up(self.roster.pool(index));
+                summary.set_service(service, up, self.min_backends(service));
+            }
+        });
+    }
+
+    fn min_backends(&self, service: &Service) -> u32 {
+        let on = |&vip| service.min_backends_on(self.config.placement(vip));
+        service.vips.iter().map(on).max().unwrap_or(0)
     }
 
     fn interface_status(&self, name: &str) -> InterfaceStatus {

@@ -29,7 +29,7 @@ const QUEUED_LINES: usize = 8192;
 /// The target of the connection log, which is too busy to be kept as events.
 const CONNECTIONS: &str = "connection";
 /// Libraries that warn of things which an operator cannot act on, such as a newer kernel's attributes.
-const CHATTY: [&str; 6] = ["netlink_", "rtnetlink", "rustls", "aya::", "aya_obj", "mio"];
+const NOISY_TARGETS: [&str; 6] = ["netlink_", "rtnetlink", "rustls", "aya::", "aya_obj", "mio"];
 
 static EVENTS: Mutex<VecDeque<Event>> = Mutex::new(VecDeque::new());
 static LOST_LINES: AtomicU64 = AtomicU64::new(0);
@@ -112,11 +112,13 @@ impl<S: Subscriber> Layer<S> for Log {
         event.record(&mut record);
         let level = *event.metadata().level();
         let target = record.bridged_target.as_deref().unwrap_or(event.metadata().target());
-        if self.level < Level::TRACE && CHATTY.iter().any(|library| target.starts_with(library)) {
+        if self.level < Level::TRACE
+            && NOISY_TARGETS.iter().any(|library| target.starts_with(library))
+        {
             return;
         }
         if level <= Level::INFO && target != CONNECTIONS {
-            remember(level, &record);
+            keep_event(level, &record);
         }
         if level <= self.level {
             UNWRITTEN_LINES.fetch_add(1, Ordering::Relaxed);
@@ -128,7 +130,7 @@ impl<S: Subscriber> Layer<S> for Log {
     }
 }
 
-fn remember(level: Level, record: &Record) {
+fn keep_event(level: Level, record: &Record) {
     let event = Event {
         time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         level: level.as_str().to_lowercase(),

@@ -22,4 +22,5 @@ mod packets;
 mod page;
 mod path_mtu;
 mod reload;
+mod slow_clients;
 mod strangers;

@@ -91,6 +91,8 @@ impl fmt::Debug for Secret {
 macro_rules! choice {
     ($name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(schemars::JsonSchema)]
+        #[schemars(inline)]
         pub enum $name {
             $(#[serde(rename = $word)] $variant),+
         }

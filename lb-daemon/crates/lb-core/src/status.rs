@@ -1,16 +1,19 @@
 //! The one snapshot that the table, the JSON, the page and the metrics are drawn from.
 //!
-//! Field names are a released interface: add to them, never rename.
+//! Field names are a released interface: add to them, never rename. Give a new field
+//! `#[serde(default)]`, so that the command line still reads an older daemon's JSON. Doc comments
+//! here become the descriptions in the OpenAPI document.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{BackendState, Balance, CheckKind, Forward, Protocol};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
     pub pid: u32,
@@ -25,7 +28,7 @@ pub struct Status {
     pub flow_table: FlowTableStatus,
     /// Packets dropped or refused, by reason.
     pub drops: BTreeMap<String, u64>,
-    /// Things that the datapath did and that lose no packet, by name.
+    /// Datapath events that lose no packet, by name.
     pub counters: BTreeMap<String, u64>,
     pub vrrp: Vec<VrrpStatus>,
     pub bgp: Vec<NeighborStatus>,
@@ -34,7 +37,7 @@ pub struct Status {
     pub events: Vec<Event>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InterfaceStatus {
     pub name: String,
     /// `native`, `generic`, or `detached` while the interface is missing or taken.
@@ -43,7 +46,7 @@ pub struct InterfaceStatus {
     pub mtu: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VipStatus {
     pub address: IpAddr,
     pub present: bool,
@@ -52,7 +55,7 @@ pub struct VipStatus {
     pub reason: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceStatus {
     pub name: String,
     pub vips: Vec<IpAddr>,
@@ -66,19 +69,22 @@ pub struct ServiceStatus {
     pub up: u32,
     pub min_backends: u32,
     pub monitor_port: Option<u16>,
-    /// New connections refused for want of a backend, a port or room.
+    /// New connections refused because no backend, NAT port or conntrack entry was free.
     pub refused: u64,
     /// Packets that `allow` dropped.
     pub denied: u64,
     /// The names of the file's backends that were removed at run time.
     pub removed: Vec<String>,
     pub backends: Vec<BackendStatus>,
+    /// Why this service's last change did not reach the kernel. Null when it did.
+    #[serde(default)]
+    pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct BackendStatus {
     pub name: String,
-    /// `None` for a host name that has not resolved.
+    /// Null for a host name that has not resolved.
     pub address: Option<IpAddr>,
     pub port: Option<u16>,
     pub state: BackendState,
@@ -106,7 +112,7 @@ pub struct BackendStatus {
     pub checks: CheckStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CheckStatus {
     /// The last result as HAProxy names it, such as `L4OK` or `L7STS`; empty before the first.
     pub code: String,
@@ -118,14 +124,14 @@ pub struct CheckStatus {
     pub downtime_seconds: u64,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct FlowTableStatus {
     pub capacity: u64,
     /// Half-open and recently closed entries included.
     pub entries: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct VrrpStatus {
     pub id: u8,
     pub interface: String,
@@ -141,19 +147,19 @@ pub struct VrrpStatus {
     pub rejected: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NeighborStatus {
     pub address: IpAddr,
     /// The session's state in lower case, such as `established`.
     pub state: String,
     pub reason: String,
     pub asn: Option<u32>,
-    /// `admin_down`, `down`, `init` or `up`; `None` without BFD.
+    /// `admin_down`, `down`, `init` or `up`; null without BFD.
     pub bfd: Option<String>,
     pub announced: Vec<IpAddr>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SyncPeerStatus {
     pub address: IpAddr,
     /// `down`, `joining` or `synced`.
@@ -165,7 +171,7 @@ pub struct SyncPeerStatus {
     pub rejected: BTreeMap<String, u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Event {
     /// Seconds since the Unix epoch.
     pub time: u64,
@@ -174,8 +180,8 @@ pub struct Event {
     pub message: String,
 }
 
-/// One entry of the flow table.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One connection in the conntrack table.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FlowStatus {
     pub service: String,
     pub protocol: Protocol,
@@ -194,7 +200,7 @@ pub struct FlowStatus {
 }
 
 /// Where the loaded program would send a connection.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Trace {
     /// `forward`, `refuse`, `drop`, or `pass` to the host.
     pub verdict: String,
@@ -220,7 +226,7 @@ pub struct FlowFilter {
     pub limit: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FlowList {
     pub flows: Vec<FlowStatus>,
     /// How many matched, those past the limit included.

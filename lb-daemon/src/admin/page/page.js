@@ -6,7 +6,12 @@ const GRAPH_POINTS = 60;
 const ROWS_AT_FIRST = 25;
 const SERVICES_AT_FIRST = 40;
 
-/** @type {Status | undefined} */
+/**
+ * One line of a list in the side column.
+ * @typedef {{name: string, value: string, detail?: string, tone?: string}} Item
+ */
+
+/** @type {Api.Status | undefined} */
 let latest;
 let token = "";
 let paused = false;
@@ -25,11 +30,11 @@ const input = (id) => /** @type {HTMLInputElement} */ (byId(id));
 const part = (parent, name) => /** @type {HTMLElement} */ (parent.querySelector(`[data-part="${name}"]`));
 /** @type {<T>(items: T[], read: (item: T) => number) => number} */
 const sum = (items, read) => items.reduce((total, item) => total + read(item), 0);
-/** @param {Service} service */
+/** @param {Api.ServiceStatus} service */
 const occupied = (service) => service.backends.filter((backend) => !backend.vacant);
-/** @param {Service} service */
+/** @param {Api.ServiceStatus} service */
 const isServing = (service) => service.up >= Math.max(1, service.min_backends);
-/** @param {Backend} backend */
+/** @param {Api.BackendStatus} backend */
 const bitsOf = (backend) => 8 * (backend.bytes_in + backend.bytes_out);
 
 const plain = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
@@ -108,7 +113,7 @@ function reconcile(parent, template, items, keyOf, draw) {
   });
 }
 
-/** Adds a point to every graph. Series that are no longer in the status are forgotten. @param {Status} status */
+/** Adds a point to every graph. Series that are no longer in the status are forgotten. @param {Api.Status} status */
 function record(status) {
   const at = performance.now() / 1000;
   const before = series;
@@ -147,19 +152,21 @@ function drawGraph(parent, key) {
   parent.querySelector(".area")?.setAttribute("d", `M0 24L${steps.join("L")}L100 24z`);
 }
 
-/** @type {(status: Status) => [string, string]} */
+/** @type {(status: Api.Status) => [string, string]} */
 function verdict(status) {
   const failing = status.services.filter((service) => !isServing(service)).length;
+  const unapplied = status.services.filter((service) => service.error).length;
   const down = status.services.flatMap(occupied).filter((backend) => backend.state === "down").length;
   const peers = peerItems(status).filter((item) => item.tone !== "good" && item.tone !== "plain" && item.value !== "generic");
   if (failing) return [`${counted(failing, "service")} short of backends`, "bad"];
+  if (unapplied) return [`${counted(unapplied, "service")} with an error`, "bad"];
   if (status.problems.length) return [counted(status.problems.length, "problem"), "bad"];
   if (peers.length) return [`${peers[0].name} needs attention`, "notice"];
   if (down) return [`${counted(down, "backend")} down`, "notice"];
   return status.services.length ? ["All services up", "good"] : ["No services", "plain"];
 }
 
-/** @param {Status} status */
+/** @param {Api.Status} status */
 function drawSummary(status) {
   const [text, tone] = verdict(status);
   setText(byId("verdict"), text);
@@ -181,7 +188,7 @@ function drawSummary(status) {
   });
 }
 
-/** @param {Status} status */
+/** @param {Api.Status} status */
 function drawServices(status) {
   const wanted = input("filter").value.trim().toLowerCase();
   const troubled = input("troubled").checked;
@@ -193,9 +200,9 @@ function drawServices(status) {
       .filter((backend) => !backend.vacant || backend.overrides.length || (wanted && !whole))
       .filter((backend) => whole || matches([backend.name, backend.address, backend.state, backend.reason]))
       .filter((backend) => !troubled || backend.state !== "up");
-    return backends.length || (whole && !(troubled && isServing(service))) ? [{ service, backends }] : [];
+    return backends.length || (whole && !(troubled && isServing(service) && !service.error)) ? [{ service, backends }] : [];
   });
-  const shown = worstFirst(found, serviceLimit, ({ service }) => service.up < Math.max(1, occupied(service).length));
+  const shown = worstFirst(found, serviceLimit, ({ service }) => Boolean(service.error) || service.up < Math.max(1, occupied(service).length));
   reconcile(byId("services"), "service", shown, ({ service }) => service.name, (card, { service, backends }) => {
     drawService(card, service, backends);
   });
@@ -213,7 +220,7 @@ function worstFirst(items, limit, inTrouble) {
   return items.filter((item) => kept.has(item));
 }
 
-/** @type {(card: HTMLElement, service: Service, backends: Backend[]) => void} */
+/** @type {(card: HTMLElement, service: Api.ServiceStatus, backends: Api.BackendStatus[]) => void} */
 function drawService(card, service, backends) {
   const total = occupied(service).length;
   const vacant = service.backends.length - total;
@@ -233,6 +240,7 @@ function drawService(card, service, backends) {
     open: `${count(sum(service.backends, (backend) => backend.flows))} open`,
     note: notes.join(" · "),
   });
+  offer(part(card, "error"), service.error ? `The last change did not reach the kernel: ${service.error}` : "");
   part(card, "health").dataset.tone = isServing(service) ? (service.up < total ? "notice" : "good") : "bad";
   drawGraph(card, `${service.name}\n`);
 
@@ -249,7 +257,7 @@ function drawService(card, service, backends) {
   reconcile(part(card, "rows"), "backend", rows, (backend) => backend.name, (row, backend) => drawBackend(row, service, backend));
 }
 
-/** @type {(row: HTMLElement, service: Service, backend: Backend) => void} */
+/** @type {(row: HTMLElement, service: Api.ServiceStatus, backend: Api.BackendStatus) => void} */
 function drawBackend(row, service, backend) {
   const address = backend.address === null ? "" : endpoint(backend.address, backend.port);
   const resting = backend.overrides.some((change) => change === "drain" || change === "disable");
@@ -272,7 +280,7 @@ function drawBackend(row, service, backend) {
   part(row, "action").onclick = () => void change(service, backend, action.toLowerCase());
 }
 
-/** @type {(status: Status) => Item[]} */
+/** @type {(status: Api.Status) => Item[]} */
 function peerItems(status) {
   /** @type {(name: string, value: string, details: string[]) => Item} */
   const item = (name, value, details) => ({ name, value, detail: details.filter(Boolean).join(" · "), tone: toneOf(value) });
@@ -299,7 +307,7 @@ function drawList(id, items, areStates) {
   });
 }
 
-/** @param {Status} status */
+/** @param {Api.Status} status */
 function drawSide(status) {
   const vips = status.vips.map((vip) => {
     const value = vip.present ? "present" : "absent";
@@ -343,7 +351,7 @@ async function refresh() {
   const request = ++lastRequest;
   let fault = "";
   try {
-    const [status, access] = /** @type {[Status, Access]} */ (await Promise.all([call("GET", "status"), call("GET", "access")]));
+    const [status, access] = /** @type {[Api.Status, Api.Access]} */ (await Promise.all([call("GET", "status"), call("GET", "access")]));
     if (request !== lastRequest) return;
     document.body.classList.toggle("may-change", access.may_change);
     byId("unlock").hidden = access.may_change || !access.takes_token;
@@ -360,7 +368,7 @@ async function refresh() {
   document.body.classList.toggle("stale", Boolean(fault));
 }
 
-/** @type {(service: Service, backend: Backend, action: string) => Promise<void>} */
+/** @type {(service: Api.ServiceStatus, backend: Api.BackendStatus, action: string) => Promise<void>} */
 async function change(service, backend, action) {
   const isLast = action === "drain" && backend.state === "up" && service.up === 1;
   if (isLast && !confirm(`${backend.name} is the last backend up in ${service.name}. Drain it, and refuse new connections?`)) return;
@@ -379,7 +387,7 @@ async function unlock(event) {
   event.preventDefault();
   token = input("token").value.trim();
   input("token").value = "";
-  const access = /** @type {Access | undefined} */ (await call("GET", "access").catch(() => undefined));
+  const access = /** @type {Api.Access | undefined} */ (await call("GET", "access").catch(() => undefined));
   if (!access?.may_change) token = "";
   offer(byId("refusal"), token ? "" : "That is not the token.");
   await refresh();

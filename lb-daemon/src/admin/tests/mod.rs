@@ -1,17 +1,23 @@
 //! The server on loopback, in front of a controller that records what it is asked.
 
+mod generated;
 mod guards;
 mod outputs;
+mod reload;
+mod slow_clients;
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 
+use futures_util::FutureExt;
 use serde_json::Value;
 
 use super::*;
-use crate::command::BackendChange;
+use crate::command::{BackendChange, Refusal, Request};
+use lb_core::status::Status;
 
 fn sample() -> Status {
     serde_json::from_str(include_str!("status.json")).unwrap()
@@ -21,28 +27,37 @@ fn free_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }
 
-struct Bench {
+struct TestServer {
     server: Server,
     port: u16,
     changes: mpsc::Receiver<(String, BackendChange)>,
+    snapshots: Arc<AtomicUsize>,
     _directory: tempfile::TempDir,
 }
 
-impl Bench {
+impl TestServer {
     /// `keys` are more keys of the `http` section.
     fn new(keys: &str) -> Self {
         let (handle, mut requests) = command::Handle::channel();
         let (record, changes) = mpsc::channel();
+        let snapshots = Arc::new(AtomicUsize::new(0));
+        let count = snapshots.clone();
         std::thread::spawn(move || {
             while let Some(request) = requests.blocking_recv() {
                 match request {
-                    Request::Status(reply) => drop(reply.send(Ok(sample()))),
+                    Request::Status(reply) => {
+                        count.fetch_add(1, Ordering::Relaxed);
+                        drop(reply.send(Ok(sample())))
+                    }
                     Request::Reload(reply) => drop(reply.send(Ok(Vec::new()))),
                     Request::Flows(_, reply) => drop(
                         reply.send(Ok(lb_core::status::FlowList { flows: Vec::new(), total: 0 })),
                     ),
                     Request::Trace(_, reply) => {
                         drop(reply.send(Err(Refusal::Conflict("no program".into()))))
+                    }
+                    Request::Backend { service, reply, .. } if service != "api" => {
+                        drop(reply.send(Err(Refusal::NotFound("no such service".into()))))
                     }
                     Request::Backend { backend, change, reply, .. } => {
                         record.send((backend, change)).unwrap();
@@ -53,27 +68,45 @@ impl Bench {
         });
         let directory = tempfile::tempdir().unwrap();
         let server = Server::start(&directory.path().join("run/admin.sock"), handle).unwrap();
-        let mut bench = Self { server, port: free_port(), changes, _directory: directory };
-        bench.configure(&format!("http: {{listen: '127.0.0.1:{}', {keys}}}", bench.port)).unwrap();
-        bench
+        server.publish(|summary| summary.attached = true);
+        let mut admin =
+            Self { server, port: free_port(), changes, snapshots, _directory: directory };
+        admin.configure(&format!("http: {{listen: '127.0.0.1:{}', {keys}}}", admin.port)).unwrap();
+        admin
+    }
+
+    fn prepare(&self, text: &str) -> anyhow::Result<Prepared> {
+        let config = lb_config::parse(text, "f").unwrap().config;
+        self.server.prepare(&config).now_or_never().unwrap()
     }
 
     fn configure(&mut self, text: &str) -> anyhow::Result<()> {
-        let config = lb_config::parse(text, "f").unwrap().config;
-        tokio::runtime::Builder::new_current_thread()
-            .build()
-            .unwrap()
-            .block_on(self.server.configure(&config))
+        self.prepare(text).map(|prepared| self.server.commit(prepared))
     }
 
     /// Returns the status and the whole response. `Host` is the listener's address unless `headers` has it.
     fn send(&self, line: &str, headers: &[&str], body: &str) -> (u16, String) {
+        self.send_to(self.port, line, headers, body)
+    }
+
+    fn send_to(&self, port: u16, line: &str, headers: &[&str], body: &str) -> (u16, String) {
+        self.server.shared.heartbeat();
+        self.send_without_heartbeat(port, line, headers, body)
+    }
+
+    fn send_without_heartbeat(
+        &self,
+        port: u16,
+        line: &str,
+        headers: &[&str],
+        body: &str,
+    ) -> (u16, String) {
         let mut head = format!("{line} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
         if !headers.iter().any(|header| header.starts_with("Host:")) {
-            head += &format!("Host: 127.0.0.1:{}\r\n", self.port);
+            head += &format!("Host: 127.0.0.1:{port}\r\n");
         }
         head.extend(headers.iter().map(|header| format!("{header}\r\n")));
-        let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
         stream.write_all(format!("{head}\r\n{body}").as_bytes()).unwrap();
         let mut response = Vec::new();
         // A refusal of a large request ends in a reset.
@@ -89,8 +122,8 @@ impl Bench {
 
 #[test]
 fn socket_is_private_refuses_a_second_daemon_and_goes_with_the_server() {
-    let Bench { server, _directory, .. } = Bench::new("");
-    let socket = server.socket.clone();
+    let TestServer { server, _directory, .. } = TestServer::new("");
+    let socket = server.socket_path.clone();
     assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let second = Server::start(&socket, command::Handle::channel().0);
     assert!(format!("{:#}", second.err().unwrap()).contains("another daemon is running"));
@@ -111,38 +144,35 @@ fn stale_socket_is_replaced_but_a_file_is_not() {
 }
 
 #[test]
-fn listener_moves_on_reload_and_stays_as_it_was_on_failure() {
-    let mut bench = Bench::new("admin_from: 127.0.0.1");
-    let taken = TcpListener::bind(("127.0.0.2", bench.port)).unwrap();
-    let moved = format!("http: {{listen: '{}'}}", taken.local_addr().unwrap());
-    assert!(
-        format!("{:#}", bench.configure(&moved).unwrap_err()).contains("Address already in use")
-    );
-    assert_eq!(bench.status_of("POST /api/v1/reload", &[]), 200);
-    drop(taken);
-    bench.configure(&moved).unwrap();
-    assert!(TcpStream::connect(("127.0.0.2", bench.port)).is_ok());
-    assert!(TcpStream::connect(("127.0.0.1", bench.port)).is_err());
-}
-
-#[test]
 fn names_are_percent_decoded_and_bodies_are_strict() {
-    let bench = Bench::new("admin_from: 127.0.0.1");
+    let admin = TestServer::new("admin_from: 127.0.0.1");
     let path = "/api/v1/services/api/backends/198.18.1.0%2F28";
-    assert_eq!(bench.send(&format!("PATCH {path}"), &[], r#"{"weight": 5}"#).0, 200);
+    assert_eq!(admin.send(&format!("PATCH {path}"), &[], r#"{"weight": 5}"#).0, 200);
     assert_eq!(
-        bench.changes.try_recv().unwrap(),
+        admin.changes.try_recv().unwrap(),
         ("198.18.1.0/28".into(), BackendChange::Set { weight: Some(5), force_up: None })
     );
     for body in [r#"{"wieght": 5}"#, r#"{"weight": -1}"#, "[5, true]", "weight=5", "{"] {
-        assert_eq!(bench.send(&format!("PATCH {path}"), &[], body).0, 400, "{body}");
+        assert_eq!(admin.send(&format!("PATCH {path}"), &[], body).0, 400, "{body}");
     }
     assert!(
-        bench
+        admin
             .send("POST /api/v1/services/apu/backends/a/drain", &[], "")
             .1
             .contains(r#"did you mean \"api\"?"#)
     );
-    assert_eq!(bench.status_of("GET /api/v1/flows?servce=api", &[]), 400);
-    assert!(bench.changes.try_recv().is_err());
+    assert_eq!(admin.status_of("GET /api/v1/flows?servce=api", &[]), 400);
+    assert!(admin.changes.try_recv().is_err());
+}
+
+#[test]
+fn wrong_method_or_action_is_answered_with_the_right_ones() {
+    let admin = TestServer::new("");
+    let (status, response) = admin.send("POST /api/v1/services/api/backends/a", &[], "");
+    assert!(status == 405 && response.contains("allow: GET, PUT, PATCH, DELETE\r\n"), "{response}");
+    let (status, response) = admin.send("POST /api/v1/services/api/backends/a/stop", &[], "");
+    assert!(
+        status == 404 && response.contains("are drain, disable, enable and reset"),
+        "{response}"
+    );
 }

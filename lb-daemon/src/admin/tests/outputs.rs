@@ -43,7 +43,7 @@ fn metrics_reference_lists_exactly_the_families_and_alerts_use_no_others() {
 
 #[test]
 fn documented_operations_are_exactly_those_served_and_guarded() {
-    let (open, closed) = (Bench::new("admin_from: 127.0.0.1"), Bench::new(""));
+    let (open, closed) = (TestServer::new("admin_from: 127.0.0.1"), TestServer::new(""));
     let (document, manual): (Value, _) =
         (serde_json::from_str(OPENAPI).unwrap(), contents("docs/api.md"));
     for (path, operations) in document["paths"].as_object().unwrap() {
@@ -103,4 +103,13 @@ fn openapi_describes_every_field_of_the_status() {
         &document["components"]["schemas"]["Status"],
         &document,
     );
+}
+
+#[test]
+fn service_error_is_a_metric_and_an_older_daemons_status_has_none() {
+    let mut status = sample();
+    assert_eq!(status.services[0].error, None);
+    assert!(metrics::render(&status).contains("fairlead_service_error{service=\"api\"} 0\n"));
+    status.services[0].error = Some("the map is full".into());
+    assert!(metrics::render(&status).contains("fairlead_service_error{service=\"api\"} 1\n"));
 }
