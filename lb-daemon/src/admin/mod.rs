@@ -1,6 +1,6 @@
 //! The admin socket, the HTTP listener and the monitor ports, served from a thread of their own.
 
-mod access;
+pub mod access;
 mod api;
 mod bind;
 mod body;
@@ -8,7 +8,7 @@ mod csv;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod input;
-mod listen;
+pub mod listen;
 mod metrics;
 mod openapi;
 mod operation;
@@ -36,8 +36,8 @@ use crate::command::{self, Summary};
 use crate::runtime::worker::Worker;
 use bind::SocketFile;
 use lb_core::model::{Config, Http};
-use routes::Role;
-use shared::Shared;
+pub use routes::Role;
+pub use shared::Shared;
 
 type Endpoint = (SocketAddr, Role);
 
