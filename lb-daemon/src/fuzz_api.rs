@@ -1,7 +1,7 @@
 //! The daemon's private parsers, as the targets in `tests/fuzz` reach them. A release has none of it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, RwLock};
+use std::sync::Arc;
 
 use tokio::io::DuplexStream;
 use tokio::time::Instant;
@@ -16,8 +16,9 @@ use lb_core::model::{Backend, Check, Http, Service};
 
 /// Serves one connection to the HTTP listener.
 pub async fn serve_http(stream: DuplexStream, client: IpAddr, http: Http, controller: Handle) {
-    let http = RwLock::new(Some(http));
-    let shared = Arc::new(admin::Shared { controller, http, recent: Default::default() });
+    let shared = Arc::new(admin::Shared::new(controller));
+    shared.set_http(http);
+    shared.publish(|summary| summary.attached = true);
     let client = admin::access::Client::Network(client);
     admin::listen::serve(stream, client, admin::Role::Http, shared).await;
 }

@@ -172,7 +172,8 @@ impl Controller {
     }
 
     async fn take_over(&mut self) -> Result<()> {
-        self.admin.configure(&self.config).await?;
+        let admin = self.admin.prepare(&self.config).await?;
+        self.admin.commit(admin);
         self.dns.commit(self.dns.prepare(&self.config).await?);
         let sync = self.sync.prepare(&self.config).await.context("cannot start sync")?;
         for (name, addresses) in self.names.load() {
@@ -249,6 +250,7 @@ impl Controller {
         }
         self.next_audit = Instant::now() + AUDIT;
         self.names.save();
+        self.admin.repair();
         self.datapath.audit() | self.network.is_cut_off()
     }
 

@@ -100,8 +100,9 @@ impl Controller {
     }
 
     async fn switch_config(&mut self, config: Arc<Config>) -> Result<()> {
-        self.admin.configure(&config).await?;
+        let admin = self.admin.prepare(&config).await?;
         let (dns, sync) = (self.dns.prepare(&config).await?, self.sync.prepare(&config).await?);
+        self.admin.commit(admin);
         (self.config, self.relist) = (config, true);
         if let Some(failure) = self.program_kernel().await.into_iter().next() {
             return Err(failure);
