@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Controller, FIRST_CHECKS};
-use crate::ha::Wish;
+use crate::ha::DesiredVips;
 use crate::netlink::{Interest, Network};
 use lb_core::desired::{Plan, gate};
 use lb_core::model::BackendState;
@@ -27,6 +27,7 @@ impl Controller {
             tracing::info!("the datapath is as planned again");
         }
         self.problems = problems;
+        self.publish_summary();
 
         let now = Instant::now();
         let undecided = |index| {
@@ -38,11 +39,12 @@ impl Controller {
             now < self.started + FIRST_CHECKS && (0..self.config.services.len()).any(undecided);
         self.waiting &= checking || !*self.inbox.synced.borrow();
         let withheld = gate::withheld(&self.config, &self.roster);
-        self.presence.update(Wish {
+        self.presence.update(DesiredVips {
             config: self.config.clone(),
-            withheld,
-            unfit: self.unfit(),
+            withdrawn: withheld,
+            fault: self.unfit(),
             waiting: self.waiting,
+            draining_nat_sources: Vec::new(),
         });
 
         let ramps = self
@@ -113,9 +115,9 @@ impl Controller {
     fn report_cuts(&mut self) {
         let before = std::mem::replace(&mut self.cut, self.datapath.cut_backends());
         if !before.is_subset(&self.cut) {
-            self.sync.cut_ended();
+            self.sync.kill_ended();
         } else if before != self.cut {
-            self.sync.cut_began();
+            self.sync.kill_began();
         }
     }
 

@@ -6,58 +6,27 @@
 mod announce;
 mod bfd;
 mod bgp;
-mod checksum;
 mod datagram;
-mod host;
-mod keeper;
-mod netlink;
+mod leases;
+mod manager;
 mod plan;
 mod reconcile;
 #[cfg(test)]
 mod tests;
+mod vips;
 mod vrrp;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use lb_core::model::Config;
+use crate::runtime::worker::Worker;
 use lb_core::status::{NeighborStatus, VipStatus, VrrpStatus};
-pub use netlink::is_ours;
-#[cfg(any(test, fuzzing))]
-pub use {bfd::fuzz::BFD, bgp::fuzz::BGP, vrrp::fuzz::VRRP};
-
-/// What the controller knows and presence does not.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
-    pub config: Arc<Config>,
-    /// VIPs whose `min_backends` and `vip_gate` fail, with the reason.
-    pub withheld: BTreeMap<IpAddr, String>,
-    /// Why this node cannot forward at all.
-    pub unfit: Option<String>,
-    /// Until flows are synced and the first checks are in, no role is taken, `withheld` is ignored,
-    /// and what a restart left in place is kept.
-    pub waiting: bool,
-}
-
-impl Wish {
-    /// How long a node that was cut off needs to learn the flows that it missed.
-    fn sync_time(&self) -> Duration {
-        Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
-    }
-
-    /// The same, or how long its checks need to bring the backends up again if that is longer.
-    fn recovery_time(&self) -> Duration {
-        let checks = self.config.services.iter().map(|service| &service.check);
-        let rising = checks.map(|check| check.interval.max(check.down_interval) * (check.rise + 1));
-        rising.fold(self.sync_time(), Duration::max).min(Duration::from_secs(30))
-    }
-}
+use manager::{Manager, ShutdownRequest};
+pub use vips::DesiredVips;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Report {
@@ -68,58 +37,55 @@ pub struct Report {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leave {
+pub enum Shutdown {
     /// Hand over, withdraw, and remove all that was added.
     Stop,
     /// Ask peers to wait, and leave everything in place for the next daemon.
     Restart,
 }
 
-type Farewell = (Leave, oneshot::Sender<()>);
-
-/// Dropping this without [`Presence::stop`] is as a crash: VRRP addresses expire, the rest stays.
-pub struct Presence {
-    wish: watch::Sender<Option<Wish>>,
+/// Dropping this without [`VipManager::stop`] is as a crash: VRRP addresses expire, the rest stays.
+pub struct VipManager {
+    desired: watch::Sender<Option<Arc<DesiredVips>>>,
     report: watch::Receiver<Report>,
     held: watch::Receiver<BTreeSet<IpAddr>>,
-    farewell: mpsc::Sender<Farewell>,
+    shutdown: mpsc::Sender<ShutdownRequest>,
 }
 
-impl Presence {
-    /// Changes nothing until the first [`Presence::update`].
-    pub fn start(_state_dir: &Path) -> anyhow::Result<Self> {
-        let (wish, wishes) = watch::channel(None);
+impl VipManager {
+    /// Changes nothing until the first [`VipManager::update`].
+    pub fn start() -> anyhow::Result<Self> {
+        let (desired, updates) = watch::channel(None);
         let (reports, report) = watch::channel(Report::default());
         let (holdings, held) = watch::channel(BTreeSet::new());
-        let (farewell, farewells) = mpsc::channel(1);
+        let (shutdown, shutdowns) = mpsc::channel(1);
 
-        let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let (timers, kernel) = (runtime()?, runtime()?);
-        let keeper = {
-            let _context = kernel.enter();
-            keeper::Keeper::new(timers.handle().clone(), reports, holdings)
+        // Three threads, so that the timers of VRRP and BFD wait neither for the kernel's network
+        // lock nor for BGP's work on thousands of routes.
+        let (timers, sessions) = (Worker::try_start("failover")?, Worker::try_start("bgp")?);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let manager = {
+            let _context = runtime.enter();
+            Manager::new(timers.runtime.clone(), sessions.runtime.clone(), reports, holdings)
         };
-        let keeper =
-            keeper.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
-        // The protocols fall silent when the keeper ends, so that another node takes over.
-        let (alive, ended) = oneshot::channel::<()>();
-        std::thread::Builder::new()
-            .name("failover".into())
-            .spawn(move || timers.block_on(ended))?;
-        std::thread::Builder::new().name("presence".into()).spawn(move || {
-            kernel.block_on(keeper.run(wishes, farewells));
-            drop(alive);
+        let manager =
+            manager.context("cannot open the sockets that keep VIPs, which needs CAP_NET_RAW")?;
+        std::thread::Builder::new().name("vip-manager".into()).spawn(move || {
+            runtime.block_on(manager.run(updates, shutdowns));
+            // The protocols fall silent with the manager, so that another node takes over.
+            drop((timers, sessions));
         })?;
-        Ok(Self { wish, report, held, farewell })
+        Ok(Self { desired, report, held, shutdown })
     }
 
-    pub fn update(&self, wish: Wish) {
-        publish(&self.wish, Some(wish));
+    /// Does nothing if `desired` is as it was.
+    pub fn update(&self, desired: DesiredVips) {
+        publish(&self.desired, Some(Arc::new(desired)));
     }
 
     pub fn report(&self) -> Report {
         let mut report = self.report.borrow().clone();
-        if self.farewell.is_closed() {
+        if self.shutdown.is_closed() {
             report.problems.push("the thread that keeps the VIPs has ended".into());
         }
         report
@@ -130,9 +96,9 @@ impl Presence {
         self.held.clone()
     }
 
-    pub async fn stop(&self, leave: Leave) {
+    pub async fn stop(&self, shutdown: Shutdown) {
         let (done, finished) = oneshot::channel();
-        if self.farewell.send((leave, done)).await.is_ok() {
+        if self.shutdown.send((shutdown, done)).await.is_ok() {
             let _ = finished.await;
         }
     }

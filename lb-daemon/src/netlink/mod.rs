@@ -1,6 +1,15 @@
 //! Keeps a [`Host`] and the way to each backend true, through netlink.
 
+mod change;
+mod events;
+mod mark;
+mod monitor;
+mod parse;
 pub mod query;
+mod request;
+#[cfg(test)]
+mod tests;
+mod view;
 mod ways;
 
 use std::time::{Duration, Instant};
@@ -12,8 +21,12 @@ use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::{Handle, MulticastGroup};
 use tokio::task::JoinHandle;
 
-use crate::ha;
+pub use change::HostChange;
+pub use events::Watched;
 use lb_core::topology::Host;
+pub use mark::{GATEWAY_TABLE, is_ours};
+pub use monitor::HostMonitor;
+pub use view::{Address, HostView, LOOPBACK, PolicyRule, StaticRoute, is_link_local};
 pub use ways::{Interest, Ways};
 
 /// Everything is read again this often, in case a message was lost unnoticed.
@@ -112,7 +125,7 @@ impl Network {
                 return self.ways.neighbour_changed(&entry, false);
             }
             NetlinkPayload::InnerMessage(NewAddress(address) | DelAddress(address))
-                if ha::is_ours(&address) =>
+                if is_ours(&address) =>
             {
                 return false;
             }
