@@ -12,7 +12,7 @@ pub const CONFIG: Target = Target {
     run: config,
     seeds: || {
         texts(&[
-            include_str!("../../crates/lb-config/src/config/tests/full.yaml"),
+            include_str!("../../crates/lb-config/src/tests/full.yaml"),
             include_str!("../../../packaging/examples/openshift.yaml"),
             include_str!("../../../packaging/examples/routed.yaml"),
             "x-a: &a {domain: lab.test}\ndns: {<<: *a, listen: 198.18.0.2, records: {a: 198.18.0.1}}",

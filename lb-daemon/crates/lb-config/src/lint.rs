@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::config::values::{show_duration, show_location};
+use crate::values::{show_duration, show_location};
 use lb_core::diagnostic::{Diagnostic, Severity};
 use lb_core::model::{CheckKind, Config, Service, VipGate};
 

@@ -2,8 +2,8 @@
 
 use super::Input;
 use super::report::{Place, Report};
-use crate::config::values::Problem;
-use crate::config::yaml::{self, Node, Value};
+use crate::values::Problem;
+use crate::yaml::{self, Node, Value};
 
 pub fn parse(input: &Input, report: &mut Report) -> Option<Node> {
     yaml::parse(&input.text, &input.place.file).map_err(|error| report.errors.push(error)).ok()

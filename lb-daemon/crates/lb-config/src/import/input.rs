@@ -2,8 +2,8 @@
 
 use super::among;
 use super::report::Place;
-use crate::config::file;
-use crate::config::values::Problem;
+use crate::file;
+use crate::values::Problem;
 use lb_core::diagnostic::Diagnostic;
 use lb_core::limits::MAX_FILE_BYTES;
 

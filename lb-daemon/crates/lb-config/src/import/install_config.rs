@@ -8,10 +8,10 @@ use super::addresses::{Families, Role};
 use super::document::{self, Item};
 use super::report::{Place, Report};
 use super::{Import, Input};
-use crate::config::dns;
-use crate::config::values::{self, Problem};
+use crate::dns;
 use crate::init::{self, Node, Openshift};
 use crate::lint::{self, API_PORT};
+use crate::values::{self, Problem};
 use lb_core::limits::MAX_SERVICE_BACKENDS;
 use lb_core::model::{Dns, Location, PortRange};
 

@@ -7,7 +7,7 @@ use super::document::{self, Item};
 use super::haproxy::{self, Line};
 use super::report::Report;
 use super::{Import, Input, among, tidy_name};
-use crate::config::values::{self, Problem};
+use crate::values::{self, Problem};
 use crate::writer;
 use lb_core::model::{Bfd, Bgp, Neighbor, PeerAsn, Secret, Speaker, VipGate};
 

@@ -9,8 +9,8 @@ use ipnet::IpNet;
 pub use nodes::Node;
 use nodes::Pool;
 
-use crate::config::values::Problem;
 use crate::lint::{API_PORT, MACHINE_CONFIG_PORT};
+use crate::values::Problem;
 use crate::writer::{self, Draft};
 use lb_core::model::{Balance, Bgp, Check, CheckKind, Dns, Forward, Service, VrrpGroup};
 

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use crate::config::dns;
-use crate::config::values::{self, Problem};
+use crate::dns;
+use crate::values::{self, Problem};
 use crate::writer;
 use lb_core::model::{Backend, Location, Service};
 

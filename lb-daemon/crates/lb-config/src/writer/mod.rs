@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use yaml::{Entry, Map, Value};
 
-use crate::config;
 use crate::lint;
 use lb_core::diagnostic::{Diagnostic, Diagnostics};
 use lb_core::model::{
@@ -63,7 +62,7 @@ impl Draft {
     /// Reads the text back as `check` would, so nothing invalid is ever printed.
     pub fn print(&self) -> Result<Printed, Diagnostics> {
         let text = self.render();
-        let config::Loaded { config, mut warnings } = config::parse(&text, FILE)?;
+        let crate::Loaded { config, mut warnings } = crate::parse(&text, FILE)?;
         warnings.extend(lint::on(&config, FILE));
         Ok(Printed { text, warnings })
     }
@@ -116,7 +115,7 @@ pub fn fault(fill: impl FnOnce(&mut Config)) -> Option<String> {
     let mut draft = Draft::default();
     draft.config.interfaces.push("eth0".into());
     fill(&mut draft.config);
-    let errors = config::parse(&draft.render(), FILE).err()?;
+    let errors = crate::parse(&draft.render(), FILE).err()?;
     errors.0.into_iter().next().map(|error| error.message)
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::yaml::{Map, Value, text, word};
-use crate::config::values::{show_duration, show_location};
+use crate::values::{show_duration, show_location};
 use lb_core::model::{
     Backend, Bgp, Check, CheckKind, Config, Dns, Neighbor, PeerAsn, PortRange, Route, Service,
     Track, VrrpGroup,

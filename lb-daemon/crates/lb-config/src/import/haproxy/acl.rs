@@ -7,8 +7,8 @@ use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 
 use super::sections::Proxy;
 use super::syntax::Line;
-use crate::config::values::quote;
 use crate::import::report::Report;
+use crate::values::quote;
 
 #[derive(Clone, Debug)]
 pub enum Test {

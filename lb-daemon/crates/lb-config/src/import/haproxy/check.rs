@@ -7,9 +7,9 @@ use super::keywords::lost;
 use super::sections::Proxy;
 use super::server::Settings;
 use super::syntax::{self, Line};
-use crate::config::{self, values};
 use crate::import::among;
 use crate::import::report::{Place, Report};
+use crate::values;
 use crate::writer;
 use lb_core::model::{Check, CheckKind};
 
@@ -282,7 +282,7 @@ impl Rules {
         // HAProxy tests a certificate's name only if it is told one, and Fairlead always does.
         let verifies = ssl && !server.skip_verify && server.check_name.is_some();
         let ca_file = server.ca_file.as_deref().map(Path::new).filter(|path| {
-            verifies && path.is_absolute() && path.is_file() && config::load_ca(path).is_ok()
+            verifies && path.is_absolute() && path.is_file() && crate::load_ca(path).is_ok()
         });
         Check {
             kind,

@@ -7,10 +7,10 @@ use super::acl::{Access, Condition, Connection, Test};
 use super::check;
 use super::sections::{Kind, Proxy};
 use super::syntax::{self, Host, Line};
-use crate::config::values::{Problem, quote};
 use crate::import::addresses::Families;
 use crate::import::among;
 use crate::import::report::Report;
+use crate::values::{Problem, quote};
 use lb_core::model::PortRange;
 
 const VALUED_OPTIONS: &str = "alpn backlog ca-file ciphers ciphersuites crt crt-list gid group id \

@@ -1,8 +1,8 @@
 //! What becomes of each HAProxy directive that no other file here carries over.
 
 use super::syntax::Line;
-use crate::config::values::quote;
 use crate::import::among;
+use crate::values::quote;
 
 pub const WITHOUT_VALUE: &str = "enabled disabled transparent redispatch default-server stats";
 

@@ -25,7 +25,7 @@ pub use syntax::Line;
 use super::addresses::Role;
 use super::report::Report;
 use super::{Import, Input, among, tidy_name};
-use crate::config::values::{self, Problem, quote};
+use crate::values::{self, Problem, quote};
 use crate::writer;
 use lb_core::limits::MAX_IDLE_TIMEOUT;
 use lb_core::model::{PortRange, Service};

@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use super::keywords;
 use super::syntax::{self, Line, Variables};
-use crate::config::values::quote;
 use crate::import::report::{Place, Report};
 use crate::import::{Input, among};
+use crate::values::quote;
 use lb_core::diagnostic::nearest;
 use lb_core::limits::MAX_SERVICES;
 

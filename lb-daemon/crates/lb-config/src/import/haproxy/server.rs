@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::keywords::lost;
 use super::sections::Proxy;
 use super::syntax::{self, Host, Line, malformed};
-use crate::config::values::{Problem, quote};
 use crate::import::among;
 use crate::import::report::{Place, Report};
+use crate::values::{Problem, quote};
 use lb_core::limits::MAX_SERVICE_BACKENDS;
 
 /// Only of use with a setting that is reported, or about HAProxy's own connections.

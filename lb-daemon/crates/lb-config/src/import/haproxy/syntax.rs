@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::str::Chars;
 use std::time::Duration;
 
-use crate::config::values::{Problem, quote};
 use crate::import::report::Place;
+use crate::values::{Problem, quote};
 use lb_core::model::PortRange;
 
 #[derive(Clone, Debug)]
@@ -155,7 +155,7 @@ pub fn address(text: &str) -> Result<(Host, &str), Problem> {
         ("" | "*" | "0", _) => Host::Address(Ipv4Addr::UNSPECIFIED.into()),
         ("localhost", _) => Host::Address(Ipv4Addr::LOCALHOST.into()),
         (_, Ok(address)) => Host::Address(address.to_canonical()),
-        _ => match crate::config::values::location(host) {
+        _ => match crate::values::location(host) {
             Ok(lb_core::model::Location::Host(name)) => Host::Name(name),
             _ => {
                 let help = "write ADDRESS:PORT; the last colon always starts the port";

@@ -13,7 +13,7 @@ use syntax::Statement;
 
 use super::report::Report;
 use super::{Import, Input, among};
-use crate::config::values::{self, Problem, quote};
+use crate::values::{self, Problem, quote};
 use crate::writer;
 use lb_core::model::{Route, Secret, VrrpGroup};
 

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::syntax::{self, Statement};
 use super::{Instance, number, seconds};
-use crate::config::values::quote;
 use crate::import::report::Report;
+use crate::values::quote;
 use lb_core::model::Track;
 
 impl Instance<'_> {
@@ -57,7 +57,7 @@ impl Instance<'_> {
         }
         let weight = weights.iter().find(|words| words.len() > 1 && words[0] == "weight");
         let weight = weight.and_then(|words| {
-            report.take(&tracked.place, crate::config::values::number(&words[1], -253..=253))
+            report.take(&tracked.place, crate::values::number(&words[1], -253..=253))
         });
         let text = "this script is carried over; if it tests the old proxy, or a port on localhost, remove it: only the VIP is served";
         report.note(&script.place, text);

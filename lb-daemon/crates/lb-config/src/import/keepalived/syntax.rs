@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::config::values::{Problem, quote};
 use crate::import::Input;
 use crate::import::report::{Place, Report};
+use crate::values::{Problem, quote};
 
 const MAX_DEPTH: usize = 16;
 const MAX_LINE_BYTES: usize = 1 << 14;

@@ -6,7 +6,6 @@ mod samples;
 use serde_json::Value;
 
 use super::{Input, Options};
-use crate::config;
 use lb_core::diagnostic::Diagnostics;
 
 const HAPROXY: &str = include_str!("../../../../../tests/fixtures/haproxy.cfg");
@@ -61,7 +60,7 @@ fn attempt(files: &[impl AsRef<[u8]>], options: &Options) -> Result<Outcome, Dia
     let inputs: Vec<_> =
         named.map(|(name, file)| Input::new(name, file.as_ref())).collect::<Result<_, _>>()?;
     let imported = super::run(&inputs, options)?;
-    let json = config::to_json(&config::parse(&imported.text, "result").unwrap().config);
+    let json = crate::to_json(&crate::parse(&imported.text, "result").unwrap().config);
     let notes = imported.notes.iter().map(|note| format!("{note}\n"));
     let said =
         notes.chain(imported.warnings.iter().map(|warning| format!("{warning}\n"))).collect();

@@ -65,7 +65,7 @@ proptest! {
         );
         let input = Input::new(&text, file.as_bytes()).unwrap();
         let imported = crate::import::run(&[input], &flags(&["198.18.0.100"])).unwrap();
-        let config = config::parse(&imported.text, "result").unwrap().config;
+        let config = crate::parse(&imported.text, "result").unwrap().config;
         prop_assert_eq!(config.services.len(), 1);
         prop_assert_eq!(config.services[0].check.expect_body.as_ref(), Some(&text));
         prop_assert!(!imported.text.replace('\n', "").contains(lb_core::diagnostic::is_unprintable));

@@ -13,8 +13,8 @@ const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../..");
 const TABLES: [(&str, &[&str]); 13] = [
     ("", KEYS),
     ("http", HTTP_KEYS),
-    ("service", crate::config::service::KEYS),
-    ("backend", crate::config::service::BACKEND_KEYS),
+    ("service", crate::service::KEYS),
+    ("backend", crate::service::BACKEND_KEYS),
     ("check", check::KEYS),
     ("vrrp", vrrp::KEYS),
     ("track", vrrp::TRACK_KEYS),
