@@ -1,4 +1,4 @@
-//! `init` and `import` as they are typed, and the advice that `check` shares with them.
+//! `init` and `import` as they are typed, and the lints that `check` shares with them.
 
 use std::process::Command;
 
@@ -32,7 +32,7 @@ fn services(config: &Value, pointer: &str) -> Value {
 }
 
 #[test]
-fn openshift_gets_the_recommended_services_and_no_advice() {
+fn openshift_gets_the_recommended_services_and_no_lint() {
     let (config, warnings) = init(
         "openshift --api-vip 198.18.0.100,2001:db8::100 --ingress-vip 198.18.0.101 \
          --bootstrap 198.18.0.10,2001:db8::10 --master 198.18.0.11,198.18.0.12,2001:db8::11 \
@@ -109,19 +109,19 @@ fn import_prints_the_rest_and_exits_with_1_when_a_service_is_left_out() {
 }
 
 #[test]
-fn check_gives_the_advice_that_import_gives() {
+fn check_gives_the_lints_that_import_gives() {
     let file = "defaults\ntimeout client 1m\ntimeout check 10s\n\
         listen a\nbind :8443\noption httpchk GET /readyz\nhttp-check expect string ok\n\
         default-server check check-ssl inter 10s\nserver bootstrap 198.18.0.10:6443\nserver m 198.18.0.11:6443\n\
         listen b\nbind :6443\nserver m 198.18.0.11:6443\nlisten c\nbind :22623\nserver m 198.18.0.11\n\
         listen not-an-api\nbind 198.18.0.101:6443\nserver m 198.18.0.11:80\n";
     let (code, text, notes) = fairlead("import f --vip 198.18.0.100 --interface eth0", file);
-    let advice = |text: &str| -> Vec<String> {
+    let lints = |text: &str| -> Vec<String> {
         text.lines()
             .filter_map(|line| Some(line.strip_prefix("warning: service ")?.into()))
             .collect()
     };
-    assert_eq!((code, advice(&notes)), (0, advice(&fairlead("check -c f", &text).2)));
+    assert_eq!((code, lints(&notes)), (0, lints(&fairlead("check -c f", &text).2)));
     let starts = [
         "\"a\": the check accepts status 500",
         "\"a\": the check can take 90s to drop",
@@ -131,9 +131,9 @@ fn check_gives_the_advice_that_import_gives() {
         "\"b\": an idle_timeout of 1m",
         "\"c\": 22623 is open to all",
     ];
-    assert_eq!(advice(&notes).len(), starts.len(), "{notes}");
+    assert_eq!(lints(&notes).len(), starts.len(), "{notes}");
     assert!(
-        advice(&notes).iter().zip(starts).all(|(line, start)| line.starts_with(start)),
+        lints(&notes).iter().zip(starts).all(|(line, start)| line.starts_with(start)),
         "{notes}"
     );
 }

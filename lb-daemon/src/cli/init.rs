@@ -162,12 +162,12 @@ pub fn run(kind: Kind) -> anyhow::Result<()> {
             ("kubeadm", init::kubeadm(plan))
         }
     };
-    let mut draft =
+    let mut writer =
         made.map_err(|Problem { message, help }| anyhow::anyhow!("{message}\n  help: {help}"))?;
-    draft
+    writer
         .heading
         .push(format!("Made by `fairlead init {name}`. Save it as /etc/fairlead/fairlead.yaml."));
-    let Printed { text, warnings } = draft.print()?;
+    let Printed { text, warnings } = writer.print()?;
     print(&text)?;
     warnings.iter().for_each(|warning| note(&format!("\n{warning}")));
     Ok(())

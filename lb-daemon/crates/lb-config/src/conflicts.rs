@@ -36,8 +36,8 @@ pub fn find(config: &Config, places: &Places<'_>) {
         }
     }
     for (service, table) in config.services.iter().zip(&places.services) {
-        advise_on_backends(service, table);
-        service.vips.iter().for_each(|vip| advise_on_vip(config, service, *vip, table));
+        lint_backends(service, table);
+        service.vips.iter().for_each(|vip| lint_vip(config, service, *vip, table));
     }
 }
 
@@ -150,7 +150,7 @@ fn addresses_in_two_roles(config: &Config, service: &Service, table: &Table<'_>)
     }
 }
 
-fn advise_on_backends(service: &Service, table: &Table<'_>) {
+fn lint_backends(service: &Service, table: &Table<'_>) {
     let name = &service.name;
     let known =
         !service.backends.iter().any(|backend| matches!(backend.location, Location::Host(_)));
@@ -169,7 +169,7 @@ fn advise_on_backends(service: &Service, table: &Table<'_>) {
     }
 }
 
-fn advise_on_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<'_>) {
+fn lint_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<'_>) {
     let warn = |key, fault: String, help| {
         table.at(key).warn(format!("service \"{}\": {fault}", service.name), help)
     };

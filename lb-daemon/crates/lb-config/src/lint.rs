@@ -16,19 +16,19 @@ const READYZ_LIMIT: Duration = Duration::from_secs(30);
 const LONGEST_WATCH: Duration = Duration::from_secs(3600);
 
 /// The key, the fault and the cure.
-type Advice = (&'static str, String, String);
+type Lint = (&'static str, String, String);
 
 pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
     let mut found = Vec::new();
     for (index, service) in config.services.iter().enumerate() {
-        let advice = if is_api(service) {
+        let lints = if is_api(service) {
             vec![readiness(service), speed(service), idle(service), bootstrap(service)]
         } else if is_machine_config(service) {
             vec![exposure(service), bootstrap(service), gate(config, service)]
         } else {
             vec![gate(config, service).filter(|_| config.vip_gate == VipGate::All)]
         };
-        found.extend(advice.into_iter().flatten().map(|(key, fault, help)| Diagnostic {
+        found.extend(lints.into_iter().flatten().map(|(key, fault, help)| Diagnostic {
             severity: Severity::Warning,
             message: format!("service \"{}\": {fault}", service.name),
             file: file.into(),
@@ -57,7 +57,7 @@ pub fn is_machine_config(service: &Service) -> bool {
     reaches(service, MACHINE_CONFIG_PORT)
 }
 
-fn readiness(Service { check, .. }: &Service) -> Option<Advice> {
+fn readiness(Service { check, .. }: &Service) -> Option<Lint> {
     let asks_readyz = check.path.split('?').next() == Some("/readyz")
         && match check.kind {
             CheckKind::Https => true,
@@ -76,7 +76,7 @@ fn readiness(Service { check, .. }: &Service) -> Option<Advice> {
     })
 }
 
-fn speed(Service { check, .. }: &Service) -> Option<Advice> {
+fn speed(Service { check, .. }: &Service) -> Option<Lint> {
     let to_drop = (check.interval + check.timeout) * check.fall;
     let to_add = check.down_interval + check.interval * (check.rise - 1);
     let (lag, change) = if to_drop >= to_add { (to_drop, "drop") } else { (to_add, "add") };
@@ -88,7 +88,7 @@ fn speed(Service { check, .. }: &Service) -> Option<Advice> {
     })
 }
 
-fn idle(service: &Service) -> Option<Advice> {
+fn idle(service: &Service) -> Option<Lint> {
     (service.idle_timeout < LONGEST_WATCH).then(|| {
         let time = show_duration(service.idle_timeout);
         let fault = format!("an idle_timeout of {time} cuts quiet watches, `logs -f` and `exec`");
@@ -96,7 +96,7 @@ fn idle(service: &Service) -> Option<Advice> {
     })
 }
 
-fn bootstrap(service: &Service) -> Option<Advice> {
+fn bootstrap(service: &Service) -> Option<Lint> {
     let found = service.backends.iter().find(|backend| {
         let host = show_location(&backend.location);
         let label = host.split('.').next().unwrap_or_default();
@@ -111,7 +111,7 @@ fn bootstrap(service: &Service) -> Option<Advice> {
     })
 }
 
-fn exposure(service: &Service) -> Option<Advice> {
+fn exposure(service: &Service) -> Option<Lint> {
     let open =
         service.allow.as_ref().is_none_or(|allow| allow.iter().any(|net| net.prefix_len() == 0));
     open.then(|| {
@@ -121,7 +121,7 @@ fn exposure(service: &Service) -> Option<Advice> {
 }
 
 /// For a service that has a say in the API's VIP.
-fn gate(config: &Config, service: &Service) -> Option<Advice> {
+fn gate(config: &Config, service: &Service) -> Option<Lint> {
     let has_say = |service: &Service, vip| service.min_backends_on(config.placement(vip)) > 0;
     let vip = service.vips.iter().copied().find(|vip| {
         let mut apis = config.services.iter().filter(|other| is_api(other));

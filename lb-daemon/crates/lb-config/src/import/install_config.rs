@@ -164,21 +164,21 @@ impl Cluster {
         }
         let plan =
             Openshift { cluster, ingress_vips, bootstrap, machine_networks, ingress_forward: None };
-        let Some(mut draft) = import.report.take(&self.place, init::openshift(plan)) else {
+        let Some(mut writer) = import.report.take(&self.place, init::openshift(plan)) else {
             return;
         };
         if !named {
-            draft.replace_comment(
+            writer.replace_comment(
                 "ingress-http",
                 "name",
                 "The routers, wherever the checks find them.",
             );
         }
-        let config = &mut import.draft.config;
-        (draft.config.vrrp, draft.config.routes) =
+        let config = &mut import.writer.config;
+        (writer.config.vrrp, writer.config.routes) =
             (std::mem::take(&mut config.vrrp), std::mem::take(&mut config.routes));
-        draft.heading = std::mem::take(&mut import.draft.heading);
-        import.draft = draft;
+        writer.heading = std::mem::take(&mut import.writer.heading);
+        import.writer = writer;
     }
 
     fn search_networks(&self, report: &mut Report) -> Vec<Node> {
@@ -206,7 +206,7 @@ impl Cluster {
 
     /// Adds what it knows to a balancer that was imported.
     pub fn complete(self, import: &mut Import<'_>) {
-        let services = import.draft.config.services.iter_mut();
+        let services = import.writer.config.services.iter_mut();
         for service in services.filter(|each| lint::is_machine_config(each) && each.allow.is_none())
         {
             if !self.networks.is_empty() {
@@ -216,7 +216,7 @@ impl Cluster {
                 import.report.note(&self.networks_place, text);
             }
         }
-        let services = &import.draft.config.services;
+        let services = &import.writer.config.services;
         let api = services.iter().find(|service| lint::is_api(service));
         let ingress = services.iter().find(|service| service.ports.first == 443);
         let [api, ingress] =
@@ -224,9 +224,9 @@ impl Cluster {
         let Some(first) = api.first() else { return };
         let (listen, records) =
             (vec![SocketAddr::new(*first, 53)], init::openshift_records(api, ingress));
-        import.draft.config.dns = Some(Dns { listen, records, ..self.dns() });
-        import.draft.dns_is_an_offer = true;
-        import.draft.comment(
+        import.writer.config.dns = Some(Dns { listen, records, ..self.dns() });
+        import.writer.dns_is_an_offer = true;
+        import.writer.comment(
             "dns",
             "To serve the cluster's DNS from here too, add the nodes and uncomment:",
         );

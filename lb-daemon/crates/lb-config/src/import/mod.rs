@@ -19,7 +19,7 @@ use input::Format;
 pub use input::Input;
 use report::{Note, Place, Report};
 
-use crate::writer::{self, Draft, Printed};
+use crate::writer::{self, ConfigWriter, Printed};
 use lb_core::diagnostic::{Diagnostic, Diagnostics};
 use lb_core::limits::{MAX_NAME_CHARS, MAX_SERVICES};
 use lb_core::model::{Location, Service};
@@ -46,7 +46,7 @@ impl Imported {
 
 /// The result so far, which each format adds to.
 struct Import<'a> {
-    draft: Draft,
+    writer: ConfigWriter,
     report: Report,
     vips: Vips<'a>,
 }
@@ -60,17 +60,20 @@ pub fn run(inputs: &[Input], options: &Options) -> Result<Imported, Diagnostics>
     let mut notes = import.report.notes;
     notes.sort_by(|a, b| (a.left_out, &a.place).cmp(&(b.left_out, &b.place)));
     let files: Vec<_> = inputs.iter().map(|input| &*input.place.file).collect();
-    let heading = &mut import.draft.heading;
+    let heading = &mut import.writer.heading;
     heading.insert(0, format!("Made by `fairlead import` from {}.", files.join(", ")));
     heading.extend(notes.iter().filter(|note| note.left_out).map(Note::to_string));
-    let Printed { text, warnings } = import.draft.print()?;
+    let Printed { text, warnings } = import.writer.print()?;
     Ok(Imported { text, notes, warnings })
 }
 
 fn build<'a>(inputs: &[Input], options: &'a Options) -> Import<'a> {
     let of = |format| inputs.iter().filter(move |input| input.format == format);
-    let mut import =
-        Import { draft: Draft::default(), report: Report::default(), vips: Vips::new(options) };
+    let mut import = Import {
+        writer: ConfigWriter::default(),
+        report: Report::default(),
+        vips: Vips::new(options),
+    };
 
     keepalived::import(of(Format::Keepalived), options.name.as_deref(), &mut import);
     for extra in
@@ -97,7 +100,7 @@ fn build<'a>(inputs: &[Input], options: &'a Options) -> Import<'a> {
     let first = inputs.first().map(|input| input.place.clone()).unwrap_or_default();
     import.choose_interfaces(&first, &options.interfaces);
     import.vips.finish(&first, &mut import.report);
-    let (config, report) = (&import.draft.config, &mut import.report);
+    let (config, report) = (&import.writer.config, &mut import.report);
     let said = !report.errors.is_empty() || report.notes.iter().any(|note| note.left_out);
     if config.services.is_empty() && config.vrrp.is_empty() && !said {
         let help = "give every file of the balancer, and check that each is whole";
@@ -108,7 +111,7 @@ fn build<'a>(inputs: &[Input], options: &'a Options) -> Import<'a> {
 
 impl Import<'_> {
     fn choose_interfaces(&mut self, place: &Place, given: &[String]) {
-        let config = &mut self.draft.config;
+        let config = &mut self.writer.config;
         let on_one = config.vrrp.windows(2).all(|pair| pair[0].interface == pair[1].interface);
         for group in config.vrrp.iter_mut().filter(|group| !given.contains(&group.interface)) {
             if let Some(first) = given.first().filter(|_| on_one || group.interface.is_empty()) {
@@ -136,7 +139,7 @@ impl Import<'_> {
 
     /// Adds the service under a name of its own, which it returns, or says why it cannot work.
     fn add_service(&mut self, place: &Place, mut service: Service) -> Option<String> {
-        let services = &self.draft.config.services;
+        let services = &self.writer.config.services;
         if services.len() >= MAX_SERVICES {
             let message = format!("there are more than the limit of {MAX_SERVICES} services");
             let file = Place { line: None, ..place.clone() };
@@ -152,9 +155,9 @@ impl Import<'_> {
         }
         service.name =
             unique(&service.name, |name| services.iter().any(|other| other.name == name));
-        self.draft.comment_on(&service.name, "name", format!("From {place}."));
+        self.writer.comment_on(&service.name, "name", format!("From {place}."));
         let name = service.name.clone();
-        self.draft.config.services.push(service);
+        self.writer.config.services.push(service);
         Some(name)
     }
 }

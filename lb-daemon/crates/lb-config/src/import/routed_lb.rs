@@ -32,7 +32,7 @@ pub fn import(input: &Input, name: Option<&str>, import: &mut Import<'_>) {
     let report = &mut import.report;
     let stats = root.search("haproxy_stats");
     if stats.iter().all(|item| item.optional(report, values::flag) != Some(false)) {
-        import.draft.config.http.listen = Some(([0, 0, 0, 0], 8404).into());
+        import.writer.config.http.listen = Some(([0, 0, 0, 0], 8404).into());
     }
     let neighbors = config.get("bgp_neighbors");
     if !routed {
@@ -47,7 +47,7 @@ pub fn import(input: &Input, name: Option<&str>, import: &mut Import<'_>) {
     let text = "the role's ports were open on the host's own addresses too, and now only on `vips`";
     report.note(&config.get("services").place, text);
     if config.get("strict_vips").optional(report, values::flag) == Some(true) {
-        import.draft.config.vip_gate = VipGate::All;
+        import.writer.config.vip_gate = VipGate::All;
     }
     let speaker = speaker(&config, report);
     let comment = match &speaker {
@@ -56,8 +56,8 @@ pub fn import(input: &Input, name: Option<&str>, import: &mut Import<'_>) {
         }
         None => "The role has no neighbours here: it holds healthy VIPs on lo, as this does.",
     };
-    import.draft.comment("bgp", comment);
-    import.draft.config.bgp = Some(Bgp { speaker, reply_via_gateway: true });
+    import.writer.comment("bgp", comment);
+    import.writer.config.bgp = Some(Bgp { speaker, reply_via_gateway: true });
 }
 
 fn choose<'a>(root: &Item<'a>, name: Option<&str>, report: &mut Report) -> Option<Item<'a>> {
@@ -103,9 +103,9 @@ fn import_service(service: &Item<'_>, routed: bool, import: &mut Import<'_>) {
     let monitor = service.get("haproxy_monitor_port").optional(report, values::port);
     let Some(lines) = as_haproxy(service, &vips, report) else { return };
 
-    let before = import.draft.config.services.len();
+    let before = import.writer.config.services.len();
     haproxy::import_lines(lines, import);
-    for added in &mut import.draft.config.services[before..] {
+    for added in &mut import.writer.config.services[before..] {
         added.monitor_port = monitor;
         // Without `vips` it only decides the monitor's answer, which is 503 with none up anyway.
         added.min_backends = count.filter(|count| routed || *count > 1);

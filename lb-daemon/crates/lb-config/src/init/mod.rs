@@ -11,7 +11,7 @@ use nodes::Pool;
 
 use crate::lint::{API_PORT, MACHINE_CONFIG_PORT};
 use crate::values::Problem;
-use crate::writer::{self, Draft};
+use crate::writer::{self, ConfigWriter};
 use lb_core::model::{Balance, Bgp, Check, CheckKind, Dns, Forward, Service, VrrpGroup};
 
 /// What every kind of cluster has.
@@ -49,9 +49,9 @@ fn probe(kind: CheckKind, port: Option<u16>, path: &str) -> Check {
     Check { port, path: path.into(), ..writer::check(kind) }
 }
 
-fn api(draft: &mut Draft, vips: &[IpAddr], pool: &Pool) -> Service {
-    draft.comment_on("api", "slowstart", "An API server that has just started has cold caches.");
-    draft.comment_on("api", "check", "A stopping API server fails /readyz while it still serves.");
+fn api(writer: &mut ConfigWriter, vips: &[IpAddr], pool: &Pool) -> Service {
+    writer.comment_on("api", "slowstart", "An API server that has just started has cold caches.");
+    writer.comment_on("api", "check", "A stopping API server fails /readyz while it still serves.");
     Service {
         balance: Balance::RoundRobin,
         slowstart: Some(Duration::from_secs(60)),
@@ -60,7 +60,7 @@ fn api(draft: &mut Draft, vips: &[IpAddr], pool: &Pool) -> Service {
     }
 }
 
-pub fn openshift(plan: Openshift) -> Result<Draft, Problem> {
+pub fn openshift(plan: Openshift) -> Result<ConfigWriter, Problem> {
     let Openshift { cluster, ingress_vips, .. } = &plan;
     let ingress_vips = if ingress_vips.is_empty() { &cluster.api_vips } else { ingress_vips };
     let vips = [cluster.api_vips.as_slice(), ingress_vips].concat();
@@ -68,30 +68,30 @@ pub fn openshift(plan: Openshift) -> Result<Draft, Problem> {
     let masters = Pool::new(&cluster.masters, "master", &vips);
     let workers = Pool::new(&cluster.workers, "worker", &vips);
     let control = masters.with_backup(&bootstrap);
-    let mut draft = Draft::default();
+    let mut writer = ConfigWriter::default();
 
-    let api = api(&mut draft, &cluster.api_vips, &control);
-    draft.comment_on("api", "name", "The Kubernetes API.");
+    let api = api(&mut writer, &cluster.api_vips, &control);
+    writer.comment_on("api", "name", "The Kubernetes API.");
     let machine_config = Service {
         balance: Balance::RoundRobin,
-        allow: Some(machine_networks(&plan, &mut draft)?),
+        allow: Some(machine_networks(&plan, &mut writer)?),
         min_backends: Some(0),
         check: probe(CheckKind::Https, None, "/healthz"),
         ..control.serve("machine-config", &cluster.api_vips, MACHINE_CONFIG_PORT)
     };
     let name = &machine_config.name;
-    draft.comment_on(name, "name", "New nodes fetch their configuration and credentials here.");
-    draft.comment_on(name, "min_backends", "A healthy 22623 must not keep a dead API's VIP.");
+    writer.comment_on(name, "name", "New nodes fetch their configuration and credentials here.");
+    writer.comment_on(name, "min_backends", "A healthy 22623 must not keep a dead API's VIP.");
     if !plan.bootstrap.is_empty() {
         let text = "Remove bootstrap and reload once `openshift-install wait-for bootstrap-complete` says so.";
-        ["api", name].iter().for_each(|service| draft.comment_on(service, "backends", text));
+        ["api", name].iter().for_each(|service| writer.comment_on(service, "backends", text));
     }
-    draft.config.services = vec![api, machine_config];
+    writer.config.services = vec![api, machine_config];
 
     let routers = if cluster.workers.is_empty() { &masters } else { &workers };
     let shares_vip = ingress_vips.iter().any(|vip| cluster.api_vips.contains(vip));
     for (name, port) in [("ingress-http", 80), ("ingress-https", 443)] {
-        draft.config.services.push(Service {
+        writer.config.services.push(Service {
             forward: plan.ingress_forward.unwrap_or(Forward::Nat),
             balance: Balance::Source,
             min_backends: (shares_vip && cluster.bgp.is_some()).then_some(0),
@@ -103,15 +103,15 @@ pub fn openshift(plan: Openshift) -> Result<Draft, Problem> {
         true => "With no workers, the routers run on the control plane.",
         false => "The routers. A worker that runs none stays down, which is normal.",
     };
-    draft.comment_on("ingress-http", "name", place);
+    writer.comment_on("ingress-http", "name", place);
     let text = "The API alone decides whether the shared VIP is announced.";
-    draft.comment_on("ingress-http", "min_backends", text);
+    writer.comment_on("ingress-http", "min_backends", text);
     let text = "Run `fairlead receiver up` with this file on each router node.";
-    draft.comment_on("ingress-http", "forward", text);
+    writer.comment_on("ingress-http", "forward", text);
 
     let mut records = openshift_records(&cluster.api_vips, ingress_vips);
     records.extend([bootstrap, masters, workers].into_iter().flat_map(|pool| pool.records));
-    finish(draft, plan.cluster, records)
+    finish(writer, plan.cluster, records)
 }
 
 pub fn openshift_records(api: &[IpAddr], ingress: &[IpAddr]) -> Vec<(String, Vec<IpAddr>)> {
@@ -120,7 +120,7 @@ pub fn openshift_records(api: &[IpAddr], ingress: &[IpAddr]) -> Vec<(String, Vec
     known.map(|(name, addresses)| (name.into(), addresses.into())).collect()
 }
 
-fn machine_networks(plan: &Openshift, draft: &mut Draft) -> Result<Vec<IpNet>, Problem> {
+fn machine_networks(plan: &Openshift, writer: &mut ConfigWriter) -> Result<Vec<IpNet>, Problem> {
     let nodes = || plan.bootstrap.iter().chain(&plan.cluster.masters).chain(&plan.cluster.workers);
     if plan.machine_networks.is_empty() {
         let known: Option<Vec<_>> = nodes().map(Node::network).collect();
@@ -130,7 +130,7 @@ fn machine_networks(plan: &Openshift, draft: &mut Draft) -> Result<Vec<IpNet>, P
             Problem::new(message, "add `--machine-network CIDR`")
         })?;
         let text = "Only these nodes. Write the machine network here, or a new node cannot join.";
-        draft.comment_on("machine-config", "allow", text);
+        writer.comment_on("machine-config", "allow", text);
         return Ok(IpNet::aggregate(&known));
     }
     let inside = |node: &IpNet| {
@@ -144,17 +144,17 @@ fn machine_networks(plan: &Openshift, draft: &mut Draft) -> Result<Vec<IpNet>, P
             "correct it, or add its network with `--machine-network`",
         ));
     }
-    draft.comment_on("machine-config", "allow", "The host's firewall does not see this traffic.");
+    writer.comment_on("machine-config", "allow", "The host's firewall does not see this traffic.");
     Ok(plan.machine_networks.clone())
 }
 
-pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<Draft, Problem> {
+pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<ConfigWriter, Problem> {
     let vips = &cluster.api_vips;
     let masters = Pool::new(&cluster.masters, "control-plane", vips);
     let workers = Pool::new(&cluster.workers, "worker", vips);
-    let mut draft = Draft::default();
+    let mut writer = ConfigWriter::default();
 
-    let mut api = api(&mut draft, vips, &masters);
+    let mut api = api(&mut writer, vips, &masters);
     (api.ports.first, api.ports.last) = (port, port);
     api.backend_port = (backend_port != port).then_some(backend_port);
     api.backends.iter_mut().for_each(|backend| backend.port = api.backend_port);
@@ -164,8 +164,8 @@ pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<Draft
     };
     let text =
         format!("Create the cluster with `kubeadm init --control-plane-endpoint {endpoint}`.");
-    draft.comment_on("api", "name", text);
-    draft.config.services.push(api);
+    writer.comment_on("api", "name", text);
+    writer.config.services.push(api);
 
     if !cluster.workers.is_empty() {
         let mut node_ports = Service {
@@ -174,21 +174,21 @@ pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<Draft
             ..workers.serve("node-ports", vips, 30000)
         };
         node_ports.ports.last = 32767;
-        draft.comment_on("node-ports", "name", "Every TCP NodePort, checked through kube-proxy.");
-        draft.config.services.push(node_ports);
+        writer.comment_on("node-ports", "name", "Every TCP NodePort, checked through kube-proxy.");
+        writer.config.services.push(node_ports);
     }
     let mut records = vec![("api".into(), vips.clone())];
     records.extend(masters.records.into_iter().chain(workers.records));
-    finish(draft, cluster, records)
+    finish(writer, cluster, records)
 }
 
 fn finish(
-    mut draft: Draft,
+    mut writer: ConfigWriter,
     cluster: Cluster,
     records: Vec<(String, Vec<IpAddr>)>,
-) -> Result<Draft, Problem> {
+) -> Result<ConfigWriter, Problem> {
     let Cluster { interfaces, api_vips, vrrp, bgp, mut dns, masters, workers } = cluster;
-    let vips = draft.config.vips();
+    let vips = writer.config.vips();
     let is_vip = |node: &IpNet| vips.iter().any(|vip| IpNet::from(*vip) == *node);
     let shared = masters.iter().chain(&workers).filter_map(Node::network).find(is_vip);
     if let Some(node) = shared.filter(|_| vrrp.is_some() || bgp.is_some()) {
@@ -199,9 +199,9 @@ fn finish(
         group.vips = vips.into_iter().map(IpNet::from).collect();
         group.version = 3;
         group.interface = interfaces.first().cloned().unwrap_or_default();
-        draft.config.vrrp.push(group);
+        writer.config.vrrp.push(group);
         let text = "Use this file on each balancer, with its own priority. Add `sync` to keep connections through a failover.";
-        draft.comment("vrrp", text);
+        writer.comment("vrrp", text);
     }
     if let Some(dns) = &mut dns {
         if dns.listen.is_empty() && bgp.is_some() {
@@ -221,11 +221,11 @@ fn finish(
                 None => dns.records.push((name, addresses)),
             }
         }
-        draft.comment(
+        writer.comment(
             "dns",
             "Give the nodes this address as their resolver. Other names are forwarded.",
         );
     }
-    (draft.config.interfaces, draft.config.bgp, draft.config.dns) = (interfaces, bgp, dns);
-    Ok(draft)
+    (writer.config.interfaces, writer.config.bgp, writer.config.dns) = (interfaces, bgp, dns);
+    Ok(writer)
 }

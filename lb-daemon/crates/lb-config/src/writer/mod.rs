@@ -23,7 +23,7 @@ const FILE: &str = "the new configuration";
 const SHARED_KEYS: [&str; 6] =
     ["balance", "idle_timeout", "on_down", "log_connections", "weight", "maxconn"];
 
-pub struct Draft {
+pub struct ConfigWriter {
     pub config: Config,
     pub heading: Vec<String>,
     /// By service, or empty for the top level, and key.
@@ -38,14 +38,14 @@ pub struct Printed {
     pub warnings: Vec<Diagnostic>,
 }
 
-impl Default for Draft {
+impl Default for ConfigWriter {
     fn default() -> Self {
         let heading = Vec::new();
         Self { config: empty(), heading, comments: HashMap::new(), dns_is_an_offer: false }
     }
 }
 
-impl Draft {
+impl ConfigWriter {
     pub fn comment(&mut self, key: &str, text: impl Into<String>) {
         self.comment_on("", key, text);
     }
@@ -112,10 +112,10 @@ fn take_shared(services: &mut [Map]) -> Map {
 
 /// The first reason why `check` would refuse a file with only what `fill` puts in it.
 pub fn fault(fill: impl FnOnce(&mut Config)) -> Option<String> {
-    let mut draft = Draft::default();
-    draft.config.interfaces.push("eth0".into());
-    fill(&mut draft.config);
-    let errors = crate::parse(&draft.render(), FILE).err()?;
+    let mut writer = ConfigWriter::default();
+    writer.config.interfaces.push("eth0".into());
+    fill(&mut writer.config);
+    let errors = crate::parse(&writer.render(), FILE).err()?;
     errors.0.into_iter().next().map(|error| error.message)
 }
 

@@ -1,4 +1,4 @@
-//! Each section's keys, less those that have their default. Only what a draft can set is written.
+//! Each section's keys, less those that have their default. Only what the writer can set is written.
 
 use std::time::Duration;
 

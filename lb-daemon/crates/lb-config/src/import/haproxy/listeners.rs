@@ -38,7 +38,7 @@ pub fn import(
         let monitor = proxy.last(&["monitor-uri"]);
         if shows_stats(page) && !has_page {
             has_page = true;
-            import.draft.config.http = stats(frontend, page, import);
+            import.writer.config.http = stats(frontend, page, import);
         } else if shows_stats(page) {
             let text = format!("port {port} closes: one listener serves /stats and /metrics");
             import.report.note(&proxy.place, text);
@@ -124,7 +124,7 @@ fn stats(frontend: &Frontend<'_>, page: &Proxy, import: &mut Import<'_>) -> Http
     Http {
         listen: Some(listen),
         admin_from: IpNet::aggregate(&admin_from),
-        ..import.draft.config.http.clone()
+        ..import.writer.config.http.clone()
     }
 }
 
@@ -140,7 +140,7 @@ fn monitor_service(
     let condition = Condition::read(line, frontend.proxy, &mut import.report);
     let Some((backend, needed)) = shortfall(&condition) else { return false };
     let name = served.iter().find(|(other, _)| other == backend).map(|(_, service)| service);
-    let services = &mut import.draft.config.services;
+    let services = &mut import.writer.config.services;
     let Some(service) =
         services.iter_mut().find(|each| Some(&each.name) == name && each.monitor_port.is_none())
     else {

@@ -66,7 +66,7 @@ pub fn import<'a>(
         }
     }
     import.vips.vrrp =
-        import.draft.config.vrrp.iter().flat_map(|group| &group.vips).map(IpNet::addr).collect();
+        import.writer.config.vrrp.iter().flat_map(|group| &group.vips).map(IpNet::addr).collect();
 }
 
 fn lose(statement: &Statement, report: &mut Report) {
@@ -147,7 +147,7 @@ impl Instance<'_> {
         else {
             return;
         };
-        let config = &mut import.draft.config;
+        let config = &mut import.writer.config;
         let shares = |other: &VrrpGroup| {
             other.vips.iter().any(|a| group.vips.iter().any(|b| a.addr() == b.addr()))
         };

@@ -18,7 +18,7 @@ struct Outcome {
     text: String,
     /// What `check --json` makes of the text.
     json: Value,
-    /// Notes and advice.
+    /// Notes and lints.
     said: String,
     whole: bool,
 }
