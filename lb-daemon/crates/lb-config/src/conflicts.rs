@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::reader::Table;
 use super::{Places, at_most};
 use lb_core::limits::{MAX_NAT_SOURCES, MAX_VIPS};
-use lb_core::model::{Config, Forward, Location, Placement, Protocol, Service};
+use lb_core::model::{Config, Location, Placement, Protocol, Service};
 
 pub fn find(config: &Config, places: &Places<'_>) {
     // An item that could not be read is missing from `config`, so its absence proves nothing.
@@ -135,13 +135,13 @@ fn addresses_in_two_roles(config: &Config, service: &Service, table: &Table<'_>)
     let name = &service.name;
     for backend in &service.backends {
         let Location::Address(address) = backend.location else { continue };
-        if service.vips.contains(&address) && service.forward != Forward::Nat {
+        if service.vips.contains(&address) && service.forward.is_direct() {
             let message = format!("service \"{name}\": {address} is both its VIP and its backend");
             table.at("backends").error(
                 message,
                 "list the backend's own address; only `nat` can forward to this host",
             );
-        } else if config.nat_sources.contains(&address) && service.forward == Forward::Nat {
+        } else if config.nat_sources.contains(&address) && !service.forward.is_direct() {
             let message = format!("service \"{name}\": backend {address} is also a NAT source");
             table
                 .at("backends")
@@ -180,7 +180,7 @@ fn lint_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<'_>) 
             format!("VIP {vip} is in no VRRP group, so every balancer with this file will hold it"),
             "add it to a group's `vips`, unless it is this host's own address",
         ),
-        Placement::Routed if service.forward == Forward::Nat => warn(
+        Placement::Routed if !service.forward.is_direct() => warn(
             "forward",
             format!(
                 "`nat` on routed VIP {vip} loses connections whenever the routers move them to another balancer"
@@ -194,7 +194,7 @@ fn lint_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<'_>) 
         Location::Subnet(subnet) => subnet.addr().is_ipv4() == vip.is_ipv4(),
         Location::Host(_) => true,
     };
-    if service.forward == Forward::Nat
+    if !service.forward.is_direct()
         && !service.backends.is_empty()
         && !service.backends.iter().any(|backend| reachable(&backend.location))
     {

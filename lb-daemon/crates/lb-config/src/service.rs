@@ -136,7 +136,7 @@ fn read_values(table: &Table<'_>) -> Service {
     // Naming the client's own port changes nothing, so every mode accepts it.
     service.backend_port = service
         .backend_port
-        .filter(|port| service.forward == Forward::Nat || !is_only(service.ports, *port));
+        .filter(|port| service.forward.can_change_port() || !is_only(service.ports, *port));
     service.backends = read_backends(table, &service);
     service
 }
@@ -214,7 +214,7 @@ fn read_backend(item: &Field<'_>, service: &Service) -> Option<Backend> {
     let maxconn =
         table.get("maxconn").map_or(service.maxconn, |_| table.optional("maxconn", maxconn));
     let backup = table.flag("backup").unwrap_or(false);
-    if service.forward != Forward::Nat
+    if !service.forward.can_change_port()
         && let Some(own) =
             port.take().filter(|port| !is_only(service.ports, *port) && service.ports.first != 0)
     {
@@ -240,7 +240,7 @@ fn cannot_change_port(field: &Field<'_>, service: &Service, what: &str, port: u1
 }
 
 fn check_ports(table: &Table<'_>, service: &Service) {
-    if let Some(port) = service.backend_port.filter(|_| service.forward != Forward::Nat) {
+    if let Some(port) = service.backend_port.filter(|_| !service.forward.can_change_port()) {
         cannot_change_port(&table.at("backend_port"), service, "backend_port", port);
     }
 }

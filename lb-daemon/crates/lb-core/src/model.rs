@@ -128,6 +128,24 @@ choice!(OnDown { Keep = "keep", Reset = "reset" });
 choice!(CheckKind { Tcp = "tcp", Tls = "tls", Http = "http", Https = "https", None = "none" });
 choice!(BackendState { Unknown = "unknown", Up = "up", Down = "down", Draining = "draining", Disabled = "disabled" });
 
+impl Forward {
+    /// Whether the backend gets the client's packet unchanged, and replies to the client itself.
+    pub fn is_direct(self) -> bool {
+        match self {
+            Self::Nat => false,
+            Self::Dsr | Self::Ipip | Self::Gue => true,
+        }
+    }
+
+    /// Whether a backend may listen on another port than the VIP's.
+    pub fn can_change_port(self) -> bool {
+        match self {
+            Self::Nat => true,
+            Self::Dsr | Self::Ipip | Self::Gue => false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Http {
     pub listen: Option<SocketAddr>,
