@@ -172,7 +172,7 @@ impl fmt::Display for PortRange {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Service {
     pub name: String,
     pub vips: Vec<IpAddr>,
@@ -208,7 +208,7 @@ impl Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub kind: CheckKind,
     /// `None` checks the backend's own port.
@@ -227,7 +227,7 @@ pub struct Check {
     pub fall: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backend {
     pub name: String,
     pub location: Location,
@@ -238,7 +238,7 @@ pub struct Backend {
     pub backup: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Location {
     Address(IpAddr),
     Subnet(IpNet),
