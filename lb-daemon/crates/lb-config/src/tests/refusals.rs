@@ -152,13 +152,13 @@ fn damaged_and_oversize_files_are_refused_with_the_cause() {
             format!("x-a: &a {}\nx-b: [{}]", "x".repeat(1 << 20), "*a,".repeat(100)),
             "expands to more than",
         ),
-        ("#".repeat(MAX_FILE_BYTES + 1), "limit of 8 MiB"),
+        ("#".repeat(MAX_FILE_BYTES + 1), "limit of 16 MiB"),
     ];
     for (text, expected) in cases {
         let errors = errors(&text);
         assert!(errors[0].to_string().contains(expected), "{expected}: {errors:?}");
     }
-    assert!(load(Path::new("/dev/zero")).unwrap_err().to_string().contains("limit of 8 MiB"));
+    assert!(load(Path::new("/dev/zero")).unwrap_err().to_string().contains("limit of 16 MiB"));
 }
 
 #[test]
