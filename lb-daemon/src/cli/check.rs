@@ -1,6 +1,6 @@
 //! `fairlead check`.
 
-use std::net::IpAddr;
+use std::collections::HashMap;
 use std::path::Path;
 
 use super::table::{self, counted, joined};
@@ -16,15 +16,19 @@ pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
         return print_json(&lb_config::to_json(&config));
     }
     let vips = config.vips();
+    let placement = config.placements();
+    let mut served: HashMap<_, Vec<_>> = HashMap::new();
+    for service in &config.services {
+        service.vips.iter().for_each(|vip| served.entry(vip).or_default().push(service));
+    }
     let rows = vips.iter().map(|vip| {
-        let services = config.services.iter().filter(|service| service.vips.contains(vip));
-        let services = services.map(|service| {
+        let services = served.get(vip).into_iter().flatten().map(|service| {
             format!(
                 "{} ({}/{}, {})",
                 service.name, service.ports, service.protocol, service.forward
             )
         });
-        [vip.to_string(), home(&config, *vip), joined(services)]
+        [vip.to_string(), home(&config, placement(*vip)), joined(services)]
     });
     let table = table::render("", ["VIP", "LIVES", "SERVICES"], rows);
     let counts =
@@ -37,8 +41,8 @@ pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
     ))
 }
 
-fn home(config: &Config, vip: IpAddr) -> String {
-    match config.placement(vip) {
+fn home(config: &Config, placement: Placement) -> String {
+    match placement {
         Placement::Interface => format!("on interface {}", config.interfaces.join(" or ")),
         Placement::Vrrp(index) => format!(
             "on the master of VRRP group {} ({})",

@@ -1,7 +1,6 @@
 //! `fairlead init`.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use ipnet::IpNet;
@@ -11,7 +10,7 @@ use lb_config::dns;
 use lb_config::init::{self, Cluster, Kubeadm, Node, Openshift};
 use lb_config::values::{self, Problem};
 use lb_config::writer::{self, Printed};
-use lb_core::model::{Bfd, Bgp, Dns, Forward, Neighbor, PeerAsn, Speaker, VrrpGroup};
+use lb_core::model::{Bgp, Dns, Forward, Neighbor, Speaker, VrrpGroup};
 
 /// Makes a flag's parser of one of the configuration's.
 pub fn flag<T>(
@@ -110,19 +109,18 @@ pub struct Extras {
 }
 
 fn cluster(shared: Shared, extras: Extras) -> Cluster {
-    let bfd = extras.bfd.then_some(Bfd { interval: Duration::from_millis(300), multiplier: 3 });
-    let neighbor =
-        |address| Neighbor { address, port: 179, asn: PeerAsn::External, password: None, bfd };
+    let bfd = extras.bfd.then(writer::bfd);
+    let neighbor = |address| Neighbor { bfd, ..writer::neighbor(address) };
     let neighbors = extras.bgp_neighbor.into_iter().map(neighbor).collect();
     Cluster {
         interfaces: shared.interface,
         api_vips: shared.api_vip,
         masters: shared.control_plane,
         workers: shared.worker,
-        vrrp: extras.vrrp_id.map(|id| VrrpGroup {
-            priority: extras.vrrp_priority.unwrap_or(100),
+        vrrp: extras.vrrp_id.map(|id| writer::group(id, "")).map(|group| VrrpGroup {
+            priority: extras.vrrp_priority.unwrap_or(group.priority),
             peers: extras.vrrp_peer,
-            ..writer::group(id, "")
+            ..group
         }),
         bgp: extras.bgp_asn.map(|asn| Bgp {
             speaker: Some(Speaker { neighbors, ..writer::speaker(asn) }),

@@ -1,84 +1,8 @@
-//! The `dns` section.
+//! Parsers for DNS names and endpoints.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
-use serde_json::{Value, json};
-
-use super::at_most;
-use super::reader::Table;
-use super::values::{self, Problem, quote};
-use lb_core::limits::{MAX_LISTENERS, MAX_RECORD_ADDRESSES, MAX_RECORDS, MAX_UPSTREAMS};
-use lb_core::model::{Dns, Protocol, Service};
-
-pub const KEYS: &[&str] = &["listen", "domain", "records", "upstreams", "allow"];
-
-pub fn read(table: &Table<'_>, services: &[Service]) -> Option<Dns> {
-    let listen = table.require("listen", "198.18.0.2:53").map(|field| field.set(endpoint));
-    let listen = listen.unwrap_or_default();
-    at_most(&table.at("listen"), listen.len(), MAX_LISTENERS, "listeners");
-    check_listeners(table, &listen, services);
-
-    let upstreams = table.get("upstreams").map(|field| match field.is_off() {
-        true => Vec::new(),
-        false => field.set(upstream),
-    });
-    let named = upstreams.as_deref().unwrap_or_default();
-    at_most(&table.at("upstreams"), named.len(), MAX_UPSTREAMS, "upstreams");
-    for own in named.iter().take(MAX_UPSTREAMS).filter(|upstream| listen.contains(upstream)) {
-        let message = format!("upstream {own} is this server, so queries would go round");
-        table.at("upstreams").error(message, "name another resolver");
-    }
-
-    let allow = table.get("allow").map(|field| field.set(values::network));
-    if allow.iter().flatten().any(|network| network.prefix_len() == 0) {
-        let message = "`allow` makes this an open resolver, which others can use for attacks";
-        table.at("allow").warn(message, "list only your own networks");
-    }
-    let domain = table.require("domain", "ocp4.lab.test").and_then(|field| field.parse(domain))?;
-    Some(Dns { records: read_records(table, &domain), listen, domain, upstreams, allow })
-}
-
-fn check_listeners(table: &Table<'_>, listen: &[SocketAddr], services: &[Service]) {
-    for (index, address) in listen.iter().enumerate().take(MAX_LISTENERS) {
-        if let Some(other) = listen[..index].iter().find(|other| Dns::overlap(**other, *address)) {
-            let message = format!("{other} and {address} overlap");
-            table.at("listen").error(message, "keep the wildcard alone; \"[::]\" takes IPv4 too");
-        }
-        let takes = |service: &&Service| {
-            service.vips.contains(&address.ip())
-                && (service.ports.first..=service.ports.last).contains(&address.port())
-        };
-        if let Some(Service { name, protocol, .. }) = services.iter().find(takes) {
-            let how = if *protocol == Protocol::Udp { "UDP" } else { "TCP" };
-            let message = format!("service \"{name}\" takes the {how} queries sent to {address}");
-            table.at("listen").error(message, "listen on another address, or move the service");
-        }
-    }
-}
-
-fn read_records(table: &Table<'_>, domain: &str) -> Vec<(String, Vec<IpAddr>)> {
-    let Some(field) = table.get("records") else { return Vec::new() };
-    let entries = field.entries();
-    at_most(&field, entries.len(), MAX_RECORDS, "records");
-    let mut records = Vec::new();
-    let mut seen = std::collections::HashSet::new();
-    for (key, field) in entries {
-        let addresses = field.set(values::peer);
-        at_most(&field, addresses.len(), MAX_RECORD_ADDRESSES, "addresses for one name");
-        match record_name(key.trim(), domain) {
-            Err(problem) => field.error(problem.message, problem.help),
-            Ok(name) if !seen.insert(name.clone()) => field.error(
-                format!("record {} is given twice", quote(&name)),
-                "give it once, with a list of addresses",
-            ),
-            Ok(name) if field.items().is_empty() => {
-                field.error(format!("record {} has no address", quote(&name)), "add one");
-            }
-            Ok(name) => records.push((name, addresses)),
-        }
-    }
-    records
-}
+use crate::values::{self, Problem, quote};
 
 /// An address, with port 53 unless another is given.
 pub fn endpoint(text: &str) -> Result<SocketAddr, Problem> {
@@ -91,7 +15,7 @@ pub fn endpoint(text: &str) -> Result<SocketAddr, Problem> {
     values::address(&found.ip().to_string()).map(|_| found)
 }
 
-fn upstream(text: &str) -> Result<SocketAddr, Problem> {
+pub(crate) fn upstream(text: &str) -> Result<SocketAddr, Problem> {
     let found = endpoint(text)?;
     values::peer(&found.ip().to_string()).map(|_| found)
 }
@@ -133,15 +57,4 @@ pub fn record_name(text: &str, zone: &str) -> Result<String, Problem> {
             Err(Problem::new(format!("{} is not a DNS name", quote(text)), problem.help))
         }
     }
-}
-
-pub fn to_json(dns: &Dns) -> Value {
-    let records = dns.records.iter().map(|(name, addresses)| (name.clone(), json!(addresses)));
-    json!({
-        "listen": dns.listen,
-        "domain": dns.domain,
-        "records": records.collect::<serde_json::Map<_, _>>(),
-        "upstreams": dns.upstreams,
-        "allow": dns.allow,
-    })
 }

@@ -4,7 +4,13 @@ use std::fs::OpenOptions;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use super::values::Problem;
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+
+use crate::values::Problem;
+use lb_core::limits::MAX_FILE_BYTES;
 
 pub fn read_text(path: &Path, limit: usize) -> Result<String, Problem> {
     let mut bytes = Vec::new();
@@ -35,25 +41,38 @@ pub fn too_big(limit: usize) -> Problem {
 }
 
 pub fn decode(bytes: &[u8]) -> Result<String, Problem> {
-    let help = "save the file as UTF-8";
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
-        text.ok()
-            .filter(|_| rest.is_empty())
-            .ok_or_else(|| Problem::new("it is damaged UTF-16", help))
+    let (text, damage) = decode_lossy(bytes);
+    damage.map_or(Ok(text), Err)
+}
+
+/// The text, with U+FFFD for what is not text, and what was wrong with it.
+pub(crate) fn decode_lossy(bytes: &[u8]) -> (String, Option<Problem>) {
+    // The library goes by the byte order mark. UTF-16 without one has always been accepted too,
+    // and is known by its first characters (YAML 1.2, section 5.2).
+    let unmarked = match bytes {
+        [1..=0x7f, 0, _, 0, ..] => UTF_16LE,
+        [0, 1..=0x7f, 0, _, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    let text = match bytes {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            return Err(Problem::new("it is UTF-32", help));
+    let (text, encoding, malformed) = unmarked.decode(bytes);
+    let damage = match bytes {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Some("it is UTF-32".into()),
+        _ if !malformed => None,
+        _ if encoding != UTF_8 => Some("it is damaged UTF-16".into()),
+        _ => {
+            let good = &bytes[..Encoding::utf8_valid_up_to(bytes)];
+            Some(format!("line {} is not UTF-8", good.split(|byte| *byte == b'\n').count()))
         }
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, _, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, _, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.into()).map_err(|error| {
-            let good = &bytes[..error.utf8_error().valid_up_to()];
-            let line = good.split(|byte| *byte == b'\n').count();
-            Problem::new(format!("line {line} is not UTF-8"), help)
-        })?,
     };
-    Ok(text.trim_start_matches('\u{feff}').into())
+    let damage = damage.map(|message| Problem::new(message, "save the file as UTF-8"));
+    (text.trim_start_matches('\u{feff}').into(), damage)
+}
+
+/// Reads the certificates that a check trusts.
+pub fn load_ca(path: &Path) -> Result<RootCertStore, String> {
+    let fault = |cause: &str| format!("cannot use the CA file {}: {cause}", path.display());
+    let text = read_text(path, MAX_FILE_BYTES).map_err(|problem| fault(&problem.message))?;
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(text.as_bytes()).flatten());
+    if roots.is_empty() { Err(fault("it holds no certificate")) } else { Ok(roots) }
 }

@@ -2,6 +2,8 @@
 //!
 //! A service is known by the port of its backends, since the VIP's port can be anything.
 
+use std::collections::HashSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::values::{show_duration, show_location};
@@ -19,14 +21,25 @@ const LONGEST_WATCH: Duration = Duration::from_secs(3600);
 type Lint = (&'static str, String, String);
 
 pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
+    let placement = config.placements();
+    let has_say = |service: &Service, vip| service.min_backends_on(placement(vip)) > 0;
+    let mut api_vips = HashSet::new();
+    for api in config.services.iter().filter(|service| is_api(service)) {
+        api_vips.extend(api.vips.iter().copied().filter(|vip| has_say(api, *vip)));
+    }
+    let gate = |service: &Service| {
+        let mut vips = service.vips.iter().copied();
+        let vip = vips.find(|vip| api_vips.contains(vip) && has_say(service, *vip))?;
+        Some(say_in_api_vip(config.vip_gate, vip))
+    };
     let mut found = Vec::new();
     for (index, service) in config.services.iter().enumerate() {
         let lints = if is_api(service) {
             vec![readiness(service), speed(service), idle(service), bootstrap(service)]
         } else if is_machine_config(service) {
-            vec![exposure(service), bootstrap(service), gate(config, service)]
+            vec![exposure(service), bootstrap(service), gate(service)]
         } else {
-            vec![gate(config, service).filter(|_| config.vip_gate == VipGate::All)]
+            vec![gate(service).filter(|_| config.vip_gate == VipGate::All)]
         };
         found.extend(lints.into_iter().flatten().map(|(key, fault, help)| Diagnostic {
             severity: Severity::Warning,
@@ -41,8 +54,7 @@ pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
 }
 
 fn reaches(service: &Service, port: u16) -> bool {
-    let only = (service.ports.first == service.ports.last).then_some(service.ports.first);
-    let usual = service.backend_port.or(only);
+    let usual = service.backend_port.or(service.ports.single());
     match service.backends.as_slice() {
         [] => usual == Some(port),
         backends => backends.iter().any(|backend| backend.port.or(usual) == Some(port)),
@@ -121,17 +133,12 @@ fn exposure(service: &Service) -> Option<Lint> {
 }
 
 /// For a service that has a say in the API's VIP.
-fn gate(config: &Config, service: &Service) -> Option<Lint> {
-    let has_say = |service: &Service, vip| service.min_backends_on(config.placement(vip)) > 0;
-    let vip = service.vips.iter().copied().find(|vip| {
-        let mut apis = config.services.iter().filter(|other| is_api(other));
-        has_say(service, *vip) && apis.any(|api| api.vips.contains(vip) && has_say(api, *vip))
-    })?;
-    let fault = match config.vip_gate {
+fn say_in_api_vip(gate: VipGate, vip: IpAddr) -> Lint {
+    let fault = match gate {
         VipGate::Any => format!("a healthy 22623 keeps {vip} announced while its API is dead"),
         VipGate::All => {
             format!("the API's VIP {vip} waits for this service, which can deadlock an install")
         }
     };
-    Some(("min_backends", fault, "set `min_backends: 0`".into()))
+    ("min_backends", fault, "set `min_backends: 0`".into())
 }

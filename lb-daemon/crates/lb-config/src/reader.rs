@@ -3,17 +3,15 @@
 //! A value that cannot be read is reported and comes back as `None`, so reading goes on.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::rc::Rc;
 
-use super::values::{self, Problem};
-use super::yaml::{Node, Value};
+use crate::file;
+use crate::values::{self, Problem};
+use crate::yaml::{Node, Pair, Value};
 use lb_core::diagnostic::{Diagnostic, Severity, nearest};
-use lb_core::limits::MAX_SECRET_BYTES;
-use lb_core::model::{Choice, Secret};
 
 /// Whether secret and CA files are read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,29 +23,40 @@ pub enum Files {
 pub struct Reader<'a> {
     file: &'a str,
     pub files: Files,
-    found: RefCell<Vec<Diagnostic>>,
+    /// Each with its place in the order of finding. A fault under `defaults` is met once for each
+    /// service, and told once.
+    found: RefCell<HashMap<Diagnostic, usize>>,
+    /// The addresses of the list items that could not be read.
+    skipped: RefCell<HashSet<usize>>,
+    ca_faults: RefCell<HashMap<PathBuf, Option<String>>>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(file: &'a str, files: Files) -> Self {
-        Self { file, files, found: RefCell::default() }
+        let (found, skipped, ca_faults) = Default::default();
+        Self { file, files, found, skipped, ca_faults }
     }
 
-    pub fn root(&'a self, node: &'a Node) -> Field<'a> {
-        Field { reader: self, node, key: String::new(), line: None }
+    pub fn root(&'a self, node: &'a Node<'a>) -> Field<'a> {
+        Field { reader: self, node, parent: None, line: None }
     }
 
-    pub fn errors(&self) -> usize {
-        self.found.borrow().iter().filter(|found| found.severity == Severity::Error).count()
+    pub fn has_errors(&self) -> bool {
+        self.found.borrow().keys().any(|found| found.severity == Severity::Error)
     }
 
-    /// In the file's order. A fault under `defaults` is met once for each service, and told once.
+    /// Why a CA file cannot be used. It is read once, however many checks name it.
+    pub fn ca_fault(&self, path: &Path) -> Option<String> {
+        let mut faults = self.ca_faults.borrow_mut();
+        let read = || (self.files == Files::Read).then(|| file::load_ca(path).err()).flatten();
+        faults.entry(path.into()).or_insert_with(read).clone()
+    }
+
+    /// In the file's order.
     pub fn finish(&self) -> Vec<Diagnostic> {
-        let mut found = self.found.take();
-        let mut seen = HashSet::new();
-        found.retain(|diagnostic| seen.insert(diagnostic.clone()));
-        found.sort_by_key(|diagnostic| diagnostic.line);
-        found
+        let mut found: Vec<_> = self.found.take().into_iter().collect();
+        found.sort_unstable_by_key(|(diagnostic, order)| (diagnostic.line, *order));
+        found.into_iter().map(|(diagnostic, _)| diagnostic).collect()
     }
 }
 
@@ -55,22 +64,33 @@ impl<'a> Reader<'a> {
 #[derive(Clone)]
 pub struct Field<'a> {
     pub reader: &'a Reader<'a>,
-    node: &'a Node,
-    key: String,
+    node: &'a Node<'a>,
+    parent: Option<(Rc<Field<'a>>, Step<'a>)>,
     line: Option<usize>,
 }
 
+#[derive(Clone, Copy)]
+enum Step<'a> {
+    Key(&'a str),
+    Index(usize),
+}
+
 impl<'a> Field<'a> {
+    /// Such as `services[0].port`. It is spelled out only for a diagnostic.
+    fn key(&self) -> String {
+        let Some((parent, step)) = &self.parent else { return String::new() };
+        match (parent.key(), *step) {
+            (above, Step::Key(key)) if above.is_empty() => key.into(),
+            (above, Step::Key(key)) => format!("{above}.{key}"),
+            (above, Step::Index(index)) => format!("{above}[{index}]"),
+        }
+    }
+
     fn report(&self, severity: Severity, message: String, help: String) {
-        let (file, key) = (self.reader.file.into(), self.key.clone());
-        self.reader.found.borrow_mut().push(Diagnostic {
-            severity,
-            message,
-            file,
-            key,
-            line: self.line,
-            help,
-        });
+        let (file, key, line) = (self.reader.file.into(), self.key(), self.line);
+        let mut found = self.reader.found.borrow_mut();
+        let order = found.len();
+        found.entry(Diagnostic { severity, message, file, key, line, help }).or_insert(order);
     }
 
     pub fn error(&self, message: impl Into<String>, help: impl Into<String>) {
@@ -81,28 +101,45 @@ impl<'a> Field<'a> {
         self.report(Severity::Warning, message.into(), help.into());
     }
 
-    fn child(&self, key: String, node: &'a Node) -> Self {
-        Self { reader: self.reader, node, key, line: node.line.or(self.line) }
+    pub fn at_most(&self, count: usize, limit: usize, things: &str) {
+        if count > limit {
+            self.error(
+                format!("{count} {things} are more than the limit of {limit}"),
+                format!("list at most {limit}"),
+            );
+        }
     }
 
-    fn entry(&self, key: &str, node: &'a Node) -> Self {
-        self.child(
-            if self.key.is_empty() { key.into() } else { format!("{}.{key}", self.key) },
-            node,
-        )
+    /// Notes that this list item has no counterpart in the model.
+    pub fn skip(&self) {
+        self.reader.skipped.borrow_mut().insert(self.address());
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self.node).addr()
+    }
+
+    fn child(self: &Rc<Self>, step: Step<'a>, node: &'a Node<'a>) -> Self {
+        let (parent, line) = (Some((self.clone(), step)), node.line.or(self.line));
+        Self { reader: self.reader, node, parent, line }
     }
 
     /// The last word of the key, for messages.
-    fn word(&self) -> &str {
-        let last = self.key.rsplit('.').next().unwrap_or_default();
-        last.split('[').next().filter(|word| !word.is_empty()).unwrap_or("the file")
+    fn word(&self) -> String {
+        let key = self.key();
+        let last = key.rsplit('.').next().unwrap_or_default();
+        last.split('[').next().filter(|word| !word.is_empty()).unwrap_or("the file").into()
     }
 
     pub fn is_empty(&self) -> bool {
+        is_empty(self.node)
+    }
+
+    /// Whether `items` would give any.
+    pub fn has_items(&self) -> bool {
         match &self.node.value {
-            Value::Empty => true,
-            Value::Text(text) => text.trim().is_empty(),
-            Value::List(_) | Value::Map(_) => false,
+            Value::List(nodes) => !nodes.iter().all(is_empty),
+            _ => !self.is_empty(),
         }
     }
 
@@ -150,11 +187,8 @@ impl<'a> Field<'a> {
     /// The items of a list, or a single value as a list of one.
     pub fn all_items(&self) -> Vec<Self> {
         let Value::List(nodes) = &self.node.value else { return vec![self.clone()] };
-        nodes
-            .iter()
-            .enumerate()
-            .map(|(index, node)| self.child(format!("{}[{index}]", self.key), node))
-            .collect()
+        let list = Rc::new(self.clone());
+        nodes.iter().enumerate().map(|(index, node)| list.child(Step::Index(index), node)).collect()
     }
 
     /// As `all_items`, less the empty ones that commenting out a value leaves behind.
@@ -169,7 +203,8 @@ impl<'a> Field<'a> {
             self.error(format!("{}: expected names with values", self.word()), help);
             return Vec::new();
         };
-        entries.iter().map(|(key, node)| (key.as_str(), self.entry(key, node))).collect()
+        let map = Rc::new(self.clone());
+        entries.iter().map(|(key, node)| (&**key, map.child(Step::Key(key), node))).collect()
     }
 
     /// A list in which no item may come twice.
@@ -199,9 +234,11 @@ impl<'a> Field<'a> {
         Some(std::path::absolute(&path).unwrap_or(path))
     }
 
+    /// Reports any key that is not among `keys`.
     pub fn table(&self, keys: &'static [&'static str]) -> Table<'a> {
+        let table = self.unchecked_table(keys);
         match &self.node.value {
-            Value::Map(entries) => self.check_keys(entries, keys),
+            Value::Map(entries) => table.check_keys(entries),
             _ if self.is_empty() => {}
             _ => self.error(
                 format!("{}: expected keys with values", self.word()),
@@ -211,49 +248,33 @@ impl<'a> Field<'a> {
                 ),
             ),
         }
-        Table { keys, own: self.clone(), inherited: None }
+        table
     }
 
-    fn check_keys(&self, entries: &'a [(String, Node)], keys: &[&str]) {
-        let mut seen = HashSet::new();
-        for (position, (key, node)) in entries.iter().enumerate() {
-            // As in Compose files, `x-` keys at the top hold anchors.
-            let holds_anchors = self.key.is_empty() && key.starts_with("x-");
-            if let Some((word, _)) =
-                key.split_once([':', '=', ' ', '\u{a0}']).filter(|_| !holds_anchors)
-            {
-                // What follows is a value that has run into its key, and may be a secret.
-                let help = format!("write `{word}: VALUE`, with a colon and then a plain space");
-                self.entry(word, node)
-                    .error(format!("key {} runs into other text", values::quote(word)), help);
-            } else if !seen.insert(key) {
-                let help = "keep one of them; if this starts a new list item, put `- ` before it";
-                self.entry(key, node)
-                    .error(format!("key {} is given twice", values::quote(key)), help);
-            } else if !keys.contains(&key.as_str()) && !holds_anchors {
-                // Guessing is slow, and a table this long is no matter of spelling.
-                let likely = keys.iter().copied().filter(|_| position < 100);
-                let help = match nearest(key, likely) {
-                    Some(known) => format!("did you mean `{known}`?"),
-                    None => format!("check its indentation; the keys here are {}", keys.join(", ")),
-                };
-                self.entry(key, node).error(format!("unknown key {}", values::quote(key)), help);
-            }
-        }
+    fn unchecked_table(&self, keys: &'static [&'static str]) -> Table<'a> {
+        Table { keys, own: Rc::new(self.clone()), inherited: None }
     }
 
-    fn lookup(&self, key: &str) -> Option<Self> {
+    fn lookup(self: &Rc<Self>, key: &str) -> Option<Self> {
         let Value::Map(entries) = &self.node.value else { return None };
-        entries.iter().find(|(other, _)| other == key).map(|(_, node)| self.entry(key, node))
+        let (key, node) = entries.iter().find(|(other, _)| other == key)?;
+        Some(self.child(Step::Key(key), node))
+    }
+}
+
+fn is_empty(node: &Node<'_>) -> bool {
+    match &node.value {
+        Value::Empty => true,
+        Value::Text(text) => text.trim().is_empty(),
+        Value::List(_) | Value::Map(_) => false,
     }
 }
 
 /// Keys with values, over those of `defaults`. An empty key counts as absent.
-#[derive(Clone)]
 pub struct Table<'a> {
     keys: &'static [&'static str],
-    pub own: Field<'a>,
-    inherited: Option<Field<'a>>,
+    pub own: Rc<Field<'a>>,
+    inherited: Option<Rc<Field<'a>>>,
 }
 
 impl<'a> Table<'a> {
@@ -261,12 +282,38 @@ impl<'a> Table<'a> {
         Self { inherited: defaults.map(|defaults| defaults.own.clone()), ..self }
     }
 
+    fn check_keys(&self, entries: &'a [Pair<'a>]) {
+        let mut seen = HashSet::with_capacity(entries.len());
+        for (position, (key, node)) in entries.iter().enumerate() {
+            let place = |key| self.own.child(Step::Key(key), node);
+            // As in Compose files, `x-` keys at the top hold anchors.
+            let holds_anchors = self.own.parent.is_none() && key.starts_with("x-");
+            let known = holds_anchors || self.keys.contains(&&**key);
+            if !known && let Some((word, _)) = key.split_once([':', '=', ' ', '\u{a0}']) {
+                // What follows is a value that has run into its key, and may be a secret.
+                let help = format!("write `{word}: VALUE`, with a colon and then a plain space");
+                place(word)
+                    .error(format!("key {} runs into other text", values::quote(word)), help);
+            } else if !seen.insert(key) {
+                let help = "keep one of them; if this starts a new list item, put `- ` before it";
+                place(key).error(format!("key {} is given twice", values::quote(key)), help);
+            } else if !known {
+                // Guessing is slow, and a table this long is no matter of spelling.
+                let likely = self.keys.iter().copied().filter(|_| position < 100);
+                let help = match nearest(key, likely) {
+                    Some(known) => format!("did you mean `{known}`?"),
+                    None => {
+                        format!("check its indentation; the keys here are {}", self.keys.join(", "))
+                    }
+                };
+                place(key).error(format!("unknown key {}", values::quote(key)), help);
+            }
+        }
+    }
+
     fn layers(&self, key: &str) -> impl Iterator<Item = Field<'a>> {
         debug_assert!(self.keys.contains(&key), "{key} is not among this table's keys");
-        self.own
-            .lookup(key)
-            .into_iter()
-            .chain(self.inherited.as_ref().and_then(|field| field.lookup(key)))
+        std::iter::once(&self.own).chain(&self.inherited).filter_map(move |map| map.lookup(key))
     }
 
     pub fn get(&self, key: &str) -> Option<Field<'a>> {
@@ -284,29 +331,43 @@ impl<'a> Table<'a> {
 
     /// Where to report a fault with `key`, whether or not it was given.
     pub fn at(&self, key: &str) -> Field<'a> {
-        self.get(key).unwrap_or_else(|| self.own.clone())
+        self.get(key).unwrap_or_else(|| Field::clone(&self.own))
     }
 
-    pub fn require(&self, key: &str, example: &str) -> Option<Field<'a>> {
-        let field = self.get(key).filter(|field| !field.items().is_empty());
-        if field.is_none() && (self.own.is_map() || self.own.is_empty()) {
+    /// Whether `key` has a value. It is an error if not.
+    pub fn require(&self, key: &str, example: &str) -> bool {
+        let given = self.get(key).is_some_and(|field| field.has_items());
+        if !given && (self.own.is_map() || self.own.is_empty()) {
             self.at(key)
                 .error(format!("`{key}` is missing"), format!("add it, as in `{key}: {example}`"));
         }
-        field
+        given
     }
 
-    /// A nested table, merged key by key with the one under `defaults`.
+    /// A nested table, merged key by key with the one under `defaults`. That one's keys are
+    /// checked when `defaults` itself is read.
     pub fn table(&self, key: &str, keys: &'static [&'static str]) -> Option<Self> {
-        let mut tables =
-            self.layers(key).filter(|field| !field.is_empty()).map(|field| field.table(keys));
-        Some(tables.next()?.over(tables.next().as_ref()))
+        let inherited = self.inherited.as_ref().and_then(|map| map.lookup(key));
+        let inherited = inherited.filter(|field| !field.is_empty());
+        let inherited = inherited.map(|field| field.unchecked_table(keys));
+        match self.get_own(key) {
+            Some(own) => Some(own.table(keys).over(inherited.as_ref())),
+            None => inherited,
+        }
     }
 
     /// A nested table that has nothing in it when the key is absent.
-    pub fn table_or_empty(&self, key: &str, keys: &'static [&'static str]) -> Self {
-        static NOTHING: Node = Node { line: None, value: Value::Empty };
-        self.table(key, keys).unwrap_or_else(|| self.own.entry(key, &NOTHING).table(keys))
+    pub fn table_or_empty(&self, key: &'static str, keys: &'static [&'static str]) -> Self {
+        static NOTHING: Node<'_> = Node { line: None, value: Value::Empty };
+        let empty = || self.own.child(Step::Key(key), &NOTHING).unchecked_table(keys);
+        self.table(key, keys).unwrap_or_else(empty)
+    }
+
+    /// The tables that the model's list under `key` was read from, in the same order.
+    pub fn places(&self, key: &str, keys: &'static [&'static str]) -> Vec<Self> {
+        let skipped = self.own.reader.skipped.borrow();
+        let items = self.items(key).into_iter().filter(|item| !skipped.contains(&item.address()));
+        items.map(|item| item.unchecked_table(keys)).collect()
     }
 
     pub fn items(&self, key: &str) -> Vec<Field<'a>> {
@@ -320,89 +381,4 @@ impl<'a> Table<'a> {
     ) -> Option<T> {
         self.get(key)?.parse(parser)
     }
-
-    /// As `parse`, but `off` and `none` give `None`.
-    pub fn optional<T>(
-        &self,
-        key: &str,
-        parser: impl FnOnce(&str) -> Result<T, Problem>,
-    ) -> Option<T> {
-        self.get(key).filter(|field| !field.is_off())?.parse(parser)
-    }
-
-    pub fn set<T: Clone + Eq + std::hash::Hash + Display>(
-        &self,
-        key: &str,
-        parser: impl Fn(&str) -> Result<T, Problem>,
-    ) -> Vec<T> {
-        self.get(key).map(|field| field.set(parser)).unwrap_or_default()
-    }
-
-    pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
-        &self,
-        key: &str,
-        range: RangeInclusive<T>,
-    ) -> Option<T> {
-        self.parse(key, |text| values::number(text, range))
-    }
-
-    pub fn duration(&self, key: &str, range: RangeInclusive<Duration>) -> Option<Duration> {
-        self.parse(key, |text| values::duration(text, range))
-    }
-
-    pub fn flag(&self, key: &str) -> Option<bool> {
-        self.parse(key, values::flag)
-    }
-
-    pub fn choice<T: Choice>(&self, key: &str) -> Option<T> {
-        self.parse(key, values::choice)
-    }
-
-    /// Reads `key` or `key_file`. `vet` must not quote the secret.
-    pub fn secret(&self, key: &str, vet: impl Fn(&str) -> Result<(), Problem>) -> Option<Secret> {
-        let file_key = format!("{key}_file");
-        let (field, text) = match (self.get(key), self.get(&file_key)) {
-            (None, None) => return None,
-            (Some(_), Some(file)) => {
-                file.error(format!("both `{key}` and `{file_key}` are given"), "keep one of them");
-                return None;
-            }
-            (Some(field), None) => {
-                let text = field.verbatim()?.to_owned();
-                (field, text)
-            }
-            (None, Some(_)) if self.own.reader.files == Files::Skip => {
-                return Some(Secret::new(""));
-            }
-            (None, Some(file)) => {
-                let text = read_secret(&file)?;
-                (file, text)
-            }
-        };
-        if text == super::HIDDEN {
-            field.error(
-                format!("{key} is the placeholder that `check --json` prints"),
-                "put the real secret back",
-            );
-        } else if let Err(problem) = vet(&text) {
-            field.error(format!("{key} {}", problem.message), problem.help);
-        }
-        Some(Secret::new(text))
-    }
-}
-
-fn read_secret(field: &Field<'_>) -> Option<String> {
-    let path = field.path()?;
-    let cause = match super::file::read_text(&path, MAX_SECRET_BYTES) {
-        Ok(text) => match text.trim() {
-            "" => "it is empty".into(),
-            secret => return Some(secret.into()),
-        },
-        Err(problem) => problem.message,
-    };
-    field.error(
-        format!("cannot use {}: {cause}", path.display()),
-        "name a readable file that holds only the secret",
-    );
-    None
 }

@@ -46,11 +46,11 @@ pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
     text: &str,
     range: RangeInclusive<T>,
 ) -> Result<T, Problem> {
-    let help = format!("use a whole number from {} to {}", range.start(), range.end());
+    let help = || format!("use a whole number from {} to {}", range.start(), range.end());
     let whole = text.strip_suffix(".0").unwrap_or(text);
     let digits = whole.strip_prefix(['-', '+']).unwrap_or(whole);
     if !is_digits(digits) {
-        return Err(Problem::with(text, "is not a whole number", help));
+        return Err(Problem::with(text, "is not a whole number", help()));
     }
     if digits.len() > 1 && digits.starts_with('0') {
         return Err(Problem::with(text, "could be octal or decimal", "remove the leading zero"));
@@ -58,7 +58,7 @@ pub fn number<T: TryFrom<i64> + PartialOrd + Display>(
     let value = whole.parse::<i64>().ok().and_then(|value| T::try_from(value).ok());
     value
         .filter(|value| range.contains(value))
-        .ok_or_else(|| Problem::with(text, "is out of range", help))
+        .ok_or_else(|| Problem::with(text, "is out of range", help()))
 }
 
 pub fn port(text: &str) -> Result<u16, Problem> {
@@ -259,6 +259,9 @@ pub fn network(text: &str) -> Result<IpNet, Problem> {
 }
 
 pub fn location(text: &str) -> Result<Location, Problem> {
+    if text.parse::<IpAddr>().is_ok() {
+        return routable(text).map(Location::Address);
+    }
     if text.contains('/') && !text.contains("://") {
         let subnet = network(text)?;
         if subnet.prefix_len() == subnet.max_prefix_len() {

@@ -1,9 +1,11 @@
 //! Turns YAML into a tree of text. The only file that names the YAML library.
 //!
-//! The document is read twice: once for its shape, then for each scalar exactly as it was typed.
-//! A single pass would turn the password `0x10` into 16, and `1.10` into 1.1.
+//! Scalars are kept exactly as they were typed, but the library turns the password `0x10` into 16,
+//! and `1.10` into 1.1. If it meets a scalar whose spelling is lost in that way, the file is read
+//! a second time, and those scalars are asked for as text.
 
-use std::cell::Cell;
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::fmt;
 
@@ -12,23 +14,25 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use lb_core::diagnostic::Diagnostic;
 use lb_core::limits::{MAX_DEPTH, MAX_EXPANDED_BYTES, MAX_VALUES};
 
-#[derive(Clone, Debug, Default)]
-pub struct Node {
+#[derive(Debug, Default)]
+pub struct Node<'a> {
     pub line: Option<usize>,
-    pub value: Value,
+    pub value: Value<'a>,
 }
 
-#[derive(Clone, Debug, Default)]
-pub enum Value {
+#[derive(Debug, Default)]
+pub enum Value<'a> {
     #[default]
     Empty,
-    Text(String),
-    List(Vec<Node>),
+    Text(Cow<'a, str>),
+    List(Vec<Node<'a>>),
     /// In the file's order, duplicates included, with merge keys applied.
-    Map(Vec<(String, Node)>),
+    Map(Vec<Pair<'a>>),
 }
 
-impl Node {
+pub type Pair<'a> = (Cow<'a, str>, Node<'a>);
+
+impl Node<'_> {
     /// How many values, and how many bytes of text, it holds.
     pub fn size(&self) -> (usize, usize) {
         let add = |(values, bytes), (more, longer)| (values + more, bytes + longer);
@@ -49,29 +53,16 @@ pub fn too_much(values: usize, bytes: usize) -> Option<String> {
     })
 }
 
-pub fn parse(text: &str, file: &str) -> Result<Node, Diagnostic> {
+pub fn parse<'a>(text: &'a str, file: &str) -> Result<Node<'a>, Diagnostic> {
     refuse_runaway_brackets(text, file)?;
-    let source = Source::new(text);
-    let explain = |error| explain(&error, text, file);
-    let mut found = None;
-    let documents =
-        serde_yaml::Deserializer::from_str(text).zip(serde_yaml::Deserializer::from_str(text));
-    for (first, second) in documents {
-        let shape = ShapeOf { source: &source, depth: 0 }.deserialize(first).map_err(explain)?;
-        if matches!(shape, Shape::Empty) {
-            continue;
-        }
-        if found.is_some() {
-            let help = "remove the `---` line between them, and join their keys";
-            return Err(Diagnostic::error(
-                file,
-                "the file holds more than one YAML document",
-                help,
-            ));
-        }
-        found = Some(Fill { source: &source, shape: &shape }.deserialize(second).map_err(explain)?);
+    let first = Pass::new(text, Vec::new());
+    let tree = first.read(file)?;
+    let lost = first.lost.take();
+    if lost.is_empty() {
+        return Ok(tree);
     }
-    Ok(found.unwrap_or_default())
+    drop(tree);
+    Pass::new(text, lost).read(file)
 }
 
 /// The library's time grows with the square of bracket depth, before it reports anything. Plain
@@ -137,25 +128,57 @@ fn explain(error: &serde_yaml::Error, text: &str, file: &str) -> Diagnostic {
     Diagnostic { line, ..Diagnostic::error(file, format!("cannot read the YAML: {cause}"), help) }
 }
 
-struct Source<'a> {
+/// One reading of the file. Keys and values are numbered in the order that they are met.
+struct Pass<'a> {
     text: &'a str,
     line_starts: Vec<usize>,
     values: Cell<usize>,
     bytes: Cell<usize>,
+    /// The scalars to ask for as text, in ascending order.
+    as_text: Vec<usize>,
+    /// The scalars whose spelling this pass has lost.
+    lost: RefCell<Vec<usize>>,
 }
 
-impl<'a> Source<'a> {
-    fn new(text: &'a str) -> Self {
+impl<'a> Pass<'a> {
+    fn new(text: &'a str, as_text: Vec<usize>) -> Self {
         let line_starts =
             std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Self { text, line_starts, values: Cell::new(0), bytes: Cell::new(0) }
+        let (values, bytes, lost) = Default::default();
+        Self { text, line_starts, values, bytes, as_text, lost }
+    }
+
+    fn read(&self, file: &str) -> Result<Node<'a>, Diagnostic> {
+        let mut found = None;
+        for document in serde_yaml::Deserializer::from_str(self.text) {
+            let node = NodeSeed { pass: self, depth: 0, role: Role::Item }
+                .deserialize(document)
+                .map_err(|error| explain(&error, self.text, file))?;
+            if !matches!(node.value, Value::Empty) && found.replace(node).is_some() {
+                let help = "remove the `---` line between them, and join their keys";
+                let message = "the file holds more than one YAML document";
+                return Err(Diagnostic::error(file, message, help));
+            }
+        }
+        Ok(found.unwrap_or_default())
     }
 
     /// The library lends out slices of the input, whose address gives their place.
-    fn line_of(&self, slice: &str) -> Option<usize> {
+    fn offset_of(&self, slice: &str) -> Option<usize> {
         let offset = slice.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
-        (offset <= self.text.len())
-            .then(|| self.line_starts.partition_point(|start| *start <= offset))
+        (offset <= self.text.len()).then_some(offset)
+    }
+
+    fn line_of(&self, slice: &str) -> Option<usize> {
+        let offset = self.offset_of(slice)?;
+        Some(self.line_starts.partition_point(|start| *start <= offset))
+    }
+
+    /// The word that follows `key` and its colon on the same line.
+    fn word_after(&self, key: &str) -> Option<&'a str> {
+        let rest = self.text.get(self.offset_of(key)? + key.len()..)?;
+        let rest = rest.strip_prefix(['"', '\'']).unwrap_or(rest);
+        rest.strip_prefix(':')?.trim_start_matches(' ').split([' ', '\n', ',', ']', '}']).next()
     }
 
     fn spend<E: de::Error>(&self, values: usize, bytes: usize) -> Result<(), E> {
@@ -166,147 +189,113 @@ impl<'a> Source<'a> {
     }
 }
 
-enum Shape {
-    Empty,
-    Scalar,
-    List(Vec<Shape>),
-    Map(Vec<Shape>),
+#[derive(Clone, Copy)]
+enum Role<'p> {
+    Item,
+    Key,
+    ValueOf(&'p str),
 }
 
 #[derive(Clone, Copy)]
-struct ShapeOf<'a> {
-    source: &'a Source<'a>,
+struct NodeSeed<'p, 'a> {
+    pass: &'p Pass<'a>,
     depth: usize,
+    role: Role<'p>,
 }
 
-impl<'de> DeserializeSeed<'de> for ShapeOf<'_> {
-    type Value = Shape;
+impl<'a> DeserializeSeed<'a> for NodeSeed<'_, 'a> {
+    type Value = Node<'a>;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Shape, D::Error> {
+    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Node<'a>, D::Error> {
         if self.depth > MAX_DEPTH {
             return Err(de::Error::custom(too_deep()));
         }
-        self.source.spend(1, 0)?;
-        deserializer.deserialize_any(Self { depth: self.depth + 1, ..self })
+        self.pass.spend(1, 0)?;
+        let inner = Self { depth: self.depth + 1, ..self };
+        match self.pass.as_text.binary_search(&self.pass.values.get()) {
+            Ok(_) => deserializer.deserialize_str(inner),
+            Err(_) => deserializer.deserialize_any(inner),
+        }
     }
 }
 
-macro_rules! visit_scalars {
+impl<'a> NodeSeed<'_, 'a> {
+    /// For a scalar that the library has converted. Mostly it stands right after its key, in its
+    /// usual spelling.
+    fn converted(self, value: impl ToString) -> Node<'a> {
+        let typed = match self.role {
+            Role::ValueOf(key) => self.pass.word_after(key),
+            Role::Item | Role::Key => None,
+        };
+        let typed = typed.filter(|typed| *typed == value.to_string());
+        if typed.is_none() {
+            self.pass.lost.borrow_mut().push(self.pass.values.get());
+        }
+        Node { line: None, value: Value::Text(typed.unwrap_or_default().into()) }
+    }
+}
+
+macro_rules! visit_converted {
     ($($method:ident: $type:ty),+) => {
-        $(fn $method<E>(self, _: $type) -> Result<Shape, E> {
-            Ok(Shape::Scalar)
+        $(fn $method<E>(self, value: $type) -> Result<Node<'a>, E> {
+            Ok(self.converted(value))
         })+
     };
 }
 
-impl<'de> Visitor<'de> for ShapeOf<'_> {
-    type Value = Shape;
+impl<'a> Visitor<'a> for NodeSeed<'_, 'a> {
+    type Value = Node<'a>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a value, a list or keys")
     }
 
-    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
+    visit_converted!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64);
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Shape, E> {
-        self.source.spend(0, text.len()).map(|()| Shape::Scalar)
+    fn visit_borrowed_str<E: de::Error>(self, text: &'a str) -> Result<Node<'a>, E> {
+        self.pass.spend(0, text.len())?;
+        Ok(Node { line: self.pass.line_of(text), value: Value::Text(text.into()) })
     }
 
-    fn visit_unit<E>(self) -> Result<Shape, E> {
-        Ok(Shape::Empty)
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Node<'a>, E> {
+        self.pass.spend(0, text.len())?;
+        Ok(Node { line: None, value: Value::Text(text.to_owned().into()) })
     }
 
-    fn visit_none<E>(self) -> Result<Shape, E> {
-        Ok(Shape::Empty)
+    fn visit_unit<E>(self) -> Result<Node<'a>, E> {
+        Ok(match self.role {
+            Role::Key => self.converted("null"),
+            Role::Item | Role::ValueOf(_) => Node::default(),
+        })
     }
 
-    fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Shape, A::Error> {
-        Err(de::Error::custom("tags such as `!vault` are not supported"))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Shape, A::Error> {
-        let mut shapes = Vec::new();
-        while let Some(shape) = items.next_element_seed(self)? {
-            shapes.push(shape);
-        }
-        Ok(Shape::List(shapes))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Shape, A::Error> {
-        let mut shapes = Vec::new();
-        while let Some(key) = entries.next_key_seed(self)? {
-            if matches!(key, Shape::List(_) | Shape::Map(_)) {
-                return Err(de::Error::custom(
-                    "a key must be a word; is this a template that was never filled in?",
-                ));
-            }
-            shapes.push(entries.next_value_seed(self)?);
-        }
-        Ok(Shape::Map(shapes))
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Fill<'a> {
-    source: &'a Source<'a>,
-    shape: &'a Shape,
-}
-
-impl<'a> Fill<'a> {
-    fn children(self) -> impl Iterator<Item = Self> {
-        let shapes = match self.shape {
-            Shape::List(shapes) | Shape::Map(shapes) => shapes.as_slice(),
-            Shape::Empty | Shape::Scalar => &[],
-        };
-        shapes.iter().map(move |shape| Self { shape, ..self })
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Fill<'_> {
-    type Value = Node;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
-        match self.shape {
-            Shape::Scalar => deserializer.deserialize_str(self),
-            _ => deserializer.deserialize_any(self),
-        }
-    }
-}
-
-impl<'de> Visitor<'de> for Fill<'_> {
-    type Value = Node;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a value, a list or keys")
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Node, E> {
-        Ok(Node { line: self.source.line_of(text), value: Value::Text(text.into()) })
-    }
-
-    fn visit_unit<E>(self) -> Result<Node, E> {
+    fn visit_none<E>(self) -> Result<Node<'a>, E> {
         Ok(Node::default())
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+    fn visit_enum<A: de::EnumAccess<'a>>(self, _: A) -> Result<Node<'a>, A::Error> {
+        Err(de::Error::custom("tags such as `!vault` are not supported"))
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<Node<'a>, A::Error> {
         let mut nodes = Vec::new();
-        for child in self.children() {
-            nodes.extend(items.next_element_seed(child)?);
+        while let Some(node) = items.next_element_seed(Self { role: Role::Item, ..self })? {
+            nodes.push(node);
         }
         Ok(Node { line: nodes.first().and_then(|node| node.line), value: Value::List(nodes) })
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
-        let mut own = Vec::new();
-        let mut merged = Vec::new();
-        for child in self.children() {
-            let Some(Node { line, value: Value::Text(key) }) =
-                entries.next_key_seed(Fill { shape: &Shape::Scalar, ..self })?
-            else {
-                break;
+    fn visit_map<A: MapAccess<'a>>(self, mut entries: A) -> Result<Node<'a>, A::Error> {
+        let (mut own, mut merged) = (Vec::new(), Vec::new());
+        while let Some(key) = entries.next_key_seed(Self { role: Role::Key, ..self })? {
+            let Node { line, value: Value::Text(key) } = key else {
+                return Err(de::Error::custom(
+                    "a key must be a word; is this a template that was never filled in?",
+                ));
             };
-            let value = entries.next_value_seed(child)?.value;
-            match (key.as_str(), value) {
+            let seed = NodeSeed { pass: self.pass, depth: self.depth, role: Role::ValueOf(&key) };
+            let value = entries.next_value_seed(seed)?.value;
+            match (&*key, value) {
                 ("<<", Value::List(sources)) => {
                     merged.extend(sources.into_iter().map(|source| source.value))
                 }

@@ -1,5 +1,6 @@
 //! A validated configuration, with every default filled in.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -52,9 +53,24 @@ impl Config {
         let holds = |group: &VrrpGroup| group.vips.iter().any(|net| net.addr() == vip);
         match self.vrrp.iter().position(holds) {
             Some(group) => Placement::Vrrp(group),
-            None if self.bgp.is_some() => Placement::Routed,
-            None => Placement::Interface,
+            None => self.ungrouped_placement(),
         }
+    }
+
+    /// As [`Config::placement`], with the groups indexed once for many look-ups.
+    pub fn placements(&self) -> impl Fn(IpAddr) -> Placement + use<> {
+        let mut groups = HashMap::new();
+        for (index, group) in self.vrrp.iter().enumerate() {
+            for vip in &group.vips {
+                groups.entry(vip.addr()).or_insert(Placement::Vrrp(index));
+            }
+        }
+        let ungrouped = self.ungrouped_placement();
+        move |vip| groups.get(&vip).copied().unwrap_or(ungrouped)
+    }
+
+    fn ungrouped_placement(&self) -> Placement {
+        if self.bgp.is_some() { Placement::Routed } else { Placement::Interface }
     }
 }
 
@@ -162,6 +178,13 @@ pub struct PortRange {
     pub last: u16,
 }
 
+impl PortRange {
+    /// The port, if the range has only one.
+    pub fn single(self) -> Option<u16> {
+        (self.first == self.last).then_some(self.first)
+    }
+}
+
 impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.first == self.last {
@@ -194,7 +217,7 @@ pub struct Service {
     pub log_connections: bool,
     /// For backends added at run time; those in `backends` have it filled in.
     pub weight: u16,
-    /// Likewise.
+    /// For backends added at run time, as `weight` is.
     pub maxconn: Option<u32>,
     pub check: Check,
     pub backends: Vec<Backend>,

@@ -5,7 +5,7 @@ use super::report::{Place, Report};
 use crate::values::Problem;
 use crate::yaml::{self, Node, Value};
 
-pub fn parse(input: &Input, report: &mut Report) -> Option<Node> {
+pub fn parse<'a>(input: &'a Input, report: &mut Report) -> Option<Node<'a>> {
     yaml::parse(&input.text, &input.place.file).map_err(|error| report.errors.push(error)).ok()
 }
 
@@ -14,15 +14,15 @@ pub fn parse(input: &Input, report: &mut Report) -> Option<Node> {
 pub struct Item<'a> {
     pub key: &'a str,
     pub place: Place,
-    value: &'a Value,
+    value: &'a Value<'a>,
 }
 
 impl<'a> Item<'a> {
-    pub fn root(input: &Input, node: &'a Node) -> Self {
+    pub fn root(input: &Input, node: &'a Node<'a>) -> Self {
         Self { key: "", place: input.place.clone(), value: &node.value }
     }
 
-    fn child(&self, key: &'a str, node: &'a Node) -> Self {
+    fn child(&self, key: &'a str, node: &'a Node<'a>) -> Self {
         let place = node.line.map_or_else(|| self.place.clone(), |line| self.place.at(line));
         Self { key, place, value: &node.value }
     }
@@ -34,7 +34,7 @@ impl<'a> Item<'a> {
 
     /// Of a key that is given twice, Ansible and the installer both keep the last.
     pub fn get(&self, key: &'a str) -> Self {
-        static NOTHING: Value = Value::Empty;
+        static NOTHING: Value<'_> = Value::Empty;
         let found = self.entries().into_iter().rfind(|entry| entry.key == key);
         found.unwrap_or_else(|| Self { key, place: self.place.clone(), value: &NOTHING })
     }

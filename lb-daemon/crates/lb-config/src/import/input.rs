@@ -31,10 +31,10 @@ impl Input {
             return Err(refuse(file::too_big(MAX_FILE_BYTES)));
         }
         // Comments come in every old encoding, and all that matters here is ASCII.
-        let text = match file::decode(bytes) {
-            Err(_) if !bytes.contains(&0) => String::from_utf8_lossy(bytes).into(),
-            decoded => decoded.map_err(refuse)?,
-        };
+        let (text, damage) = file::decode_lossy(bytes);
+        if let Some(problem) = damage.filter(|_| bytes.contains(&0)) {
+            return Err(refuse(problem));
+        }
         // Joining files leaves byte order marks within, and DOS ends a file with Ctrl-Z.
         let text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
         let text = text.replace('\u{feff}', "").trim_end_matches(['\x1a', '\0']).to_owned();

@@ -4,7 +4,12 @@ mod reading;
 mod references;
 mod refusals;
 
+use std::path::Path;
+
 use super::*;
+use lb_core::diagnostic::{Diagnostic, Diagnostics};
+use lb_core::limits::MAX_FILE_BYTES;
+use lb_core::model::{Config, Location};
 
 const MINIMAL: &str = "interface: eth0
 services:

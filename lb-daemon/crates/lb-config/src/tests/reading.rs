@@ -187,3 +187,84 @@ fn largest_allowed_configuration_is_read() {
     text += "- {name: more, vips: 198.18.0.100, port: 80, backends: 198.18.0.11}";
     assert!(errors(&text)[0].message.contains("30000 backends"));
 }
+
+#[test]
+fn ten_thousand_services_are_read_with_every_key_written_out() {
+    let mut text = String::from("interface: eth0\nservices:\n");
+    for number in 0..10_000 {
+        let vip = std::net::Ipv4Addr::from_bits(0xc612_0100 + number);
+        text += &format!(
+            "  - name: service-{number}
+    vips: [{vip}]
+    port: 443
+    protocol: tcp
+    forward: nat
+    balance: roundrobin
+    backend_port: 8443
+    allow: [198.18.0.0/15]
+    min_backends: 1
+    monitor_port: {}
+    idle_timeout: 4h
+    slowstart: 60s
+    on_down: keep
+    all_backups: false
+    log_connections: false
+    weight: 100
+    maxconn: 1000
+    check:
+      type: https
+      port: 8443
+      path: /healthz/ready
+      host: service-{number}.lab.test
+      expect_status: 200-399
+      expect_body: ok
+      verify: false
+      interval: 2s
+      down_interval: 2s
+      timeout: 5s
+      rise: 3
+      fall: 3
+    backends:\n",
+            20_000 + number
+        );
+        for host in 1..=3 {
+            text += &format!(
+                "      - name: node-{host}
+        address: 198.19.0.{host}
+        port: 8443
+        weight: 100
+        maxconn: 1000
+        backup: false\n"
+            );
+        }
+    }
+    let config = good(&text);
+    assert_eq!((config.services.len(), config.vips().len()), (10_000, 10_000));
+}
+
+#[test]
+fn number_keeps_its_spelling_wherever_it_stands() {
+    let text = "interface: e\nx-a: &a 0x10\nvrrp:\n- id: 1\n  vips: 198.18.0.1\n  \"password\":\n    1.50\n  \
+        notify: [/bin/true, 16, *a, 0o7, TRUE, -0, !!int 0b1, 1e1]";
+    let group = good(text).vrrp.remove(0);
+    assert_eq!(group.password.unwrap().expose(), "1.50");
+    assert_eq!(group.notify, ["/bin/true", "16", "0x10", "0o7", "TRUE", "-0", "0b1", "1e1"]);
+}
+
+#[test]
+fn written_file_reads_back_as_the_same_configuration() {
+    let dns =
+        "dns: {listen: 198.18.0.2, domain: a.test, upstreams: off, records: {'1': 198.18.0.3}}";
+    let off = "http: off\nbgp: {external: true}";
+    for text in [MINIMAL.into(), format!("{FULL}{dns}"), format!("{MINIMAL}{off}")] {
+        let mut writer = writer::ConfigWriter::default();
+        writer.config = good(&text);
+        assert_eq!(good(&writer.render()), writer.config, "{}", writer.render());
+    }
+}
+
+#[test]
+fn loaded_configuration_can_cross_threads() {
+    let loaded = std::thread::spawn(|| parse(MINIMAL, "f")).join().unwrap();
+    assert_eq!(loaded.unwrap().config, good(MINIMAL));
+}

@@ -1,6 +1,5 @@
 //! Keeps the schema, the manual and the examples true.
 
-use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::Value;
@@ -9,35 +8,45 @@ use super::*;
 
 const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../..");
 
-/// Each table's name in the schema, and its keys.
-const TABLES: [(&str, &[&str]); 13] = [
-    ("", KEYS),
-    ("http", HTTP_KEYS),
-    ("service", crate::service::KEYS),
-    ("backend", crate::service::BACKEND_KEYS),
-    ("check", check::KEYS),
-    ("vrrp", vrrp::KEYS),
-    ("track", vrrp::TRACK_KEYS),
-    ("bgp", bgp::KEYS),
-    ("neighbor", bgp::NEIGHBOR_KEYS),
-    ("bfd", bgp::BFD_KEYS),
-    ("route", ROUTE_KEYS),
-    ("sync", SYNC_KEYS),
-    ("dns", dns::KEYS),
-];
-
 pub fn contents(path: &str) -> String {
     fs::read_to_string(Path::new(WORKSPACE).join(path)).unwrap()
 }
 
+/// The keys of each table of the schema, by the table's name.
+fn tables() -> Vec<(String, Vec<String>)> {
+    let schema: Value = serde_json::from_str(&schema()).unwrap();
+    let keys = |table: &Value| table["properties"].as_object().unwrap().keys().cloned().collect();
+    let nested = schema["definitions"].as_object().unwrap().iter();
+    nested
+        .map(|(name, table)| (name.clone(), keys(table)))
+        .chain([("".into(), keys(&schema))])
+        .collect()
+}
+
+#[test]
+fn committed_schema_is_the_generated_one() {
+    assert!(
+        contents("packaging/fairlead.schema.json") == schema(),
+        "run `cargo run -p lb-config --example schema > packaging/fairlead.schema.json`"
+    );
+}
+
 #[test]
 fn schema_has_exactly_the_keys_that_are_read() {
-    let schema: Value = serde_json::from_str(&contents("packaging/fairlead.schema.json")).unwrap();
-    for (name, keys) in TABLES {
-        let table = if name.is_empty() { &schema } else { &schema["definitions"][name] };
-        let described: BTreeSet<_> =
-            table["properties"].as_object().unwrap().keys().map(String::as_str).collect();
-        assert_eq!(described, keys.iter().copied().collect(), "{name}");
+    for (name, keys) in tables() {
+        let file = match name.as_str() {
+            "" => "{zzz: 1}".into(),
+            "service" | "route" => format!("{name}s: {{zzz: 1}}"),
+            "check" => "services: {check: {zzz: 1}}".into(),
+            "backend" => "services: {backends: {zzz: 1}}".into(),
+            "track" => "vrrp: {track: {zzz: 1}}".into(),
+            "neighbor" => "bgp: {neighbors: {zzz: 1}}".into(),
+            "bfd" => "bgp: {neighbors: {bfd: {zzz: 1}}}".into(),
+            _ => format!("{name}: {{zzz: 1}}"),
+        };
+        let errors = errors(&file);
+        let unknown = errors.iter().find(|error| error.key.ends_with("zzz")).unwrap();
+        assert!(unknown.help.ends_with(&format!("are {}", keys.join(", "))), "{name}: {unknown}");
     }
 }
 
@@ -46,7 +55,7 @@ fn manual_has_a_row_for_every_key_and_its_examples_are_valid() {
     let manual = contents("docs/configuration.md");
     let first_cells: String =
         manual.lines().filter_map(|line| line.strip_prefix('|')?.split('|').next()).collect();
-    for key in TABLES.iter().flat_map(|(_, keys)| *keys) {
+    for key in tables().into_iter().flat_map(|(_, keys)| keys) {
         assert!(first_cells.contains(&format!("`{key}`")), "{key}");
     }
     for block in manual.split("```yaml\n").skip(1) {

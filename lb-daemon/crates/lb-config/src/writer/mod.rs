@@ -1,19 +1,24 @@
 //! A configuration with comments, as `import` and `init` build it and print it.
 
-mod sections;
 mod yaml;
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, SocketAddr};
-use std::time::Duration;
+use std::net::IpAddr;
 
-use yaml::{Entry, Map, Value};
+use serde_json::json;
+use yaml::{Entry, Value};
 
 use crate::lint;
+use crate::load::{Loaded, parse};
+use crate::sections::{
+    BackendSection, BfdSection, CheckSection, FileSection, NeighborSection, ServiceSection,
+    SpeakerSection, VrrpSection,
+};
+use crate::syntax::{Form, Section};
 use lb_core::diagnostic::{Diagnostic, Diagnostics};
 use lb_core::model::{
-    Backend, Balance, Check, CheckKind, Config, Forward, Http, Location, OnDown, PortRange,
-    Protocol, Service, Speaker, VipGate, VrrpGroup, XdpChoice,
+    Backend, Bfd, Check, CheckKind, Config, Location, Neighbor, PortRange, Service, Speaker,
+    VrrpGroup,
 };
 
 /// What diagnostics call the printed file.
@@ -41,7 +46,12 @@ pub struct Printed {
 impl Default for ConfigWriter {
     fn default() -> Self {
         let heading = Vec::new();
-        Self { config: empty(), heading, comments: HashMap::new(), dns_is_an_offer: false }
+        Self {
+            config: FileSection::defaults(&()),
+            heading,
+            comments: HashMap::new(),
+            dns_is_an_offer: false,
+        }
     }
 }
 
@@ -62,23 +72,32 @@ impl ConfigWriter {
     /// Reads the text back as `check` would, so nothing invalid is ever printed.
     pub fn print(&self) -> Result<Printed, Diagnostics> {
         let text = self.render();
-        let crate::Loaded { config, mut warnings } = crate::parse(&text, FILE)?;
+        let Loaded { config, mut warnings } = parse(&text, FILE)?;
         warnings.extend(lint::on(&config, FILE));
         Ok(Printed { text, warnings })
     }
 
     pub fn render(&self) -> String {
-        let mut services: Vec<_> = self.config.services.iter().map(sections::service).collect();
-        for (map, service) in services.iter_mut().zip(&self.config.services) {
-            self.annotate(map, &service.name);
+        let file = Value::from(json!(FileSection::show(&self.config, &(), Form::Brief)));
+        let Value::Map(mut top) = file else { return String::new() };
+        if let Some(at) = top.iter().position(|entry| entry.key == "services")
+            && let Value::List(services) = &mut top[at].value
+        {
+            for (keys, service) in services.iter_mut().zip(&self.config.services) {
+                if let Value::Map(entries) = keys {
+                    self.annotate(entries, &service.name);
+                }
+            }
+            let shared = take_shared(services);
+            if !shared.is_empty() {
+                top.insert(at, Entry::new("defaults".into(), Value::Map(shared)));
+            }
         }
-        let defaults = take_shared(&mut services);
-        let mut top = sections::top(&self.config, defaults, services);
         self.annotate(&mut top, "");
 
         let mut out = String::new();
         self.heading.iter().for_each(|text| yaml::comment(&mut out, 0, text));
-        for entry in &top.0 {
+        for entry in &top {
             out.push_str(if out.is_empty() { "" } else { "\n" });
             let mut section = String::new();
             yaml::entry(&mut section, 0, entry);
@@ -90,24 +109,27 @@ impl ConfigWriter {
         out
     }
 
-    fn annotate(&self, map: &mut Map, service: &str) {
-        for entry in &mut map.0 {
+    fn annotate(&self, entries: &mut [Entry], service: &str) {
+        for entry in entries {
             let comments = self.comments.get(&(service.into(), entry.key.clone()));
             entry.comments = comments.cloned().unwrap_or_default();
         }
     }
 }
 
-fn take_shared(services: &mut [Map]) -> Map {
-    let [first, _, ..] = &*services else { return Map::default() };
+fn take_shared(services: &mut [Value]) -> Vec<Entry> {
+    let [Value::Map(first), _, ..] = &*services else { return Vec::new() };
     let is_shared = |entry: &&Entry| {
         SHARED_KEYS.contains(&entry.key.as_str())
-            && matches!(entry.value, Value::Scalar(_))
-            && services.iter().all(|service| service.0.contains(entry))
+            && services.iter().all(|each| matches!(each, Value::Map(keys) if keys.contains(entry)))
     };
-    let shared: Vec<_> = first.0.iter().filter(is_shared).cloned().collect();
-    services.iter_mut().for_each(|service| service.0.retain(|entry| !shared.contains(entry)));
-    Map(shared)
+    let shared: Vec<_> = first.iter().filter(is_shared).cloned().collect();
+    for service in services {
+        if let Value::Map(entries) = service {
+            entries.retain(|entry| !shared.contains(entry));
+        }
+    }
+    shared
 }
 
 /// The first reason why `check` would refuse a file with only what `fill` puts in it.
@@ -115,102 +137,40 @@ pub fn fault(fill: impl FnOnce(&mut Config)) -> Option<String> {
     let mut writer = ConfigWriter::default();
     writer.config.interfaces.push("eth0".into());
     fill(&mut writer.config);
-    let errors = crate::parse(&writer.render(), FILE).err()?;
+    let errors = parse(&writer.render(), FILE).err()?;
     errors.0.into_iter().next().map(|error| error.message)
 }
 
-// What the reader assumes for each key that is left out. A test holds the two together.
-
-fn empty() -> Config {
-    let listen = Some(SocketAddr::from((Ipv4Addr::LOCALHOST, 8404)));
-    Config {
-        interfaces: Vec::new(),
-        xdp: XdpChoice::Auto,
-        vip_gate: VipGate::Any,
-        nat_sources: Vec::new(),
-        gue_port: 6080,
-        max_flows: 1 << 20,
-        http: Http { listen, token: None, admin_from: Vec::new(), hosts: Vec::new() },
-        services: Vec::new(),
-        vrrp: Vec::new(),
-        bgp: None,
-        routes: Vec::new(),
-        sync: None,
-        dns: None,
-    }
-}
+// Each of these has the default of every key that it is not given.
 
 pub fn service(name: &str, port: u16) -> Service {
-    Service {
-        name: name.into(),
-        vips: Vec::new(),
-        ports: PortRange { first: port, last: port },
-        protocol: Protocol::Tcp,
-        forward: Forward::Nat,
-        balance: Balance::Hash,
-        backend_port: None,
-        allow: None,
-        min_backends: None,
-        monitor_port: None,
-        idle_timeout: Duration::from_secs(4 * 3600),
-        slowstart: None,
-        on_down: OnDown::Keep,
-        all_backups: false,
-        log_connections: false,
-        weight: 100,
-        maxconn: None,
-        check: check(CheckKind::Tcp),
-        backends: Vec::new(),
-        exclude: Vec::new(),
-    }
+    let ports = PortRange { first: port, last: port };
+    Service { name: name.into(), ports, ..ServiceSection::defaults(&()) }
 }
 
 pub fn check(kind: CheckKind) -> Check {
-    Check {
-        kind,
-        port: None,
-        path: "/".into(),
-        host: None,
-        expect_status: vec![(200, 399)],
-        expect_body: None,
-        ca_file: None,
-        interval: Duration::from_secs(2),
-        down_interval: Duration::from_secs(2),
-        timeout: Duration::from_secs(5),
-        rise: 3,
-        fall: 3,
-    }
+    Check { kind, ..CheckSection::defaults(&()) }
 }
 
 pub fn backend(name: &str, location: Location) -> Backend {
-    Backend { name: name.into(), location, port: None, weight: 100, maxconn: None, backup: false }
+    let defaults = BackendSection::defaults(&ServiceSection::defaults(&()));
+    Backend { name: name.into(), location, ..defaults }
 }
 
+/// With version 2, as for IPv4.
 pub fn group(id: u8, interface: &str) -> VrrpGroup {
-    VrrpGroup {
-        id,
-        vips: Vec::new(),
-        interface: interface.into(),
-        version: 2,
-        priority: 100,
-        preempt: true,
-        interval: Duration::from_secs(1),
-        peers: Vec::new(),
-        password: None,
-        track: Vec::new(),
-        notify: Vec::new(),
-    }
+    let defaults = VrrpSection::defaults(&FileSection::defaults(&()));
+    VrrpGroup { id, interface: interface.into(), version: 2, ..defaults }
 }
 
 pub fn speaker(asn: u32) -> Speaker {
-    Speaker {
-        asn,
-        router_id: None,
-        hold_time: Duration::from_secs(90),
-        graceful_restart: Some(Duration::from_secs(120)),
-        communities: Vec::new(),
-        med: None,
-        local_pref: 100,
-        neighbors: Vec::new(),
-    }
+    Speaker { asn, ..SpeakerSection::defaults(&()) }
+}
+
+pub fn neighbor(address: IpAddr) -> Neighbor {
+    Neighbor { address, ..NeighborSection::defaults(&()) }
+}
+
+pub fn bfd() -> Bfd {
+    BfdSection::defaults(&())
 }

@@ -1,6 +1,8 @@
 //! Writes YAML with comments, which the YAML library cannot. Text stays text in both.
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
+
+use serde_json::Value as Json;
 
 use lb_core::diagnostic::is_unprintable;
 
@@ -21,53 +23,33 @@ pub struct Entry {
     pub comments: Vec<String>,
 }
 
-/// Keys in the order that they are added.
-#[derive(Default)]
-pub struct Map(pub Vec<Entry>);
-
-impl Map {
-    pub fn add(&mut self, key: &str, value: Value) {
-        self.0.push(Entry { key: key.into(), value, comments: Vec::new() });
-    }
-
-    pub fn add_some(&mut self, key: &str, value: Option<Value>) {
-        value.into_iter().for_each(|value| self.add(key, value));
-    }
-
-    /// Leaves out a value that the reader would assume.
-    pub fn add_unless<T: PartialEq>(
-        &mut self,
-        key: &str,
-        value: T,
-        usual: T,
-        show: fn(T) -> Value,
-    ) {
-        self.add_some(key, (value != usual).then(|| show(value)));
-    }
-
-    pub fn add_list(&mut self, key: &str, items: impl IntoIterator<Item = Value>) {
-        let items: Vec<_> = items.into_iter().collect();
-        self.add_some(key, (!items.is_empty()).then_some(Value::List(items)));
-    }
-
-    pub fn add_map(&mut self, key: &str, map: Self) {
-        self.add_some(key, (!map.0.is_empty()).then(|| map.into()));
+impl Entry {
+    pub fn new(key: String, value: Value) -> Self {
+        Self { key, value, comments: Vec::new() }
     }
 }
 
-impl From<Map> for Value {
-    fn from(map: Map) -> Self {
-        Self::Map(map.0)
+impl From<Json> for Value {
+    fn from(json: Json) -> Self {
+        match json {
+            Json::String(text) => Self::Scalar(quoted(&text)),
+            Json::Array(items) => Self::List(items.into_iter().map(Self::from).collect()),
+            Json::Object(keys) => {
+                let given = keys.into_iter().filter(|(_, value)| !value.is_null());
+                Self::Map(given.map(|(key, value)| Entry::new(key, value.into())).collect())
+            }
+            Json::Null | Json::Bool(_) | Json::Number(_) => Self::Scalar(json.to_string()),
+        }
     }
 }
 
-/// A number, a flag or a word of our own.
-pub fn word(value: impl Display) -> Value {
-    Value::Scalar(value.to_string())
-}
-
-pub fn text(value: impl Display) -> Value {
-    Value::Scalar(quoted(&value.to_string()))
+/// Such as `90s` or `80-90`, which no YAML reader takes for a number or a date.
+fn is_duration_or_range(text: &str) -> bool {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let rest = text.trim_start_matches(is_digit);
+    let is_end = |last: &str| !last.is_empty() && last.chars().all(is_digit);
+    rest != text
+        && (["ms", "s", "m", "h"].contains(&rest) || rest.strip_prefix('-').is_some_and(is_end))
 }
 
 fn is_forbidden(c: char) -> bool {
@@ -79,7 +61,8 @@ fn quoted(text: &str) -> String {
     const SPECIAL: [&str; 9] = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"];
     let simple = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_./-".contains(&byte));
     let starts_well = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
-        || text.starts_with(|c: char| c.is_ascii_digit()) && text.matches('.').count() >= 3;
+        || text.starts_with(|c: char| c.is_ascii_digit()) && text.matches('.').count() >= 3
+        || is_duration_or_range(text);
     if simple && starts_well && !SPECIAL.contains(&text.to_ascii_lowercase().as_str()) {
         return text.into();
     }

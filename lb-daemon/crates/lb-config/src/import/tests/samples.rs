@@ -9,8 +9,14 @@ use super::*;
 #[test]
 #[ignore = "needs the sample files, in the directory that FAIRLEAD_SAMPLES names"]
 fn real_files_import_to_what_they_say() {
-    let folder = PathBuf::from(std::env::var_os("FAIRLEAD_SAMPLES").expect("FAIRLEAD_SAMPLES"));
-    let read = |name: &str| std::fs::read_to_string(folder.join(name)).unwrap();
+    let folder = std::env::var_os("FAIRLEAD_SAMPLES").map(PathBuf::from).unwrap_or_else(|| {
+        panic!("found no samples: set FAIRLEAD_SAMPLES to the directory that holds them")
+    });
+    let read = |name: &str| {
+        std::fs::read_to_string(folder.join(name)).unwrap_or_else(|error| {
+            panic!("found no sample {name} in FAIRLEAD_SAMPLES ({}): {error}", folder.display())
+        })
+    };
     let cases = [
         ("haproxy/k8s-djkormo.cfg", vec![(8443, 3, "tcp"), (8080, 6, "http")]),
         ("haproxy/k8s-djokerr.cfg", vec![(9443, 2, "tcp")]),

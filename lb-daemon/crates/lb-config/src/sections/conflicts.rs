@@ -1,21 +1,37 @@
 //! Faults between parts of the file, and what is legal but probably wrong.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use super::reader::Table;
-use super::{Places, at_most};
+use super::backend::count_addresses;
+use super::route::RouteSection;
+use super::service;
+use super::vrrp::{VrrpSection, runs_over_ipv4};
+use crate::reader::Table;
+use crate::syntax::Section;
 use lb_core::limits::{MAX_NAT_SOURCES, MAX_VIPS};
 use lb_core::model::{Config, Location, Placement, Protocol, Service};
 
-pub fn find(config: &Config, places: &Places<'_>) {
+/// The table that each item of the configuration was read from, in the same order.
+struct Places<'a> {
+    services: Vec<Table<'a>>,
+    vrrp: Vec<Table<'a>>,
+    routes: Vec<Table<'a>>,
+}
+
+pub fn find(config: &Config, root: &Table<'_>) {
     // An item that could not be read is missing from `config`, so its absence proves nothing.
-    let complete = places.root.own.reader.errors() == 0;
+    let complete = !root.own.reader.has_errors();
     let vips = config.vips();
-    at_most(&places.root.at("services"), vips.len(), MAX_VIPS, "VIPs");
+    root.at("services").at_most(vips.len(), MAX_VIPS, "VIPs");
     if vips.len() > MAX_VIPS || config.nat_sources.len() > MAX_NAT_SOURCES {
         return;
     }
+    let places = &Places {
+        services: service::places(root),
+        vrrp: root.places("vrrp", VrrpSection::KEYS),
+        routes: root.places("routes", RouteSection::KEYS),
+    };
     overlaps(config, places);
     groups(config, places);
     listeners(config, places);
@@ -27,7 +43,7 @@ pub fn find(config: &Config, places: &Places<'_>) {
     }
     let mut seen = HashSet::new();
     for (route, table) in config.routes.iter().zip(&places.routes) {
-        if !vips.contains(&route.vip) {
+        if vips.binary_search(&route.vip).is_err() {
             let message = format!("{} is not a VIP of any service or VRRP group", route.vip);
             table.at("vip").error(message, "name the VIP that this route comes and goes with");
         } else if !seen.insert((route.to, route.table, route.metric)) {
@@ -35,9 +51,10 @@ pub fn find(config: &Config, places: &Places<'_>) {
             table.own.error(message, "remove one, or give them different metrics");
         }
     }
+    let placement = config.placements();
     for (service, table) in config.services.iter().zip(&places.services) {
         lint_backends(service, table);
-        service.vips.iter().for_each(|vip| lint_vip(config, service, *vip, table));
+        lint_vips(config, service, &placement, table);
     }
 }
 
@@ -78,11 +95,8 @@ fn overlaps(config: &Config, places: &Places<'_>) {
 fn groups(config: &Config, places: &Places<'_>) {
     let (mut ids, mut holders) = (HashSet::new(), HashMap::new());
     for (group, table) in config.vrrp.iter().zip(&places.vrrp) {
-        let over_ipv4 = group
-            .peers
-            .first()
-            .map_or(group.vips.iter().any(|vip| vip.addr().is_ipv4()), IpAddr::is_ipv4);
-        if !ids.insert((&group.interface, group.id, over_ipv4)) {
+        let peers: HashSet<_> = group.peers.iter().collect();
+        if !ids.insert((&group.interface, group.id, runs_over_ipv4(group))) {
             let message = format!("two VRRP groups have id {} on {}", group.id, group.interface);
             table
                 .at("id")
@@ -94,7 +108,7 @@ fn groups(config: &Config, places: &Places<'_>) {
                     .at("vips")
                     .error(format!("{vip} is in VRRP group {other} already"), "list a VIP once");
             }
-            if group.peers.contains(&vip) {
+            if peers.contains(&vip) {
                 table.at("peers").error(
                     format!("{vip} is both a VIP and a peer"),
                     "list the peers' own addresses",
@@ -104,7 +118,19 @@ fn groups(config: &Config, places: &Places<'_>) {
     }
 }
 
+/// The first TCP service that takes each monitor port.
+fn services_on_monitor_ports(services: &[Service]) -> HashMap<u16, &Service> {
+    let mut free: BTreeSet<_> = services.iter().filter_map(|each| each.monitor_port).collect();
+    let mut taken = HashMap::new();
+    for service in services.iter().filter(|service| service.protocol == Protocol::Tcp) {
+        let ports = free.extract_if(service.ports.first..=service.ports.last, |_| true);
+        taken.extend(ports.map(|port| (port, service)));
+    }
+    taken
+}
+
 fn listeners(config: &Config, places: &Places<'_>) {
+    let taken = services_on_monitor_ports(&config.services);
     let mut monitors = HashSet::new();
     for (service, table) in config.services.iter().zip(&places.services) {
         let Some(port) = service.monitor_port.filter(|port| monitors.insert(*port)) else {
@@ -117,11 +143,7 @@ fn listeners(config: &Config, places: &Places<'_>) {
             );
             table.at("monitor_port").error(message, "use another port, or move `http.listen`");
         }
-        let takes = |other: &&Service| {
-            other.protocol == Protocol::Tcp
-                && (other.ports.first..=other.ports.last).contains(&port)
-        };
-        if let Some(other) = config.services.iter().find(takes) {
+        if let Some(other) = taken.get(&port) {
             let message = format!(
                 "monitor_port {port} will not answer on the VIPs of service \"{}\"",
                 other.name
@@ -133,9 +155,10 @@ fn listeners(config: &Config, places: &Places<'_>) {
 
 fn addresses_in_two_roles(config: &Config, service: &Service, table: &Table<'_>) {
     let name = &service.name;
+    let vips: BTreeSet<_> = service.vips.iter().collect();
     for backend in &service.backends {
         let Location::Address(address) = backend.location else { continue };
-        if service.vips.contains(&address) && service.forward.is_direct() {
+        if vips.contains(&address) && service.forward.is_direct() {
             let message = format!("service \"{name}\": {address} is both its VIP and its backend");
             table.at("backends").error(
                 message,
@@ -154,7 +177,7 @@ fn lint_backends(service: &Service, table: &Table<'_>) {
     let name = &service.name;
     let known =
         !service.backends.iter().any(|backend| matches!(backend.location, Location::Host(_)));
-    let count = super::count_addresses(&service.backends);
+    let count = count_addresses(&service.backends);
     if let Some(needed) =
         service.min_backends.filter(|needed| known && count > 0 && *needed as usize > count)
     {
@@ -169,47 +192,59 @@ fn lint_backends(service: &Service, table: &Table<'_>) {
     }
 }
 
-fn lint_vip(config: &Config, service: &Service, vip: IpAddr, table: &Table<'_>) {
+fn lint_vips(
+    config: &Config,
+    service: &Service,
+    placement: impl Fn(IpAddr) -> Placement,
+    table: &Table<'_>,
+) {
     let warn = |key, fault: String, help| {
         table.at(key).warn(format!("service \"{}\": {fault}", service.name), help)
     };
-    let family = if vip.is_ipv4() { "IPv4" } else { "IPv6" };
-    match config.placement(vip) {
-        Placement::Interface if !config.vrrp.is_empty() => warn(
-            "vips",
-            format!("VIP {vip} is in no VRRP group, so every balancer with this file will hold it"),
-            "add it to a group's `vips`, unless it is this host's own address",
-        ),
-        Placement::Routed if !service.forward.is_direct() => warn(
-            "forward",
-            format!(
-                "`nat` on routed VIP {vip} loses connections whenever the routers move them to another balancer"
-            ),
-            "use `forward: ipip` or `gue` where the backends can run the receiver",
-        ),
-        _ => {}
-    }
-    let reachable = |location: &Location| match location {
-        Location::Address(address) => address.is_ipv4() == vip.is_ipv4(),
-        Location::Subnet(subnet) => subnet.addr().is_ipv4() == vip.is_ipv4(),
-        Location::Host(_) => true,
+    let serves = |ipv4: bool| {
+        let reachable = |location: &Location| match location {
+            Location::Address(address) => address.is_ipv4() == ipv4,
+            Location::Subnet(subnet) => subnet.addr().is_ipv4() == ipv4,
+            Location::Host(_) => true,
+        };
+        service.forward.is_direct()
+            || service.backends.is_empty()
+            || service.backends.iter().any(|backend| reachable(&backend.location))
     };
-    if !service.forward.is_direct()
-        && !service.backends.is_empty()
-        && !service.backends.iter().any(|backend| reachable(&backend.location))
-    {
-        let help = "add the backends' addresses of that family, or use `forward: dsr`, `ipip` or `gue`, which can mix them";
-        warn("backends", format!("VIP {vip} has no {family} backend"), help);
-    }
-    if service
-        .allow
-        .as_ref()
-        .is_some_and(|allow| !allow.iter().any(|net| net.addr().is_ipv4() == vip.is_ipv4()))
-    {
-        warn(
-            "allow",
-            format!("`allow` has no {family} network, so no one can reach VIP {vip}"),
-            "add one",
-        );
+    let allows = |ipv4: bool| {
+        service
+            .allow
+            .as_ref()
+            .is_none_or(|nets| nets.iter().any(|net| net.addr().is_ipv4() == ipv4))
+    };
+    let ipv4 = ("IPv4", serves(true), allows(true));
+    let ipv6 = ("IPv6", serves(false), allows(false));
+    for vip in &service.vips {
+        match placement(*vip) {
+            Placement::Interface if !config.vrrp.is_empty() => warn(
+                "vips",
+                format!(
+                    "VIP {vip} is in no VRRP group, so every balancer with this file will hold it"
+                ),
+                "add it to a group's `vips`, unless it is this host's own address",
+            ),
+            Placement::Routed if !service.forward.is_direct() => warn(
+                "forward",
+                format!(
+                    "`nat` on routed VIP {vip} loses connections whenever the routers move them to another balancer"
+                ),
+                "use `forward: ipip` or `gue` where the backends can run the receiver",
+            ),
+            _ => {}
+        }
+        let (family, served, allowed) = if vip.is_ipv4() { ipv4 } else { ipv6 };
+        if !served {
+            let help = "add the backends' addresses of that family, or use `forward: dsr`, `ipip` or `gue`, which can mix them";
+            warn("backends", format!("VIP {vip} has no {family} backend"), help);
+        }
+        if !allowed {
+            let fault = format!("`allow` has no {family} network, so no one can reach VIP {vip}");
+            warn("allow", fault, "add one");
+        }
     }
 }

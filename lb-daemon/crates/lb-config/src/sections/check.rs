@@ -3,53 +3,54 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
+use schemars::{Schema, SchemaGenerator};
 
-use super::reader::{Field, Files, Table};
-use super::values::{self, Problem};
-use lb_core::limits::MAX_FILE_BYTES;
+use crate::reader::{Field, Table};
+use crate::syntax::*;
+use crate::values::{self, Problem};
 use lb_core::model::{Check, CheckKind, Protocol, Service};
 
-pub const KEYS: &[&str] = &[
-    "type",
-    "port",
-    "path",
-    "host",
-    "expect_status",
-    "expect_body",
-    "verify",
-    "ca_file",
-    "interval",
-    "down_interval",
-    "timeout",
-    "rise",
-    "fall",
-];
+const USUAL_PATH: &str = "/";
+const USUAL_STATUSES: [(u16, u16); 1] = [(200, 399)];
 
-pub fn read(table: &Table<'_>) -> Check {
-    let time = |key| table.duration(key, Duration::from_millis(10)..=Duration::from_secs(3600));
-    let interval = time("interval").unwrap_or(Duration::from_secs(2));
-    let mut expect_status: Vec<_> =
-        table.items("expect_status").iter().filter_map(|item| item.parse(statuses)).collect();
-    if expect_status.is_empty() {
-        expect_status.push((200, 399));
-    }
-    Check {
-        kind: table.choice("type").unwrap_or(CheckKind::Tcp),
-        port: table.optional("port", values::port),
-        path: table.parse("path", path).unwrap_or_else(|| "/".into()),
-        host: table.parse("host", host),
-        expect_status,
-        expect_body: table.get("expect_body").and_then(|field| field.verbatim()).map(String::from),
-        ca_file: read_ca_file(table),
-        interval,
-        down_interval: time("down_interval").unwrap_or(interval),
-        timeout: time("timeout").unwrap_or(Duration::from_secs(5)),
-        rise: table.number("rise", 1..=1000).unwrap_or(3),
-        fall: table.number("fall", 1..=1000).unwrap_or(3),
+section! {
+    #[schemars(rename = "check")]
+    CheckSection(check: Check, _parent: ()) {
+        /// What the check speaks. none takes every backend to be up.
+        r#type => kind: OneOf<CheckKind> = CheckKind::Tcp, written(ALWAYS);
+        /// Default: the backend's port.
+        port => port: OrOff<Port>;
+        /// What an HTTP check asks for.
+        path => path: UrlPath = USUAL_PATH.into();
+        /// The Host header and SNI.
+        host => host: Optional<Host>;
+        /// Statuses, or ranges of them.
+        expect_status => expect_status: MostlyOne<List<Statuses>> = USUAL_STATUSES.into();
+        /// Text that the body must contain.
+        expect_body => expect_body: Optional<Verbatim>;
+        /// Verify the certificate against ca_file.
+        verify: Flag, shows(check.ca_file.is_some(), false);
+        /// PEM certificates.
+        ca_file => ca_file: Optional<CaFile>;
+        /// The time between checks.
+        interval => interval: CheckTime = Duration::from_secs(2);
+        /// The time between checks of a backend that is down. Default: interval.
+        down_interval => down_interval: CheckTime, follows check.interval;
+        /// For the whole check.
+        timeout => timeout: CheckTime = Duration::from_secs(5);
+        /// The passes in a row that bring a backend up.
+        rise => rise: Threshold = 3;
+        /// The failures in a row that take a backend down.
+        fall => fall: Threshold = 3;
     }
 }
+
+pub type CheckTime = Time<10, HOUR>;
+pub type Threshold = Number<u32, 1, 1000>;
+
+scalar!(UrlPath: String = path, text());
+scalar!(Host: String = host, text());
+scalar!(Statuses: (u16, u16) = statuses, integer(100, 599), |(first, last), _| show_range(*first, *last));
 
 fn statuses(text: &str) -> Result<(u16, u16), Problem> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
@@ -86,41 +87,41 @@ fn host(text: &str) -> Result<String, Problem> {
     Ok(if text.parse::<std::net::Ipv6Addr>().is_ok() { format!("[{text}]") } else { text.into() })
 }
 
-fn read_ca_file(table: &Table<'_>) -> Option<PathBuf> {
-    if table.flag("verify") != Some(true) {
-        return None;
-    }
-    let field = table.get("ca_file")?;
-    let path = field.path()?;
-    if field.reader.files == Files::Read
-        && let Err(cause) = super::load_ca(&path)
-    {
-        field.error(cause, "name a readable file of PEM certificates");
-    }
-    Some(path)
-}
+/// Counts only with `verify: true`.
+pub struct CaFile;
 
-/// Reads the certificates that a check trusts.
-pub fn load_ca(path: &std::path::Path) -> Result<rustls::RootCertStore, String> {
-    let fault = |cause: &dyn std::fmt::Display| {
-        format!("cannot use the CA file {}: {cause}", path.display())
-    };
-    let text =
-        super::file::read_text(path, MAX_FILE_BYTES).map_err(|problem| fault(&problem.message))?;
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(text.as_bytes()).flatten());
-    if roots.is_empty() { Err(fault(&"it holds no certificate")) } else { Ok(roots) }
+impl Syntax for CaFile {
+    type Value = PathBuf;
+    type Context = ();
+    type Shown = String;
+
+    fn read(table: &Table<'_>, key: &str, (): &()) -> Option<PathBuf> {
+        let field = table.parse("verify", values::flag)?.then(|| table.get(key))??;
+        let path = field.path()?;
+        if let Some(cause) = field.reader.ca_fault(&path) {
+            field.error(cause, "name a readable file of PEM certificates");
+        }
+        Some(path)
+    }
+
+    fn show(path: &PathBuf, (): &(), _: Form) -> String {
+        path.to_string_lossy().into()
+    }
+
+    fn schema(_: &mut SchemaGenerator) -> Schema {
+        text()
+    }
 }
 
 /// Reports a check that cannot work for this service, or that ignores what it was given.
 pub fn suits_service(service_table: &Table<'_>, service: &Service) {
-    let table = service_table.table_or_empty("check", KEYS);
+    let table = service_table.table_or_empty("check", CheckSection::KEYS);
     let Service { name, check, ports, .. } = service;
     let error = |field: Field<'_>, fault: &str, help| {
         field.error(format!("service \"{name}\": {fault}"), help)
     };
     let typed = table.get("type").is_some();
-    if typed && table.choice::<CheckKind>("type").is_none() {
+    if typed && table.parse("type", values::choice::<CheckKind>).is_none() {
         return;
     }
 
@@ -138,7 +139,8 @@ pub fn suits_service(service_table: &Table<'_>, service: &Service) {
     }
 
     let speaks_tls = matches!(check.kind, CheckKind::Tls | CheckKind::Https);
-    match (table.flag("verify"), table.get("ca_file")) {
+    let verify = table.parse("verify", values::flag);
+    match (verify, table.get("ca_file")) {
         (Some(true), None) if speaks_tls => {
             error(table.at("verify"), "`verify` needs a CA", "add `ca_file`")
         }
@@ -154,13 +156,13 @@ pub fn suits_service(service_table: &Table<'_>, service: &Service) {
 
     let speaks_http = matches!(check.kind, CheckKind::Http | CheckKind::Https);
     let unused = [
-        ("path", !speaks_http && check.path != "/"),
-        ("expect_status", !speaks_http && check.expect_status != [(200, 399)]),
+        ("path", !speaks_http && check.path != USUAL_PATH),
+        ("expect_status", !speaks_http && check.expect_status != USUAL_STATUSES),
         ("expect_body", !speaks_http),
         ("host", !speaks_http && !speaks_tls),
-        ("verify", !speaks_tls && table.flag("verify") == Some(true)),
+        ("verify", !speaks_tls && verify == Some(true)),
     ];
-    for (key, _) in unused.iter().filter(|(_, unused)| *unused) {
+    for (key, _) in unused.iter().filter(|(key, unused)| *unused && table.get(key).is_some()) {
         let message = format!("service \"{name}\": a {} check does not use `{key}`", check.kind);
         let help = format!("set the check's `type` to http or https, or remove `{key}`");
         // A default that only some services' checks use is no fault.

@@ -1,0 +1,83 @@
+//! The `http` section.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use schemars::{Schema, SchemaGenerator};
+
+use crate::reader::Table;
+use crate::syntax::*;
+use crate::values::{self, Problem};
+use lb_core::model::{Http, Location};
+
+section! {
+    #[schemars(rename = "http")]
+    HttpSection(http: Http, _parent: ()) {
+        /// Address and port of the page, metrics and API, or off.
+        listen => listen: OrOff<Listen> = Some((Ipv4Addr::LOCALHOST, 8404).into());
+        /// Allows changes over TCP.
+        token => token: Optional<Hidden<Token>>;
+        /// A file that holds the token.
+        token_file: Verbatim;
+        /// Clients that may make changes without the token.
+        admin_from => admin_from: Set<Network>;
+        /// Further names that the listener may be reached by.
+        hosts => hosts: Set<HostName>;
+    }
+    validate validate
+}
+
+fn validate(table: &Table<'_>, http: Http, (): &(), _: bool) -> Option<Http> {
+    if http.admin_from.iter().any(|network| network.prefix_len() == 0) {
+        let message = "admin_from lets anyone who reaches the listener change backends";
+        table.at("admin_from").warn(message, "list only your own hosts, or use `token`");
+    }
+    Some(http)
+}
+
+pub struct HttpOrOff;
+
+impl Syntax for HttpOrOff {
+    type Value = Http;
+    type Context = ();
+    type Shown = HttpSection;
+
+    fn read(table: &Table<'_>, key: &str, (): &()) -> Option<Http> {
+        if table.get(key)?.is_off() {
+            return Some(Http { listen: None, ..HttpSection::defaults(&()) });
+        }
+        Nested::<HttpSection>::read(table, key, &())
+    }
+
+    fn show(http: &Http, (): &(), form: Form) -> HttpSection {
+        HttpSection::show(http, &(), form)
+    }
+
+    fn schema(generator: &mut SchemaGenerator) -> Schema {
+        or_off(generator.subschema_for::<HttpSection>())
+    }
+}
+
+scalar!(Listen: SocketAddr = values::listen_address, text());
+scalar!(HostName: String = host_name, text());
+
+impl CanBeOff for Listen {}
+
+fn host_name(text: &str) -> Result<String, Problem> {
+    match values::location(text) {
+        Ok(Location::Host(name)) => Ok(name.trim_end_matches('.').to_owned()),
+        _ => Err(Problem::new(
+            format!("{} is not a host name", values::quote(text)),
+            "write one such as lb.lab.test",
+        )),
+    }
+}
+
+pub struct Token;
+
+impl SecretRule for Token {
+    fn problem(token: &str) -> Option<Problem> {
+        let help = "use ASCII letters, digits and marks, with no spaces";
+        (!token.bytes().all(|byte| byte.is_ascii_graphic()))
+            .then(|| Problem::new("cannot be sent in a header", help))
+    }
+}

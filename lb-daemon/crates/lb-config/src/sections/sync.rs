@@ -1,0 +1,37 @@
+//! The `sync` section.
+
+use crate::reader::Table;
+use crate::syntax::*;
+use crate::values::Problem;
+use lb_core::limits::MAX_PEERS;
+use lb_core::model::{Secret, Sync};
+
+section! {
+    #[schemars(rename = "sync")]
+    SyncSection(sync: Sync, _parent: ()) {
+        /// The other balancers.
+        peers => peers: Set<PeerAddress>, required "[198.18.0.3]", at_most(MAX_PEERS, "peers");
+        /// The port that every peer listens on.
+        port => port: Port = 8405;
+        /// At least sixteen characters.
+        key => key: Hidden<SyncKey> = Secret::new("");
+        /// A file that holds the key.
+        key_file: Verbatim;
+    }
+    validate validate
+}
+
+fn validate(table: &Table<'_>, sync: Sync, (): &(), complete: bool) -> Option<Sync> {
+    let has_key =
+        table.get("key_file").is_some() || table.require("key", "at-least-sixteen-characters");
+    (complete && has_key).then_some(sync)
+}
+
+pub struct SyncKey;
+
+impl SecretRule for SyncKey {
+    fn problem(key: &str) -> Option<Problem> {
+        let help = "make one with `openssl rand -hex 16`";
+        (key.chars().count() < 16).then(|| Problem::new("is shorter than 16 characters", help))
+    }
+}

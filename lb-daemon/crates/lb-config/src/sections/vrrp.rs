@@ -1,0 +1,188 @@
+//! The `vrrp` section.
+
+use std::time::Duration;
+
+use ipnet::IpNet;
+use schemars::{Schema, SchemaGenerator};
+
+use super::check::{CheckTime, Threshold};
+use crate::reader::{Field, Table};
+use crate::syntax::*;
+use crate::values::{self, Problem};
+use lb_core::limits::{MAX_GROUP_VIPS, MAX_PEERS};
+use lb_core::model::{Config, Track, VrrpGroup};
+
+const CENTISECOND: Duration = Duration::from_millis(10);
+
+section! {
+    #[schemars(rename = "vrrp")]
+    VrrpSection(group: VrrpGroup, config: Config) {
+        /// Unique on the segment.
+        id => id: Number<u8, 1, 255>, required "51";
+        /// Addresses, each with an optional prefix length.
+        vips => vips: Set<InterfaceAddress>,
+            required "[198.18.0.100]", at_most(MAX_GROUP_VIPS, "VIPs in one group");
+        /// Default: the first.
+        interface => interface: Interface,
+            follows config.interfaces.first().cloned().unwrap_or_default();
+        /// Default 2 for IPv4 with whole seconds, else 3.
+        version => version: Number<u8, 2, 3>, follows usual_version(&group), written(ALWAYS);
+        /// The highest is master.
+        priority => priority: Number<u8, 1, 255> = 100, written(ALWAYS);
+        /// Take over from a master of lower priority.
+        preempt => preempt: Flag = true;
+        /// The time between advertisements.
+        interval => interval: Time<10, { 255 * SECOND }> = Duration::from_secs(1);
+        /// Unicast peers. Default: multicast.
+        peers => peers: Set<PeerAddress>, at_most(MAX_PEERS, "peers");
+        /// Version 2 only.
+        password => password: Optional<Hidden<Password>>;
+        /// A file that holds the password.
+        password_file: Verbatim;
+        /// Commands whose failure changes the priority.
+        track => track: Each<TrackSection>;
+        /// A program and its arguments, run on each change of state.
+        notify => notify: CommandLine;
+    }
+    validate validate
+}
+
+section! {
+    #[schemars(rename = "track")]
+    TrackSection(track: Track, _parent: ()) {
+        /// A program and its arguments. There is no shell.
+        command => command: CommandLine, required "[/usr/local/bin/uplink-ok]";
+        /// Adjusts the priority. 0 makes a failure a fault.
+        weight => weight: Number<i16, -253, 253> = 0;
+        /// The time between runs.
+        interval => interval: CheckTime = Duration::from_secs(1);
+        /// Default: interval.
+        timeout => timeout: CheckTime, follows track.interval;
+        /// The passes in a row that count as a recovery.
+        rise => rise: Threshold = 1;
+        /// The failures in a row that count as a failure.
+        fall => fall: Threshold = 1;
+    }
+}
+
+scalar!(InterfaceAddress: IpNet = values::interface_address, text(), show_network);
+
+pub struct Password;
+
+impl SecretRule for Password {
+    fn problem(password: &str) -> Option<Problem> {
+        password.contains('\0').then(|| Problem::new("has a NUL character in it", "remove it"))
+    }
+}
+
+pub fn runs_over_ipv4(group: &VrrpGroup) -> bool {
+    let has_ipv4 = || group.vips.iter().any(|vip| vip.addr().is_ipv4());
+    group.peers.first().map_or_else(has_ipv4, |peer| peer.is_ipv4())
+}
+
+fn usual_version(group: &VrrpGroup) -> u8 {
+    let whole_seconds = group.interval.subsec_nanos() == 0;
+    if runs_over_ipv4(group) && (whole_seconds || group.password.is_some()) { 2 } else { 3 }
+}
+
+fn validate(
+    table: &Table<'_>,
+    group: VrrpGroup,
+    config: &Config,
+    complete: bool,
+) -> Option<VrrpGroup> {
+    if config.interfaces.is_empty() {
+        table.require("interface", "eth0");
+    }
+    if !complete || group.vips.is_empty() {
+        return None;
+    }
+    check_protocol(table, &group);
+    Some(group)
+}
+
+fn check_protocol(table: &Table<'_>, group: &VrrpGroup) {
+    let over_ipv4 = runs_over_ipv4(group);
+    let error = |key, fault: &str, help| {
+        table.at(key).error(format!("VRRP group {}: {fault}", group.id), help)
+    };
+    if group.peers.iter().any(|peer| peer.is_ipv4() != over_ipv4) {
+        error(
+            "peers",
+            "the peers mix IPv4 and IPv6",
+            "give each peer one address, all of one family",
+        );
+    } else if !group.vips.iter().any(|vip| vip.addr().is_ipv4() == over_ipv4) {
+        error(
+            "peers",
+            "the peers are not of the VIPs' family",
+            "use the peers' addresses of that family",
+        );
+    }
+    if group.version == 2 {
+        if !over_ipv4 {
+            error("version", "version 2 cannot run over IPv6", "use `version: 3`");
+        }
+        if group.interval.subsec_nanos() != 0 {
+            error(
+                "interval",
+                "version 2 counts whole seconds",
+                "use `version: 3`, which has no password, or 1s",
+            );
+        }
+        if group.password.as_ref().is_some_and(|password| password.expose().len() > 8) {
+            let message =
+                format!("VRRP group {}: only the first 8 bytes of the password are used", group.id);
+            table.at("password").warn(message, "shorten it; keepalived cuts it in the same way");
+        }
+        return;
+    }
+    if group.password.is_some() {
+        error("password", "version 3 has no password", "remove it, or use `version: 2` with IPv4");
+    }
+    if !group.interval.as_millis().is_multiple_of(10) || group.interval > 4095 * CENTISECOND {
+        error(
+            "interval",
+            "version 3 counts hundredths of a second, up to 40.95s",
+            "use a multiple of 10ms",
+        );
+    }
+}
+
+/// A program and its arguments.
+pub struct CommandLine;
+
+impl Syntax for CommandLine {
+    type Value = Vec<String>;
+    type Context = ();
+    type Shown = Vec<String>;
+
+    fn read(table: &Table<'_>, key: &str, (): &()) -> Option<Vec<String>> {
+        Some(command(&table.get(key)?))
+    }
+
+    fn show(words: &Vec<String>, (): &(), _: Form) -> Vec<String> {
+        words.clone()
+    }
+
+    fn schema(_: &mut SchemaGenerator) -> Schema {
+        one_or_many(text())
+    }
+}
+
+fn command(field: &Field<'_>) -> Vec<String> {
+    let words: Vec<String> =
+        field.all_items().iter().filter_map(Field::verbatim).map(String::from).collect();
+    if !field.is_list() && words.iter().any(|word| word.contains(char::is_whitespace)) {
+        let help = "there is no shell: write a list, as in [/usr/bin/test, -e, /run/ok]";
+        field.error("a command with spaces could be one path or several words", help);
+    } else if words.first().is_some_and(String::is_empty)
+        || words.iter().any(|word| word.contains('\0'))
+    {
+        field.error(
+            "the command cannot be run",
+            "start it with a program, and remove any NUL character",
+        );
+    }
+    words
+}
