@@ -128,10 +128,8 @@ fn cluster(shared: Shared, extras: Extras) -> Cluster {
         }),
         dns: extras.domain.map(|domain| Dns {
             listen: extras.dns_listen,
-            domain,
-            records: Vec::new(),
             upstreams: Some(extras.dns_upstream).filter(|upstreams| !upstreams.is_empty()),
-            allow: None,
+            ..writer::dns(&domain)
         }),
     }
 }

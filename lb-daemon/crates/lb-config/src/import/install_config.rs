@@ -12,6 +12,7 @@ use crate::dns;
 use crate::init::{self, Node, Openshift};
 use crate::lint::{self, API_PORT};
 use crate::values::{self, Problem};
+use crate::writer;
 use lb_core::limits::MAX_SERVICE_BACKENDS;
 use lb_core::model::{Dns, Location, PortRange};
 
@@ -126,11 +127,6 @@ fn hosts(
 }
 
 impl Cluster {
-    fn dns(&self) -> Dns {
-        let (listen, records) = (Vec::new(), Vec::new());
-        Dns { listen, domain: self.domain.clone(), records, upstreams: None, allow: None }
-    }
-
     /// With no balancer to import, makes what `init openshift` would.
     pub fn start(mut self, import: &mut Import<'_>) {
         let mut find = |port, role| {
@@ -151,7 +147,7 @@ impl Cluster {
         }
         let named = self.masters.iter().any(|node| node.name.is_some());
         let cluster = init::Cluster {
-            dns: Some(self.dns()),
+            dns: Some(writer::dns(&self.domain)),
             api_vips,
             masters: self.masters,
             workers: self.workers,
@@ -224,7 +220,7 @@ impl Cluster {
         let Some(first) = api.first() else { return };
         let (listen, records) =
             (vec![SocketAddr::new(*first, 53)], init::openshift_records(api, ingress));
-        import.writer.config.dns = Some(Dns { listen, records, ..self.dns() });
+        import.writer.config.dns = Some(Dns { listen, records, ..writer::dns(&self.domain) });
         import.writer.dns_is_an_offer = true;
         import.writer.comment(
             "dns",

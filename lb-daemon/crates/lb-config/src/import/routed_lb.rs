@@ -176,11 +176,10 @@ fn speaker(config: &Item<'_>, report: &mut Report) -> Option<Speaker> {
             );
         }
         Some(Neighbor {
-            address: item.get("ip").required(report, values::peer)?,
-            port: 179,
             asn: asn.unwrap_or(PeerAsn::External),
             password,
             bfd: Some(Bfd { interval: Duration::from_millis(500), multiplier: 10 }),
+            ..writer::neighbor(item.get("ip").required(report, values::peer)?)
         })
     };
     let neighbors = listed.iter().filter_map(neighbor).collect();

@@ -14,6 +14,7 @@ mod vrrp;
 pub use backend::{BackendSection, count_addresses};
 pub use bgp::{BfdSection, NeighborSection, SpeakerSection};
 pub use check::CheckSection;
+pub use dns::DnsSection;
 pub use service::ServiceSection;
 pub use vrrp::VrrpSection;
 
@@ -57,7 +58,7 @@ section! {
         /// Shares connections with other balancers.
         sync => sync: Optional<Nested<sync::SyncSection>>;
         /// Serves the cluster's names.
-        dns => dns: Optional<Nested<dns::DnsSection>>;
+        dns => dns: Optional<Nested<DnsSection>>;
     }
 }
 

@@ -26,7 +26,7 @@ section! {
         interface => interface: Interface,
             follows config.interfaces.first().cloned().unwrap_or_default();
         /// Default 2 for IPv4 with whole seconds, else 3.
-        version => version: Number<u8, 2, 3>, follows usual_version(&group), written(ALWAYS);
+        version => version: Number<u8, 2, 3>, follows usual_version(group), written(ALWAYS);
         /// The highest is master.
         priority => priority: Number<u8, 1, 255> = 100, written(ALWAYS);
         /// Take over from a master of lower priority.

@@ -108,19 +108,21 @@ macro_rules! section {
                 const REQUIRED: &[(&str, &str)] = &[$($($((key_name!($key), $example),)?)?)+];
 
                 fn defaults($parent: &$parent_type) -> $model {
-                    let mut $this = constant_defaults();
+                    let mut model = constant_defaults();
+                    let $this = &mut model;
                     $($($($this.$field = $follows;)?)?)+
-                    $this
+                    model
                 }
 
                 fn read_keys(
                     table: &$crate::reader::Table<'_>,
                     $parent: &$parent_type,
                 ) -> ($model, bool) {
-                    let (mut $this, mut complete) = (constant_defaults(), true);
+                    let (mut model, mut complete) = (constant_defaults(), true);
+                    let $this = &mut model;
                     $($(
                         let key = key_name!($key);
-                        let read = <$syntax as Syntax>::read(table, key, $this.as_context());
+                        let read = <$syntax as Syntax>::read(table, key, (*$this).as_context());
                         let $field = read.map(|value| $this.$field = value).is_some();
                         complete &= $field || !Self::is_required(key);
                         $(table.at(key).at_most(Count::count(&$this.$field), $limit, $things);)?
@@ -128,7 +130,7 @@ macro_rules! section {
                     $($($(if !$field {
                         $this.$field = $follows;
                     })?)?)+
-                    ($this, complete)
+                    (model, complete)
                 }
 
                 fn show($this: &$model, $parent: &$parent_type, form: Form) -> Self {

@@ -11,13 +11,13 @@ use yaml::{Entry, Value};
 use crate::lint;
 use crate::load::{Loaded, parse};
 use crate::sections::{
-    BackendSection, BfdSection, CheckSection, FileSection, NeighborSection, ServiceSection,
-    SpeakerSection, VrrpSection,
+    BackendSection, BfdSection, CheckSection, DnsSection, FileSection, NeighborSection,
+    ServiceSection, SpeakerSection, VrrpSection,
 };
 use crate::syntax::{Form, Section};
 use lb_core::diagnostic::{Diagnostic, Diagnostics};
 use lb_core::model::{
-    Backend, Bfd, Check, CheckKind, Config, Location, Neighbor, PortRange, Service, Speaker,
+    Backend, Bfd, Check, CheckKind, Config, Dns, Location, Neighbor, PortRange, Service, Speaker,
     VrrpGroup,
 };
 
@@ -173,4 +173,8 @@ pub fn neighbor(address: IpAddr) -> Neighbor {
 
 pub fn bfd() -> Bfd {
     BfdSection::defaults(&())
+}
+
+pub fn dns(domain: &str) -> Dns {
+    Dns { domain: domain.into(), ..DnsSection::defaults(&FileSection::defaults(&())) }
 }
