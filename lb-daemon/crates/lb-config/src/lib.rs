@@ -1,9 +1,25 @@
 //! Configuration files: parsing, linting and writing ours, and importing those of other tools.
 
-mod config;
+pub mod dns;
+pub mod file;
 pub mod import;
 pub mod init;
+mod json;
 pub mod lint;
+mod load;
+mod reader;
+mod sections;
+mod syntax;
+pub mod values;
 pub mod writer;
+mod yaml;
 
-pub use config::*;
+#[cfg(test)]
+mod tests;
+
+pub use file::load_ca;
+pub use json::{schema, to_json};
+pub use load::{Loaded, load, load_for_receiver, parse, parse_location, parse_with};
+pub use reader::Files;
+pub use sections::count_addresses;
+pub use syntax::HIDDEN;

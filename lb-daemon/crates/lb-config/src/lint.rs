@@ -2,9 +2,11 @@
 //!
 //! A service is known by the port of its backends, since the VIP's port can be anything.
 
+use std::collections::HashSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use crate::config::values::{show_duration, show_location};
+use crate::values::{show_duration, show_location};
 use lb_core::diagnostic::{Diagnostic, Severity};
 use lb_core::model::{CheckKind, Config, Service, VipGate};
 
@@ -16,19 +18,30 @@ const READYZ_LIMIT: Duration = Duration::from_secs(30);
 const LONGEST_WATCH: Duration = Duration::from_secs(3600);
 
 /// The key, the fault and the cure.
-type Advice = (&'static str, String, String);
+type Lint = (&'static str, String, String);
 
 pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
+    let placement = config.placements();
+    let has_say = |service: &Service, vip| service.min_backends_on(placement(vip)) > 0;
+    let mut api_vips = HashSet::new();
+    for api in config.services.iter().filter(|service| is_api(service)) {
+        api_vips.extend(api.vips.iter().copied().filter(|vip| has_say(api, *vip)));
+    }
+    let gate = |service: &Service| {
+        let mut vips = service.vips.iter().copied();
+        let vip = vips.find(|vip| api_vips.contains(vip) && has_say(service, *vip))?;
+        Some(say_in_api_vip(config.vip_gate, vip))
+    };
     let mut found = Vec::new();
     for (index, service) in config.services.iter().enumerate() {
-        let advice = if is_api(service) {
+        let lints = if is_api(service) {
             vec![readiness(service), speed(service), idle(service), bootstrap(service)]
         } else if is_machine_config(service) {
-            vec![exposure(service), bootstrap(service), gate(config, service)]
+            vec![exposure(service), bootstrap(service), gate(service)]
         } else {
-            vec![gate(config, service).filter(|_| config.vip_gate == VipGate::All)]
+            vec![gate(service).filter(|_| config.vip_gate == VipGate::All)]
         };
-        found.extend(advice.into_iter().flatten().map(|(key, fault, help)| Diagnostic {
+        found.extend(lints.into_iter().flatten().map(|(key, fault, help)| Diagnostic {
             severity: Severity::Warning,
             message: format!("service \"{}\": {fault}", service.name),
             file: file.into(),
@@ -41,8 +54,7 @@ pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
 }
 
 fn reaches(service: &Service, port: u16) -> bool {
-    let only = (service.ports.first == service.ports.last).then_some(service.ports.first);
-    let usual = service.backend_port.or(only);
+    let usual = service.backend_port.or(service.ports.single());
     match service.backends.as_slice() {
         [] => usual == Some(port),
         backends => backends.iter().any(|backend| backend.port.or(usual) == Some(port)),
@@ -57,7 +69,7 @@ pub fn is_machine_config(service: &Service) -> bool {
     reaches(service, MACHINE_CONFIG_PORT)
 }
 
-fn readiness(Service { check, .. }: &Service) -> Option<Advice> {
+fn readiness(Service { check, .. }: &Service) -> Option<Lint> {
     let asks_readyz = check.path.split('?').next() == Some("/readyz")
         && match check.kind {
             CheckKind::Https => true,
@@ -76,7 +88,7 @@ fn readiness(Service { check, .. }: &Service) -> Option<Advice> {
     })
 }
 
-fn speed(Service { check, .. }: &Service) -> Option<Advice> {
+fn speed(Service { check, .. }: &Service) -> Option<Lint> {
     let to_drop = (check.interval + check.timeout) * check.fall;
     let to_add = check.down_interval + check.interval * (check.rise - 1);
     let (lag, change) = if to_drop >= to_add { (to_drop, "drop") } else { (to_add, "add") };
@@ -88,7 +100,7 @@ fn speed(Service { check, .. }: &Service) -> Option<Advice> {
     })
 }
 
-fn idle(service: &Service) -> Option<Advice> {
+fn idle(service: &Service) -> Option<Lint> {
     (service.idle_timeout < LONGEST_WATCH).then(|| {
         let time = show_duration(service.idle_timeout);
         let fault = format!("an idle_timeout of {time} cuts quiet watches, `logs -f` and `exec`");
@@ -96,7 +108,7 @@ fn idle(service: &Service) -> Option<Advice> {
     })
 }
 
-fn bootstrap(service: &Service) -> Option<Advice> {
+fn bootstrap(service: &Service) -> Option<Lint> {
     let found = service.backends.iter().find(|backend| {
         let host = show_location(&backend.location);
         let label = host.split('.').next().unwrap_or_default();
@@ -111,7 +123,7 @@ fn bootstrap(service: &Service) -> Option<Advice> {
     })
 }
 
-fn exposure(service: &Service) -> Option<Advice> {
+fn exposure(service: &Service) -> Option<Lint> {
     let open =
         service.allow.as_ref().is_none_or(|allow| allow.iter().any(|net| net.prefix_len() == 0));
     open.then(|| {
@@ -121,17 +133,12 @@ fn exposure(service: &Service) -> Option<Advice> {
 }
 
 /// For a service that has a say in the API's VIP.
-fn gate(config: &Config, service: &Service) -> Option<Advice> {
-    let has_say = |service: &Service, vip| service.min_backends_on(config.placement(vip)) > 0;
-    let vip = service.vips.iter().copied().find(|vip| {
-        let mut apis = config.services.iter().filter(|other| is_api(other));
-        has_say(service, *vip) && apis.any(|api| api.vips.contains(vip) && has_say(api, *vip))
-    })?;
-    let fault = match config.vip_gate {
+fn say_in_api_vip(gate: VipGate, vip: IpAddr) -> Lint {
+    let fault = match gate {
         VipGate::Any => format!("a healthy 22623 keeps {vip} announced while its API is dead"),
         VipGate::All => {
             format!("the API's VIP {vip} waits for this service, which can deadlock an install")
         }
     };
-    Some(("min_backends", fault, "set `min_backends: 0`".into()))
+    ("min_backends", fault, "set `min_backends: 0`".into())
 }

@@ -1,5 +1,6 @@
 //! A validated configuration, with every default filled in.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -52,9 +53,24 @@ impl Config {
         let holds = |group: &VrrpGroup| group.vips.iter().any(|net| net.addr() == vip);
         match self.vrrp.iter().position(holds) {
             Some(group) => Placement::Vrrp(group),
-            None if self.bgp.is_some() => Placement::Routed,
-            None => Placement::Interface,
+            None => self.ungrouped_placement(),
         }
+    }
+
+    /// As [`Config::placement`], with the groups indexed once for many look-ups.
+    pub fn placements(&self) -> impl Fn(IpAddr) -> Placement + use<> {
+        let mut groups = HashMap::new();
+        for (index, group) in self.vrrp.iter().enumerate() {
+            for vip in &group.vips {
+                groups.entry(vip.addr()).or_insert(Placement::Vrrp(index));
+            }
+        }
+        let ungrouped = self.ungrouped_placement();
+        move |vip| groups.get(&vip).copied().unwrap_or(ungrouped)
+    }
+
+    fn ungrouped_placement(&self) -> Placement {
+        if self.bgp.is_some() { Placement::Routed } else { Placement::Interface }
     }
 }
 
@@ -130,6 +146,24 @@ choice!(OnDown { Keep = "keep", Reset = "reset" });
 choice!(CheckKind { Tcp = "tcp", Tls = "tls", Http = "http", Https = "https", None = "none" });
 choice!(BackendState { Unknown = "unknown", Up = "up", Down = "down", Draining = "draining", Disabled = "disabled" });
 
+impl Forward {
+    /// Whether the backend gets the client's packet unchanged, and replies to the client itself.
+    pub fn is_direct(self) -> bool {
+        match self {
+            Self::Nat => false,
+            Self::Dsr | Self::Ipip | Self::Gue => true,
+        }
+    }
+
+    /// Whether a backend may listen on another port than the VIP's.
+    pub fn can_change_port(self) -> bool {
+        match self {
+            Self::Nat => true,
+            Self::Dsr | Self::Ipip | Self::Gue => false,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Http {
     pub listen: Option<SocketAddr>,
@@ -146,6 +180,13 @@ pub struct PortRange {
     pub last: u16,
 }
 
+impl PortRange {
+    /// The port, if the range has only one.
+    pub fn single(self) -> Option<u16> {
+        (self.first == self.last).then_some(self.first)
+    }
+}
+
 impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.first == self.last {
@@ -156,7 +197,7 @@ impl fmt::Display for PortRange {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Service {
     pub name: String,
     pub vips: Vec<IpAddr>,
@@ -178,7 +219,7 @@ pub struct Service {
     pub log_connections: bool,
     /// For backends added at run time; those in `backends` have it filled in.
     pub weight: u16,
-    /// Likewise.
+    /// For backends added at run time, as `weight` is.
     pub maxconn: Option<u32>,
     pub check: Check,
     pub backends: Vec<Backend>,
@@ -192,7 +233,7 @@ impl Service {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub kind: CheckKind,
     /// `None` checks the backend's own port.
@@ -211,7 +252,7 @@ pub struct Check {
     pub fall: u32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Backend {
     pub name: String,
     pub location: Location,
@@ -222,7 +263,7 @@ pub struct Backend {
     pub backup: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Location {
     Address(IpAddr),
     Subnet(IpNet),
