@@ -32,12 +32,18 @@ impl Addr {
         self.high == 0 && self.low as u32 == MAPPED
     }
 
-    /// The first slot of the address table at which to look for it.
+    /// The first position of the address index at which to look for it.
     #[inline(always)]
     pub const fn home(&self) -> u32 {
-        let folded = self.low ^ self.high;
-        let folded = (folded >> 32) as u32 ^ folded as u32;
-        folded.swap_bytes().wrapping_mul(0x9e37_79b1) >> (32 - ADDRESS_SLOTS.ilog2())
+        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let folded = self.low.swap_bytes() ^ self.high.swap_bytes().wrapping_mul(ODD);
+        (folded.wrapping_mul(ODD) >> (64 - ADDRESS_INDEX_SIZE.ilog2())) as u32
+    }
+
+    /// Every position at which it may be, in the order of a search.
+    pub fn probe_sequence(&self) -> impl Iterator<Item = u32> + use<> {
+        let home = self.home();
+        (0..ADDRESS_MAX_DISTANCE).map(move |step| (home + step) % ADDRESS_INDEX_SIZE)
     }
 }
 
@@ -58,11 +64,20 @@ impl From<Addr> for IpAddr {
 }
 
 /// Flows name their VIP and NAT source by slot, so an address keeps its slot while it is in use.
-pub const ADDRESS_SLOTS: u32 = 8192;
-/// How far past its home an address may be. An empty slot ends the search sooner.
-pub const ADDRESS_MAX_DISTANCE: u32 = 16;
-/// Left in a freed slot, so that searches go on past it. A multicast address is never a VIP.
+pub const ADDRESS_SLOTS: u32 = 32768;
+pub const ADDRESS_INDEX_SIZE: u32 = 2 * ADDRESS_SLOTS;
+/// How far past its home an address may be. An empty position ends the search sooner.
+pub const ADDRESS_MAX_DISTANCE: u32 = 64;
+/// Left in a freed position, so that searches go on past it. A multicast address is never a VIP.
 pub const VACATED: Addr = Addr { high: 0xff, low: 1 };
+
+/// The slot comes first, so that it is written by the time the address matches.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct AddressIndexEntry {
+    pub slot: u64,
+    pub address: Addr,
+}
 
 /// The addresses, ports and protocol of a packet.
 #[repr(C)]

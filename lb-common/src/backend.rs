@@ -6,7 +6,9 @@ use bytemuck::{Contiguous, Pod, Zeroable};
 use crate::address::Addr;
 
 /// Id 0 is no backend.
-pub const BACKEND_IDS: u32 = 32768;
+pub const BACKEND_IDS: u32 = 2 * IDS_A_BANK;
+/// The counters of backends are in two maps each: that of layout 1, and one for the ids above it.
+pub const IDS_A_BANK: u32 = 32768;
 
 /// How packets reach a backend: the forwarding mode, and a tunnel's outer family.
 /// The fast path relies on the direct modes being those from `Dsr` on.
@@ -123,7 +125,8 @@ impl BackendEntry {
 
 /// For each id, the id of an entry that forwards alike, or else its own. Services that list the
 /// same server thus keep one entry in the cache, however many they are.
-pub type BackendAliases = [u32; BACKEND_IDS as usize];
+pub type AliasBlock = [u32; ALIASES_A_BLOCK as usize];
+pub const ALIASES_A_BLOCK: u32 = 1024;
 
 /// Shared by all CPUs, and changed atomically.
 #[repr(C)]
@@ -168,7 +171,7 @@ impl Traffic {
 }
 
 pub const IDS_A_BLOCK: u32 = 256;
-pub const TRAFFIC_BLOCKS: u32 = BACKEND_IDS / IDS_A_BLOCK;
+pub const BLOCKS_A_BANK: u32 = IDS_A_BANK / IDS_A_BLOCK;
 
 /// One for each CPU. The kernel reaches each entry of such a map through a pointer, and with one
 /// for every backend the pointers would miss the cache too.

@@ -14,12 +14,14 @@ pub mod conntrack;
 pub mod counters;
 pub mod event;
 pub mod hash;
+pub mod heap;
+pub mod pool;
 pub mod receiver;
 pub mod service;
 
 /// The version of everything that is pinned. Raise it, and write a migration, when the size or
 /// meaning of a pinned type changes.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
@@ -29,6 +31,8 @@ pub const UNBALANCED_MARK: u32 = 0x464c;
 
 /// The source port, or echo identifier, of the daemon's path probes.
 pub const PROBE_PORT: u16 = 1023;
+/// A SYN that gets no answer is sent again from the next port down, among so many.
+pub const PROBE_PORTS: u16 = 8;
 
 /// The first entry of the pinned `meta` map.
 #[repr(C)]

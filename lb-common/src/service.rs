@@ -1,4 +1,5 @@
-//! What is made anew with each load of the program, and so is not part of the pinned layout.
+//! From an address and a port to a service. Each daemon fills these maps anew, so they are not part
+//! of the pinned layout.
 
 use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
@@ -35,24 +36,31 @@ pub struct BalancerSettings {
     pub bucket_mask: u32,
     pub reverse_nat_mask: u32,
     pub loopback: u32,
-    pub interface_count: u32,
+    pub interface_count: u16,
+    /// With only one interface, its slot.
+    pub sole_interface: u16,
     /// The host's own ephemeral ports, in host byte order.
     pub ephemeral_first: u16,
     pub ephemeral_last: u16,
     pub gue_port: u16,
     pub sync: u16,
-    /// For IPv6, then IPv4.
-    pub nat_sources: [NatSources; 2],
+    /// With only one interface, its MAC.
+    pub sole_mac: u64,
+    /// By slot.
     pub interfaces: [Interface; MAX_INTERFACES],
-    /// A bit for each port that any service has, in host byte order so that a range is dense.
-    pub service_ports: [u64; 1024],
 }
 
-impl BalancerSettings {
+/// A bit for each port that any service has, in host byte order so that a range is dense.
+#[repr(transparent)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ServicePorts(pub [u64; 1024]);
+
+impl ServicePorts {
+    /// `port` is in network byte order.
     #[inline(always)]
-    pub const fn may_serve(&self, port: u16) -> bool {
+    pub const fn contains(&self, port: u16) -> bool {
         let port = u16::from_be(port);
-        self.service_ports[port as usize >> 6] >> (port & 63) & 1 != 0
+        self.0[port as usize >> 6] >> (port & 63) & 1 != 0
     }
 }
 
@@ -60,10 +68,12 @@ impl BalancerSettings {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Role {
-    /// Pages that map a port's high byte to a page of pools.
+    /// Port tables in the heap.
     pub tcp: u32,
     pub udp: u32,
     pub flags: RoleFlags,
+    /// Set by a sweep for orphans that meets a connection with this NAT source.
+    pub has_nat_flows: u32,
 }
 
 #[repr(transparent)]
@@ -82,65 +92,34 @@ bitflags! {
     }
 }
 
-/// Page 0 and pool 0 are empty.
-pub type Page = [u32; 256];
+/// Twice the most services, as a file may replace them all. Slot 0 is no service.
+pub const SERVICE_SLOTS: u32 = 20_480;
+/// A service has a frontend for each family of VIP.
+pub const FRONTEND_IDS: u32 = 2 * SERVICE_SLOTS;
 
-/// How a pool selects the backend for a new connection.
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Algorithm {
-    Hash = 0,
-    Source = 1,
-    RoundRobin = 2,
-    LeastConn = 3,
+pub const fn frontend_id(service: u16, v4: bool) -> u16 {
+    2 * service + v4 as u16
 }
 
-/// A prime, as Maglev requires.
-pub const RING_SIZE: u32 = 65537;
-pub const MAX_ENDPOINTS: usize = 4096;
-pub const MAX_SCHEDULE: usize = 16384;
+#[inline(always)]
+pub const fn service_of(frontend: u32) -> u32 {
+    frontend / 2
+}
 
-/// The backends of one service for one family of VIP. It is rewritten in place: each entry changes
-/// whole, and both the old and the new one name a backend of the service.
+/// What a port leads to. A change of pool is one write of this.
 #[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Pool {
-    /// An [`Algorithm`].
-    pub algorithm: u8,
-    pub flags: PoolFlags,
-    pub endpoint_count: u16,
-    pub schedule_len: u32,
-    /// The backends that take new connections.
-    pub endpoints: [u16; MAX_ENDPOINTS],
-    /// One cycle of weighted round robin.
-    pub schedule: [u16; MAX_SCHEDULE],
-    pub ring: [u16; RING_SIZE as usize + 3],
-}
-
-impl Pool {
-    #[inline(always)]
-    pub const fn uses(&self, algorithm: Algorithm) -> bool {
-        self.algorithm == algorithm as u8
-    }
-}
-
-#[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct PoolFlags(u8);
-
-bitflags! {
-    impl PoolFlags: u8 {
-        const NAT = 1;
-        const HAS_ALLOW = 2;
-        /// The hash alone says where a connection goes, so a SYN needs no entry.
-        const STATELESS = 4;
-    }
+pub struct Frontend {
+    /// A line of the heap.
+    pub pool: u32,
+    /// 0 allows every client.
+    pub allow_list: u32,
 }
 
 /// One for each CPU.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct PoolCounts {
+pub struct ServiceCounts {
     pub refused: u64,
     pub denied: u64,
 }
@@ -149,14 +128,14 @@ pub struct PoolCounts {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct AllowKey {
-    pub pool: u32,
+    pub list: u32,
     pub client: [u32; 4],
 }
 
 impl AllowKey {
     #[inline(always)]
-    pub const fn new(pool: u32, client: &Addr) -> Self {
+    pub const fn new(list: u32, client: &Addr) -> Self {
         let Addr { high, low } = *client;
-        Self { pool, client: [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32] }
+        Self { list, client: [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32] }
     }
 }

@@ -1,8 +1,6 @@
 //! Starts the daemon, and runs it until a signal ends it.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use sd_notify::NotifyState;
@@ -11,44 +9,37 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::controller::Controller;
 use crate::ha::Shutdown;
+use crate::runtime::DaemonPaths;
 
-pub struct Options {
-    pub config: PathBuf,
-    pub socket: PathBuf,
-    pub pin_dir: PathBuf,
-    pub state_dir: PathBuf,
-}
-
-pub fn run(options: Options) -> Result<()> {
+pub fn run(paths: DaemonPaths) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(2)
         .build()?;
-    let result = runtime.block_on(serve(&options));
+    let result = runtime.block_on(serve(&paths));
     runtime.shutdown_background();
     result
 }
 
-async fn serve(options: &Options) -> Result<()> {
+async fn serve(paths: &DaemonPaths) -> Result<()> {
     // From here a signal waits its turn, so none leaves a start half done.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
     let mut restart = signal(SignalKind::user_defined2())?;
 
-    let loaded = lb_config::load(&options.config)?;
+    let loaded = lb_config::load(&paths.config)?;
     for warning in &loaded.warnings {
         tracing::warn!("{}", warning.to_string().trim_start_matches("warning: "));
     }
     let _only_one = claim_namespace()?;
-    let mut controller = Controller::start(options, loaded.config).await?;
+    let mut controller = Controller::start(paths, loaded.config).await?;
     tracing::info!("fairlead {} is running", env!("CARGO_PKG_VERSION"));
     notify(&[NotifyState::Ready]);
+    // On the controller's thread, so that it falls silent if that is stuck.
+    tokio::spawn(feed_watchdog());
 
-    let watchdog = sd_notify::watchdog_enabled();
-    let mut heartbeat =
-        tokio::time::interval(watchdog.map_or(Duration::from_secs(3600), |limit| limit / 3));
-    let leave = loop {
+    let shutdown = loop {
         tokio::select! {
             _ = terminate.recv() => break Shutdown::Stop,
             _ = interrupt.recv() => break Shutdown::Stop,
@@ -61,18 +52,25 @@ async fn serve(options: &Options) -> Result<()> {
                 let _ = controller.reload().await;
                 notify(&[NotifyState::Ready]);
             }
-            _ = heartbeat.tick() => notify(&[NotifyState::Watchdog]),
-            wake = controller.wait() => controller.handle(wake).await,
+            change = controller.next_change() => controller.carry_out(change).await,
         }
     };
     notify(&[NotifyState::Stopping]);
-    match leave {
+    match shutdown {
         Shutdown::Stop => tracing::info!("stopping"),
         Shutdown::Restart => {
             tracing::info!("exiting, and leaving forwarding in place for the next daemon")
         }
     }
-    controller.stop(leave).await
+    controller.stop(shutdown).await
+}
+
+async fn feed_watchdog() {
+    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    loop {
+        notify(&[NotifyState::Watchdog]);
+        tokio::time::sleep(limit / 3).await;
+    }
 }
 
 /// Without systemd there is nobody to tell.

@@ -12,7 +12,9 @@ pub use crate::doctor::wire::{claim, echo_reply};
 pub use crate::sources::known_names::decode as decode_known_names;
 use crate::sources::overrides::Overrides;
 use crate::{admin, health};
+use lb_core::backends::RuntimeChanges;
 use lb_core::model::{Backend, Check, Http, Service};
+use lb_core::probe::CheckTarget;
 
 /// Serves one connection to the HTTP listener.
 pub async fn serve_http(stream: DuplexStream, client: IpAddr, http: Http, controller: Handle) {
@@ -30,7 +32,7 @@ pub async fn http_check(
     check: Arc<Check>,
     deadline: Instant,
 ) -> (bool, &'static str, String) {
-    let target = health::Target { address, server_name: None, check, initial: None };
+    let target = CheckTarget { address, server_name: None, check };
     let finding = health::probe::fetch(stream, &target, deadline).await;
     (finding.passed, finding.code, finding.reason)
 }

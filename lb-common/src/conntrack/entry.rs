@@ -33,7 +33,7 @@ pub struct ConntrackEntry {
     pub vip: u16,
     pub nat_source: u16,
     pub nat_port: u16,
-    /// A position in the list of interfaces.
+    /// The slot of the interface.
     pub interface: u8,
     pub protocol: u8,
     /// Where a NAT flow's `ReverseNatEntry` is.

@@ -77,7 +77,7 @@ fn run(config: std::path::PathBuf, global: &Global) -> anyhow::Result<ExitCode> 
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     let (socket, pin_dir, state_dir) =
         (global.socket.clone(), global.pin_dir.clone(), global.state_dir.clone());
-    let outcome = daemon::run(daemon::Options { config, socket, pin_dir, state_dir });
+    let outcome = daemon::run(crate::runtime::DaemonPaths { config, socket, pin_dir, state_dir });
     if let (Err(error), logging::Format::Json) = (&outcome, global.log_format) {
         tracing::error!("{error:#}");
         return Ok(ExitCode::FAILURE);

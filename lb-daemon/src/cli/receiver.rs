@@ -6,7 +6,7 @@ use lb_core::topology::Host;
 use lb_kernel::receiver;
 use rtnetlink::Handle;
 
-use crate::netlink::{self, query};
+use crate::netlink::{Connection, query};
 
 pub fn up(config: &Config, interface: Option<&str>) -> Result<String> {
     with_host(async |handle, host| receiver::up(handle, host, config, interface).await)
@@ -18,7 +18,7 @@ pub fn down(interface: Option<&str>) -> Result<String> {
 
 fn with_host(work: impl AsyncFnOnce(&Handle, &Host) -> Result<String>) -> Result<String> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let handle = netlink::connect()?;
+        let handle = Connection::default().handle()?;
         work(&handle, &query::host(&handle).await?).await
     })
 }

@@ -1,278 +1,141 @@
-//! Owns the daemon's state. Whatever happens marks it stale, and one pass then makes the kernel
-//! right: configuration, health, ways and roles give a plan, and the plan is applied.
+//! Owns the service table. Data goes one way: sources, table, desired state, kernel, status.
+//!
+//! Its thread never waits for anything but the next event. A change that must wait for another
+//! thread does so in [`Controller::serve_during`], so health keeps reaching the maps meanwhile.
 
-mod backends;
-mod reconcile;
-mod requests;
+mod changes;
+mod datapath_thread;
+mod events;
+mod publish;
+mod reconciler;
 mod snapshot;
+mod startup;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::VecDeque;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use tokio::sync::{mpsc, watch};
+use anyhow::Result;
+pub use changes::Change;
+use datapath_thread::DatapathThread;
+use events::{Event, Inbox};
+use lb_kernel::{Attachments, Conntrack, ConntrackGc};
+use reconciler::Reconciler;
 
-use crate::admin;
-use crate::command::{Handle, Request};
-use crate::daemon::Options;
-use crate::dns;
 use crate::ha::{DesiredVips, Shutdown, VipManager};
-use crate::health::path_probe::Prober;
-use crate::health::{Change, Monitor};
-use crate::netlink::Network;
-use crate::sources::known_names::KnownNames;
-use crate::sources::overrides::Overrides;
-use crate::sources::resolver::{Resolution, Resolver};
-use crate::sync;
-use lb_core::backends::{BackendKey, Roster};
-use lb_core::desired::gate;
-use lb_core::model::Config;
-use lb_kernel::{Datapath, Notice};
+use crate::health::{Monitor, PathProber};
+use crate::netlink::RouteTracker;
+use crate::sources::disk::Disk;
+use crate::sources::resolver::Resolver;
+use crate::{admin, dns, sync};
 
-/// The longest that a starting daemon waits for its first checks before it takes a role.
-const FIRST_CHECKS: Duration = Duration::from_secs(6);
-/// How often to look for the faults that raise no event.
-const AUDIT: Duration = Duration::from_secs(1);
+/// How long the controller writes maps before it looks for something more urgent.
+const TIME_SLICE: Duration = Duration::from_millis(5);
 
 pub struct Controller {
-    config: Arc<Config>,
     config_file: PathBuf,
     started: Instant,
+    reconciler: Reconciler,
+    inbox: Inbox,
+    /// Changes are carried out one at a time.
+    queued: VecDeque<Change>,
 
-    network: Network,
-    datapath: Datapath,
-    presence: VipManager,
+    disk: Disk,
+    resolver: Resolver,
+    monitor: Monitor,
+    prober: PathProber,
+    network: RouteTracker,
+    datapath: DatapathThread,
+    conntrack: Arc<Conntrack>,
+    /// `None` until this daemon has taken the datapath over.
+    gc: Option<ConntrackGc>,
+    vips: VipManager,
     sync: sync::Service,
     admin: admin::Server,
     dns: dns::Server,
-    overrides: Overrides,
-    monitor: Monitor,
-    resolver: Resolver,
-    names: KnownNames,
-    prober: Prober,
-    inbox: Inbox,
 
-    roster: Roster,
-    /// What the monitor was last told of each member.
-    watched: HashMap<u64, backends::Watch>,
-    /// The backends whose flows the datapath is ending.
-    cut: HashSet<BackendKey>,
-    /// The roster must be listed anew.
-    relist: bool,
-    /// When the next pass is due even if nothing happens.
-    next_pass: Instant,
-    next_audit: Instant,
-    waiting: bool,
+    attachments: Attachments,
+    network_fault: Option<String>,
+    names_changed: bool,
+    /// As last published.
+    desired_vips: DesiredVips,
     problems: Vec<String>,
 }
 
-struct Inbox {
-    requests: mpsc::Receiver<Request>,
-    checks: mpsc::UnboundedReceiver<Change>,
-    names: mpsc::UnboundedReceiver<Resolution>,
-    notices: mpsc::Receiver<Notice>,
-    synced: watch::Receiver<bool>,
-}
-
-/// What woke the controller.
-pub enum Wake {
-    Request(Request),
-    Check(Change),
-    Name(Resolution),
-    Notice(Notice),
-    Stale,
-    Timer,
-}
-
 impl Controller {
-    /// Adopts or makes the datapath and attaches it. On failure, what an earlier daemon left is
-    /// still forwarding, and nothing else is left.
-    pub async fn start(options: &Options, config: Config) -> Result<Self> {
-        let config = Arc::new(config);
-        let (handle, requests) = Handle::channel();
-        let mut network = Network::start().await?;
-        let mut datapath = Datapath::open(&options.pin_dir, config.max_flows, &network.host)?;
-        let parts = (|| {
-            check_fit(&config, &datapath, &network)?;
-            let admin = admin::Server::start(&options.socket, handle)?;
-            let overrides = Overrides::open(&options.state_dir)?;
-            let presence = VipManager::start()?;
-            let sync = sync::Service::start(datapath.table.clone(), presence.held());
-            let notices = datapath.start_keeper(Box::new(sync.feed()))?;
-            anyhow::Ok((
-                admin,
-                overrides,
-                presence,
-                sync,
-                notices,
-                Prober::open(lb_kernel::random())?,
-                dns::Server::start()?,
-            ))
-        })();
-        let (admin, overrides, presence, sync, notices, prober, dns) = match parts {
-            Ok(parts) => parts,
-            Err(error) => {
-                if !datapath.was_adopted() {
-                    let _ = remove(datapath, &mut network).await;
+    /// Serves until a command asks for a change. It loses nothing when it is cancelled.
+    pub async fn next_change(&mut self) -> Change {
+        loop {
+            if let Some(change) = self.queued.pop_front() {
+                return change;
+            }
+            let event = self.next_event().await;
+            self.handle(event);
+        }
+    }
+
+    /// Serves until `work` is done.
+    async fn serve_during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                outcome = &mut work => {
+                    // Whatever the other thread sent before it finished.
+                    self.handle(Event::Due);
+                    return outcome;
                 }
-                return Err(error);
-            }
-        };
-        // A role that a restart left in place must be resumed before its peers give up on it.
-        presence.update(DesiredVips {
-            config: config.clone(),
-            withdrawn: Default::default(),
-            fault: None,
-            waiting: true,
-            draining_nat_sources: Vec::new(),
-        });
-        let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
-        let mut controller = Self {
-            config,
-            config_file: std::path::absolute(&options.config)
-                .unwrap_or_else(|_| options.config.clone()),
-            started: Instant::now(),
-            inbox: Inbox { requests, checks, names, notices, synced: sync.ready() },
-            network,
-            datapath,
-            presence,
-            sync,
-            admin,
-            dns,
-            overrides,
-            monitor,
-            resolver,
-            names: KnownNames::open(&options.state_dir),
-            prober,
-            roster: Roster::default(),
-            watched: HashMap::new(),
-            cut: HashSet::new(),
-            relist: true,
-            next_pass: Instant::now(),
-            next_audit: Instant::now() + AUDIT,
-            waiting: true,
-            problems: Vec::new(),
-        };
-        match controller.take_over().await {
-            Ok(()) => Ok(controller),
-            Err(error) => {
-                let leave = if controller.datapath.was_adopted() {
-                    Shutdown::Restart
-                } else {
-                    Shutdown::Stop
-                };
-                let _ = controller.stop(leave).await;
-                Err(error)
+                event = self.next_event() => self.handle(event),
             }
         }
     }
 
-    async fn take_over(&mut self) -> Result<()> {
-        let admin = self.admin.prepare(&self.config).await?;
-        self.admin.commit(admin);
-        self.dns.commit(self.dns.prepare(&self.config).await?);
-        let sync = self.sync.prepare(&self.config).await.context("cannot start sync")?;
-        for (name, addresses) in self.names.load() {
-            self.roster.remember(&name, addresses);
-        }
-        if self.datapath.was_adopted() {
-            tracing::info!("adopting the flows and health that the last daemon left");
-            self.adopt();
-        }
-        if let Some(warning) = self.datapath.size_warning(self.config.max_flows) {
-            tracing::warn!("{warning}");
-        }
-        if let Some(failure) = self.program_kernel().await.into_iter().next() {
-            return Err(failure);
-        }
-        self.commit_sync(sync);
-        Ok(())
+    /// Serves until the latest change is in the maps, with the routes of its new backends.
+    async fn settle(&mut self) {
+        self.handle(Event::Due);
+        self.serve_until_settled().await;
+        // A failure shows among the problems.
+        let _ = self.serve_during(self.network.flush()).await;
+        self.serve_until_settled().await;
     }
 
-    fn commit_sync(&mut self, prepared: sync::Prepared) {
-        if let Some(shortest) =
-            self.config.services.iter().map(|service| service.idle_timeout).min()
-        {
-            self.sync.set_idle_timeout(shortest);
-        }
-        self.sync.commit(prepared);
-    }
-
-    /// Waits for something to do. It loses nothing when it is cancelled.
-    pub async fn wait(&mut self) -> Wake {
-        let due = self.next_pass.min(self.next_audit);
-        let deadline = self.prober.deadline(Instant::now()).map_or(due, |probe| probe.min(due));
-        let inbox = &mut self.inbox;
-        tokio::select! {
-            Some(request) = inbox.requests.recv() => Wake::Request(request),
-            Some(change) = inbox.checks.recv() => Wake::Check(change),
-            Some(resolution) = inbox.names.recv() => Wake::Name(resolution),
-            Some(notice) = inbox.notices.recv() => Wake::Notice(notice),
-            Ok(()) = inbox.synced.changed() => Wake::Stale,
-            () = self.datapath.table.needs_ways.notified() => Wake::Stale,
-            () = self.network.changed() => Wake::Stale,
-            () = tokio::time::sleep_until(deadline.into()) => Wake::Timer,
+    async fn serve_until_settled(&mut self) {
+        while !self.reconciler.is_settled() {
+            let event = self.next_event().await;
+            self.handle(event);
         }
     }
 
-    pub async fn handle(&mut self, wake: Wake) {
-        let mut stale = match wake {
-            Wake::Request(request) => return self.answer(request).await,
-            Wake::Check(change) => self.check_changed(&change),
-            Wake::Name(resolution) => self.name_resolved(resolution),
-            Wake::Notice(notice) => self.noticed(notice),
-            Wake::Stale => true,
-            Wake::Timer => self.send_probes() | self.audit(),
-        };
-        // One pass serves a whole burst.
-        while let Ok(change) = self.inbox.checks.try_recv() {
-            stale |= self.check_changed(&change);
-        }
-        while let Ok(resolution) = self.inbox.names.try_recv() {
-            stale |= self.name_resolved(resolution);
-        }
-        while let Ok(notice) = self.inbox.notices.try_recv() {
-            stale |= self.noticed(notice);
-        }
-        if stale || Instant::now() >= self.next_pass {
-            self.reconcile().await;
-        }
+    async fn next_event(&mut self) -> Event {
+        let due = self.reconciler.next_due(Instant::now());
+        self.inbox.next(due, &self.conntrack, self.gc.is_some()).await
     }
 
-    /// Returns whether a pass is needed.
-    fn audit(&mut self) -> bool {
-        if Instant::now() < self.next_audit {
-            return false;
+    /// Takes in an event and any others that are waiting, so that one pass serves a whole burst.
+    fn handle(&mut self, event: Event) {
+        let mut next = Some(event);
+        let mut requests = Vec::new();
+        while let Some(event) = next {
+            requests.extend(self.observe(event));
+            next = self.inbox.try_next();
         }
-        self.next_audit = Instant::now() + AUDIT;
-        self.names.save();
-        self.admin.repair();
-        self.datapath.audit() | self.network.is_cut_off()
+        let now = Instant::now();
+        let plans = self.reconciler.work(now, || now.elapsed() > TIME_SLICE);
+        self.publish(&plans);
+        requests.into_iter().for_each(|request| self.answer(request));
     }
 
-    pub async fn stop(mut self, leave: Shutdown) -> Result<()> {
-        self.presence.stop(leave).await;
-        self.datapath.stop_keeper();
+    pub async fn stop(mut self, shutdown: Shutdown) -> Result<()> {
+        self.vips.stop(shutdown).await;
+        self.gc = None;
         self.sync.stop().await;
-        match leave {
-            Shutdown::Stop => remove(self.datapath, &mut self.network).await,
-            Shutdown::Restart => self.datapath.bequeath(),
+        self.network.reread_host();
+        if let Ok(host) = self.network.flush().await {
+            self.datapath.host_changed(host);
         }
+        self.datapath.stop(shutdown).await
     }
-}
-
-async fn remove(datapath: Datapath, network: &mut Network) -> Result<()> {
-    network.invalidate();
-    let _ = network.read_host().await;
-    datapath.remove(&network.host, &network.handle).await
-}
-
-/// Refuses a configuration that is valid, but not for this host.
-fn check_fit(config: &Config, datapath: &Datapath, network: &Network) -> Result<()> {
-    datapath.check_interfaces(config, &network.host)?;
-    gate::refuse_backends_as_vips(config, &network.host)
 }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Findings, Level, Subject};
-use crate::health::{Monitor, Target};
+use crate::health::Monitor;
 use lb_core::model::{BackendState, CheckKind, Location, Service};
+use lb_core::probe::CheckTarget;
+use lb_core::table::CheckVerdict;
 
 /// The most backends of one service that are named.
 const MOST_NAMED: usize = 10;
@@ -102,13 +104,12 @@ fn check_once<'a>(subject: &Subject<'a>) -> Vec<Endpoint<'a>> {
                     address,
                     check.port.or(backend.port).unwrap_or(service.ports.first),
                 );
-                let target = Target {
+                let target = CheckTarget {
                     address: to,
                     server_name: server_name.clone(),
                     check: check.clone(),
-                    initial: None,
                 };
-                monitor.watch(endpoints.len() as u64, target);
+                monitor.watch(endpoints.len() as u64, target, CheckVerdict::default());
                 endpoints.push(endpoint(
                     name,
                     Some(address),

@@ -16,12 +16,15 @@ pub struct HostReader {
 impl HostReader {
     pub fn open() -> anyhow::Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.block_on(async { netlink::connect() })?;
+        let handle = runtime.block_on(async { netlink::Connection::default().handle() })?;
         let view = runtime.block_on(query::interfaces(&handle))?;
         Ok(Self { view, runtime, handle })
     }
 
-    pub fn route_to(&self, address: IpAddr) -> Result<Option<query::Route>, query::Unanswered> {
+    pub fn route_to(
+        &self,
+        address: IpAddr,
+    ) -> Result<Option<query::KernelRoute>, query::Unanswered> {
         self.runtime.block_on(query::route(&self.handle, address))
     }
 }

@@ -10,14 +10,14 @@ use super::host::HostReader;
 use super::wire::{self, Answers};
 use super::{Findings, Level, Subject};
 use crate::netlink::HostView;
-use crate::netlink::query::{Route, Unanswered};
+use crate::netlink::query::{KernelRoute, Unanswered};
 use lb_core::model::{Config, Forward};
 use lb_core::topology::{Link, Mac, mac_text};
 
 /// Each costs a few frames.
 const MOST_ADDRESSES: usize = 512;
 
-type Routes = BTreeMap<IpAddr, Route>;
+type Routes = BTreeMap<IpAddr, KernelRoute>;
 
 pub fn examine(
     findings: &mut Findings,

@@ -1,6 +1,7 @@
 //! Checks backends, on a thread of its own, and reports each change of state.
 
-pub mod path_probe;
+mod path_packet;
+mod path_probe;
 pub mod probe;
 mod state;
 mod tls;
@@ -10,37 +11,28 @@ mod tests;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
+pub use path_probe::{PathChange, PathProber};
 pub use state::Report;
-use state::{Finding, Health};
+use state::{CheckState, Finding};
 use tokio::sync::{Semaphore, mpsc};
-use tokio::task::{self, AbortHandle};
+use tokio::task::AbortHandle;
 
 use crate::runtime::worker::Worker;
-use lb_core::model::Check;
+use lb_core::probe::{CheckTarget, ProbeId};
+use lb_core::table::CheckVerdict;
 
 /// First probes are this far apart, so that 10,000 new targets are not one burst.
 const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
 /// Later probes start on these ticks, so that the thread wakes once for many.
 const TICK_MS: u64 = 10;
 
-#[derive(Clone, Debug)]
-pub struct Target {
-    pub address: SocketAddr,
-    /// The backend's host name.
-    pub server_name: Option<String>,
-    pub check: Arc<Check>,
-    /// Adopted health.
-    pub initial: Option<bool>,
-}
-
 #[derive(Clone, Debug, PartialEq)]
-pub struct Change {
-    pub id: u64,
+pub struct CheckChange {
+    pub id: ProbeId,
     pub up: bool,
     pub reason: String,
 }
@@ -52,8 +44,8 @@ pub struct Monitor {
 
 struct Shared {
     targets: Mutex<Targets>,
-    changes: mpsc::UnboundedSender<Change>,
-    tls: tls::Settings,
+    changes: mpsc::UnboundedSender<CheckChange>,
+    tls: tls::ClientConfigs,
     sockets: Semaphore,
     /// A smaller share for backends that are not up, so that dead addresses never starve live ones.
     doubtful_sockets: Semaphore,
@@ -61,31 +53,31 @@ struct Shared {
 }
 
 struct Targets {
-    by_id: HashMap<u64, Watched>,
+    by_id: HashMap<ProbeId, Watched>,
     next_first_probe: Instant,
 }
 
 struct Watched {
-    target: Target,
-    health: Health,
+    target: CheckTarget,
+    health: CheckState,
     task: AbortHandle,
 }
 
 impl Monitor {
-    pub fn start() -> (Self, mpsc::UnboundedReceiver<Change>) {
+    pub fn start() -> (Self, mpsc::UnboundedReceiver<CheckChange>) {
         let descriptors =
             getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 20) as usize);
         // The rest of the daemon keeps half, or 2048 where that is less.
         Self::with_sockets(descriptors - (descriptors / 2).min(2048))
     }
 
-    fn with_sockets(sockets: usize) -> (Self, mpsc::UnboundedReceiver<Change>) {
+    fn with_sockets(sockets: usize) -> (Self, mpsc::UnboundedReceiver<CheckChange>) {
         let (changes, receiver) = mpsc::unbounded_channel();
         let epoch = Instant::now();
         let shared = Shared {
             targets: Mutex::new(Targets { by_id: HashMap::new(), next_first_probe: epoch }),
             changes,
-            tls: tls::Settings::default(),
+            tls: tls::ClientConfigs::default(),
             sockets: Semaphore::new(sockets),
             doubtful_sockets: Semaphore::new((sockets * 3 / 4).max(1)),
             epoch,
@@ -93,32 +85,32 @@ impl Monitor {
         (Self { shared: Arc::new(shared), worker: Worker::start("health") }, receiver)
     }
 
-    /// Replaces any target of this id, whose totals are kept if the address is the same.
-    pub fn watch(&self, id: u64, target: Target) {
+    /// Starts from the known verdict, and from the totals of the check that this one replaces.
+    pub fn watch(&self, id: ProbeId, target: CheckTarget, known: CheckVerdict) {
         let now = Instant::now();
         let mut targets = self.shared.targets();
-        let old = targets.by_id.remove(&id).inspect(|old| old.task.abort());
-        let same = old.filter(|old| old.target.address.ip() == target.address.ip());
-        let mut health = same.map(|old| old.health).unwrap_or_default();
-        health.assume(target.initial, now);
+        let replaced = known.replaces.and_then(|old| targets.by_id.get(&old));
+        let mut health = replaced.map(|old| old.health.clone()).unwrap_or_default();
+        health.assume(known.up, now);
         let first = targets.next_first_probe.max(now);
         targets.next_first_probe = first + FIRST_PROBE_GAP;
         let task = self.worker.runtime.spawn(keep_checking(
             self.shared.clone(),
             id,
             target.clone(),
+            known.up == Some(true),
             first,
         ));
         targets.by_id.insert(id, Watched { target, health, task: task.abort_handle() });
     }
 
-    pub fn forget(&self, id: u64) {
+    pub fn forget(&self, id: ProbeId) {
         if let Some(old) = self.shared.targets().by_id.remove(&id) {
             old.task.abort();
         }
     }
 
-    pub fn report(&self, id: u64) -> Option<Report> {
+    pub fn report(&self, id: ProbeId) -> Option<Report> {
         let targets = self.shared.targets();
         targets
             .by_id
@@ -132,25 +124,24 @@ impl Shared {
         self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns whether the backend is up and when to check next, or `None` if the calling task has been replaced.
+    /// Returns whether the backend is up and when to check next, or `None` if it is forgotten.
     fn record(
         &self,
-        id: u64,
+        id: ProbeId,
         outcome: Result<Finding, String>,
         duration: Duration,
     ) -> Option<(bool, Duration)> {
         let mut targets = self.targets();
-        let Watched { target, health, .. } =
-            targets.by_id.get_mut(&id).filter(|w| w.task.id() == task::id())?;
+        let Watched { target, health, .. } = targets.by_id.get_mut(&id)?;
         match outcome {
             Ok(finding) => {
-                let change = Change { id, up: finding.passed, reason: finding.reason.clone() };
+                let change = CheckChange { id, up: finding.passed, reason: finding.reason.clone() };
                 if health.handle_finding(&target.check, finding, duration, Instant::now()) {
                     // No receiver means that the daemon is stopping.
                     let _ = self.changes.send(change);
                 }
             }
-            Err(shortage) => health.handle_hindrance(shortage),
+            Err(shortage) => health.handle_local_error(shortage),
         }
         Some((health.up() == Some(true), health.interval(&target.check)))
     }
@@ -161,8 +152,13 @@ impl Shared {
     }
 }
 
-async fn keep_checking(shared: Arc<Shared>, id: u64, target: Target, mut due: Instant) {
-    let mut up = target.initial == Some(true);
+async fn keep_checking(
+    shared: Arc<Shared>,
+    id: ProbeId,
+    target: CheckTarget,
+    mut up: bool,
+    mut due: Instant,
+) {
     // The first wait is cut short at random, which spreads targets that started together.
     let mut share =
         0.25 + 0.75 * f64::from(RandomState::new().hash_one(id) as u16) / f64::from(u16::MAX);

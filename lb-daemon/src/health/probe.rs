@@ -17,10 +17,11 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::state::Finding;
-use super::{Target, tls};
+use super::tls;
 use lb_config::values::show_duration;
 use lb_core::limits::{MAX_CHECK_BYTES, MAX_REPLY_BYTES};
 use lb_core::model::{Check, CheckKind};
+use lb_core::probe::CheckTarget;
 
 /// Keeps the datapath from balancing a probe whose backend is also a VIP.
 const UNBALANCED_MARK: u32 = 0x464c;
@@ -28,7 +29,7 @@ const UNBALANCED_MARK: u32 = 0x464c;
 const COURTESY: Duration = Duration::from_millis(100);
 
 /// `Err` is a shortage on this host, which says nothing about the backend.
-pub async fn probe(target: &Target, settings: &tls::Settings) -> Result<Finding, String> {
+pub async fn probe(target: &CheckTarget, settings: &tls::ClientConfigs) -> Result<Finding, String> {
     let check = &*target.check;
     let deadline = Instant::now() + check.timeout;
     let port = target.address.port();
@@ -53,7 +54,7 @@ pub async fn probe(target: &Target, settings: &tls::Settings) -> Result<Finding,
 async fn converse(
     mut stream: TcpStream,
     connector: Option<tokio_rustls::TlsConnector>,
-    target: &Target,
+    target: &CheckTarget,
     deadline: Instant,
 ) -> Finding {
     let (reader, writer) = stream.split();
@@ -118,7 +119,7 @@ fn lacks_source_address(address: SocketAddr) -> bool {
 }
 
 /// The value of the Host header.
-fn authority(target: &Target) -> String {
+fn authority(target: &CheckTarget) -> String {
     match (&target.check.host, &target.server_name) {
         (Some(host), _) => host.clone(),
         (None, Some(name)) => format!("{}:{}", name.trim_end_matches('.'), target.address.port()),
@@ -129,7 +130,7 @@ fn authority(target: &Target) -> String {
 async fn shake_hands(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     connector: tokio_rustls::TlsConnector,
-    target: &Target,
+    target: &CheckTarget,
     deadline: Instant,
 ) -> Finding {
     let host = authority(target).parse::<hyper::http::uri::Authority>().ok();
@@ -152,7 +153,7 @@ async fn shake_hands(
 
 pub async fn fetch(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    target: &Target,
+    target: &CheckTarget,
     deadline: Instant,
 ) -> Finding {
     let path = &target.check.path;

@@ -32,14 +32,14 @@ pub struct Report {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Health {
+pub struct CheckState {
     /// `None` until the first result.
     up: Option<bool>,
     /// Results in a row that disagree with `up`.
     against: u32,
     last: Option<Finding>,
     /// Why the latest probe could not be made.
-    hindrance: Option<String>,
+    local_error: Option<String>,
     duration: Option<Duration>,
     failures: u64,
     downs: u64,
@@ -47,7 +47,7 @@ pub struct Health {
     earlier_downtime: Duration,
 }
 
-impl Health {
+impl CheckState {
     pub fn up(&self) -> Option<bool> {
         self.up
     }
@@ -77,7 +77,7 @@ impl Health {
     ) -> bool {
         let passed = finding.passed;
         self.last = Some(finding);
-        self.hindrance = None;
+        self.local_error = None;
         self.duration = Some(duration);
         // As in HAProxy, failures count only while the backend is up.
         self.failures += u64::from(!passed && self.up == Some(true));
@@ -96,8 +96,8 @@ impl Health {
     }
 
     /// Notes a shortage on this host, which says nothing about the backend.
-    pub fn handle_hindrance(&mut self, cause: String) {
-        self.hindrance = Some(cause);
+    pub fn handle_local_error(&mut self, cause: String) {
+        self.local_error = Some(cause);
     }
 
     /// A backend that has begun to rise is checked at the usual pace again.
@@ -115,7 +115,7 @@ impl Health {
     }
 
     pub fn report(&self, check: &Check, now: Instant) -> Report {
-        let reason = match (&self.hindrance, &self.last) {
+        let reason = match (&self.local_error, &self.last) {
             (Some(cause), _) => format!("not checked: {cause}"),
             (None, None) => "not checked yet".into(),
             (None, Some(last)) if self.against == 0 => last.reason.clone(),

@@ -7,6 +7,8 @@ use std::thread;
 
 use super::*;
 use lb_core::limits::MAX_REPLY_BYTES;
+use lb_core::model::Check;
+use std::net::SocketAddr;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -17,8 +19,11 @@ fn check(keys: &str) -> Check {
     lb_config::parse(&text, "f").unwrap().config.services.remove(0).check
 }
 
-fn target(address: SocketAddr, keys: &str) -> Target {
-    Target { address, server_name: None, check: Arc::new(check(keys)), initial: None }
+const UNKNOWN: CheckVerdict = CheckVerdict { up: None, replaces: None };
+const UP: CheckVerdict = CheckVerdict { up: Some(true), ..UNKNOWN };
+
+fn target(address: SocketAddr, keys: &str) -> CheckTarget {
+    CheckTarget { address, server_name: None, check: Arc::new(check(keys)) }
 }
 
 fn serve(handle: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
@@ -75,13 +80,13 @@ fn tls_server() -> (SocketAddr, String) {
     (address, made.cert.pem())
 }
 
-async fn verdict(target: &Target) -> String {
-    let finding = probe::probe(target, &tls::Settings::default()).await.unwrap();
+async fn verdict(target: &CheckTarget) -> String {
+    let finding = probe::probe(target, &tls::ClientConfigs::default()).await.unwrap();
     assert_eq!(finding.passed, finding.code.ends_with("OK"));
     format!("{} {}", finding.code, finding.reason.replace(&target.address.port().to_string(), "N"))
 }
 
-async fn next(changes: &mut mpsc::UnboundedReceiver<Change>) -> (u64, bool) {
+async fn next(changes: &mut mpsc::UnboundedReceiver<CheckChange>) -> (u64, bool) {
     tokio::time::timeout(PATIENCE, changes.recv())
         .await
         .unwrap()
@@ -91,7 +96,8 @@ async fn next(changes: &mut mpsc::UnboundedReceiver<Change>) -> (u64, bool) {
 
 /// The states after each result, where `+` is a pass or up, and `-` a failure or down.
 fn states(initial: Option<bool>, results: &str) -> String {
-    let (check, now, mut health) = (check("rise: 2, fall: 3"), Instant::now(), Health::default());
+    let (check, now, mut health) =
+        (check("rise: 2, fall: 3"), Instant::now(), CheckState::default());
     health.assume(initial, now);
     let step = |result| {
         let before = health.up();
@@ -117,7 +123,7 @@ fn first_result_decides_and_then_only_unbroken_runs_do() {
 #[test]
 fn down_backend_is_checked_at_its_own_pace_and_its_downtime_adds_up() {
     let (check, start, mut health) =
-        (check("rise: 2, fall: 1, down_interval: 9s"), Instant::now(), Health::default());
+        (check("rise: 2, fall: 1, down_interval: 9s"), Instant::now(), CheckState::default());
     let at = |seconds| start + Duration::from_secs(seconds);
     health.assume(Some(true), start);
     health.handle_finding(&check, Finding::fail("L4CON", "refused"), PATIENCE, at(10));
@@ -199,11 +205,11 @@ async fn backends_that_never_finish_answering_delay_no_other_check() {
     });
     for (id, address) in (0..).zip([interim, dripping, silent()]) {
         let stuck = target(address, "type: http, expect_body: ok, timeout: 1h, interval: 1h");
-        monitor.watch(id, Target { initial: Some(true), ..stuck });
+        monitor.watch(id, stuck, UP);
     }
     let failing = replying("HTTP/1.1 500 X\r\n\r\n");
     let failing = target(failing, "type: http, interval: 10ms, fall: 20");
-    monitor.watch(9, Target { initial: Some(true), ..failing });
+    monitor.watch(9, failing, UP);
     assert_eq!(next(&mut changes).await, (9, false));
     let hurried = target(dripping, "type: http, expect_body: ok, timeout: 200ms");
     assert_eq!(verdict(&hurried).await, "L7TOUT / did not answer within 200ms");
@@ -230,7 +236,7 @@ async fn host_is_sent_as_header_and_sni_and_defaults_to_the_backends_name() {
     let wanted = "GET /readyz HTTP/1.1|Host: api.lab.test|User-Agent: fairlead|Connection: close|sni api.lab.test";
     let keys = format!("type: https, path: /readyz, host: api.lab.test, expect_body: '{wanted}'");
     assert_eq!(verdict(&target(address, &keys)).await, "L7OK /readyz answered 200");
-    let named = Target {
+    let named = CheckTarget {
         server_name: Some("m1.test".into()),
         ..target(address, "type: https, expect_body: sni m1.test")
     };
@@ -272,7 +278,7 @@ async fn monitor_sends_each_change_once() {
         );
     });
     let (monitor, mut changes) = Monitor::start();
-    monitor.watch(7, target(address, "type: http, interval: 10ms"));
+    monitor.watch(7, target(address, "type: http, interval: 10ms"), UNKNOWN);
     for up in [true, false, true] {
         READY.store(up, Ordering::SeqCst);
         assert_eq!(next(&mut changes).await, (7, up));
@@ -289,8 +295,8 @@ async fn monitor_sends_each_change_once() {
 async fn hung_backends_leave_sockets_for_those_that_are_up() {
     let (monitor, mut changes) = Monitor::with_sockets(8);
     let hung = silent();
-    (0..50).for_each(|id| monitor.watch(id, target(hung, "type: http, timeout: 1h")));
+    (0..50).for_each(|id| monitor.watch(id, target(hung, "type: http, timeout: 1h"), UNKNOWN));
     let failing = target(replying("HTTP/1.1 500 X\r\n\r\n"), "type: http, interval: 10ms");
-    monitor.watch(99, Target { initial: Some(true), ..failing });
+    monitor.watch(99, failing, UP);
     assert_eq!(next(&mut changes).await, (99, false));
 }

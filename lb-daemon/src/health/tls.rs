@@ -14,9 +14,9 @@ type Loaded = (Option<SystemTime>, Arc<ClientConfig>);
 
 /// One set of settings for each CA file, and one for none.
 #[derive(Default)]
-pub struct Settings(Mutex<HashMap<Option<PathBuf>, Loaded>>);
+pub struct ClientConfigs(Mutex<HashMap<Option<PathBuf>, Loaded>>);
 
-impl Settings {
+impl ClientConfigs {
     /// Follows a CA file as it is replaced, and keeps the last good one while it cannot be read.
     pub fn for_ca(&self, ca_file: Option<&Path>) -> Result<Arc<ClientConfig>, String> {
         let modified =

@@ -185,6 +185,6 @@ fn address_is_known_as_ours_on_a_kernel_that_drops_its_protocol() {
     let net = "198.18.0.100/32".parse().unwrap();
     let mut message = marked_address(2, net, None);
     message.attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Protocol(_)));
-    assert!(super::is_ours(&message));
-    assert!(!super::is_ours(&address_message(2, net)));
+    assert!(super::mark::is_ours(&message));
+    assert!(!super::mark::is_ours(&address_message(2, net)));
 }

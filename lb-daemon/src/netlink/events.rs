@@ -29,10 +29,11 @@ pub struct EventSocket {
 }
 
 impl EventSocket {
-    pub fn open() -> io::Result<Self> {
+    /// For links, addresses, routes and rules, and any `more` groups.
+    pub fn open(more: &[Group]) -> io::Result<Self> {
         let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
         socket.socket_mut().bind_auto()?;
-        for group in [
+        let groups = [
             Group::Link,
             Group::Ipv4Ifaddr,
             Group::Ipv6Ifaddr,
@@ -40,7 +41,8 @@ impl EventSocket {
             Group::Ipv6Route,
             Group::Ipv4Rule,
             Group::Ipv6Rule,
-        ] {
+        ];
+        for &group in groups.iter().chain(more) {
             socket.socket_ref().add_membership(group as u32)?;
         }
         Ok(Self { socket, buffer: Vec::with_capacity(MAX_EVENT_BYTES) })

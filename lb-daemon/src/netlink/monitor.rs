@@ -5,9 +5,9 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rtnetlink::Handle;
-use tokio::task::JoinHandle;
 
 use super::change::HostChange;
+use super::connection::Connection;
 use super::events::{self, Effect, Event, EventSocket, Watched};
 use super::query;
 use super::view::{Address, HostView};
@@ -21,8 +21,7 @@ const EVENT_BATCH: usize = 1024;
 
 pub struct HostMonitor {
     handle: Handle,
-    /// Serves `handle`, and ends at its socket's first error.
-    connection: JoinHandle<()>,
+    connection: Connection,
     /// Events have their own socket, so that a flood of them cannot push out an answer.
     events: EventSocket,
     watched: Watched,
@@ -37,20 +36,14 @@ pub struct HostMonitor {
     backoff_until: Instant,
 }
 
-fn connect() -> io::Result<(Handle, JoinHandle<()>)> {
-    // Strict checking makes the kernel filter dumps, and the host may hold a full BGP table.
-    let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()?;
-    Ok((handle, tokio::spawn(connection)))
-}
-
 impl HostMonitor {
     /// The view is empty until the first [`Self::refresh`].
     pub fn open() -> io::Result<Self> {
-        let ((handle, connection), now) = (connect()?, Instant::now());
+        let (mut connection, now) = (Connection::default(), Instant::now());
         Ok(Self {
-            handle,
+            handle: connection.handle()?,
             connection,
-            events: EventSocket::open()?,
+            events: EventSocket::open(&[])?,
             watched: Watched::default(),
             view: HostView::default(),
             updated: false,
@@ -118,9 +111,9 @@ impl HostMonitor {
     }
 
     async fn read(&mut self) -> io::Result<HostView> {
-        self.reconnect()?;
+        self.handle = self.connection.handle()?;
         // Events that still wait may predate lost ones, and would undo what is read now.
-        self.events = EventSocket::open()?;
+        self.events = EventSocket::open(&[])?;
         let view = query::view(&self.handle, self.watched.gateways).await?;
         self.check_connection()?;
         Ok(view)
@@ -128,7 +121,7 @@ impl HostMonitor {
 
     /// Makes a change, and shows it in the view.
     pub async fn apply(&mut self, change: HostChange) -> io::Result<()> {
-        self.reconnect()?;
+        self.handle = self.connection.handle()?;
         let sent = change.send(&self.handle).await.and(self.check_connection());
         if sent.is_ok() {
             self.record(change);
@@ -172,19 +165,7 @@ impl HostMonitor {
         }
     }
 
-    fn reconnect(&mut self) -> io::Result<()> {
-        if self.connection.is_finished() {
-            (self.handle, self.connection) = connect()?;
-        }
-        Ok(())
-    }
-
-    /// An answer that a failed socket cut short looks like a complete one.
     fn check_connection(&mut self) -> io::Result<()> {
-        if self.connection.is_finished() {
-            self.invalidate_with_backoff();
-            return Err(io::Error::other("the netlink socket failed"));
-        }
-        Ok(())
+        self.connection.check().inspect_err(|_| self.invalidate_with_backoff())
     }
 }

@@ -130,14 +130,14 @@ pub async fn neighbours(handle: &Handle) -> Result<Vec<NeighbourMessage>> {
 }
 
 /// Has the kernel resolve or confirm a neighbour, as if a packet were waiting for it.
-pub async fn prod_neighbour(handle: &Handle, link: u32, address: IpAddr) {
+pub async fn refresh_neighbour(handle: &Handle, link: u32, address: IpAddr) {
     let request = handle.neighbours().add(link, address).state(NeighbourState::None);
     // A failure shows as a neighbour that stays unknown, and is tried again.
     let _ = request.flags(NeighbourFlags::Use).replace().execute().await;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Route {
+pub struct KernelRoute {
     pub local: bool,
     pub link: u32,
     pub gateway: Option<IpAddr>,
@@ -149,7 +149,7 @@ pub struct Route {
 pub struct Unanswered;
 
 /// The route that the host would take, or `None` if it has none.
-pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<Route>, Unanswered> {
+pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<KernelRoute>, Unanswered> {
     let mut question = RouteMessage::default();
     (question.header.address_family, question.header.destination_prefix_length) = match to {
         IpAddr::V4(_) => (AddressFamily::Inet, 32),
@@ -167,7 +167,7 @@ pub async fn route(handle: &Handle, to: IpAddr) -> Result<Option<Route>, Unanswe
     };
     let RouteMessage { header, attributes, .. } = answer;
     let metrics = attribute!(attributes, RouteAttribute::Metrics);
-    let route = Route {
+    let route = KernelRoute {
         local: header.kind == RouteType::Local,
         link: attribute!(attributes, RouteAttribute::Oif).copied().unwrap_or(0),
         gateway: parse::gateway(&attributes),

@@ -2,3 +2,12 @@
 
 pub mod logging;
 pub mod worker;
+
+use std::path::PathBuf;
+
+pub struct DaemonPaths {
+    pub config: PathBuf,
+    pub socket: PathBuf,
+    pub pin_dir: PathBuf,
+    pub state_dir: PathBuf,
+}

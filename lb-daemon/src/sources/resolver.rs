@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, ToSocketAddrs};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::mpsc;
@@ -24,7 +24,7 @@ type Lookup = Arc<dyn Fn(&str) -> std::io::Result<Vec<IpAddr>> + Send + Sync>;
 
 pub struct Resolver {
     worker: Worker,
-    tasks: Mutex<HashMap<String, AbortHandle>>,
+    tasks: HashMap<String, AbortHandle>,
     resolutions: mpsc::UnboundedSender<Resolution>,
     lookup: Lookup,
     refresh: Duration,
@@ -43,7 +43,7 @@ impl Resolver {
         (
             Self {
                 worker: Worker::start("resolver"),
-                tasks: Mutex::default(),
+                tasks: HashMap::new(),
                 resolutions,
                 lookup,
                 refresh,
@@ -52,21 +52,15 @@ impl Resolver {
         )
     }
 
-    /// Replaces the set of names. A new name's first result is always sent; after that, only changes.
-    pub fn watch(&self, names: BTreeSet<String>) {
-        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
-        tasks.extract_if(|name, _| !names.contains(name)).for_each(|(_, task)| task.abort());
-        for name in names {
-            tasks.entry(name).or_insert_with_key(|name| {
-                let task = follow(
-                    name.clone(),
-                    self.lookup.clone(),
-                    self.refresh,
-                    self.resolutions.clone(),
-                );
-                self.worker.runtime.spawn(task).abort_handle()
-            });
-        }
+    /// A name's first result is always sent; after that, only changes.
+    pub fn watch(&mut self, name: String) {
+        let (lookup, resolutions) = (self.lookup.clone(), self.resolutions.clone());
+        let task = follow(name.clone(), lookup, self.refresh, resolutions);
+        self.tasks.insert(name, self.worker.runtime.spawn(task).abort_handle());
+    }
+
+    pub fn forget(&mut self, name: &str) {
+        self.tasks.remove(name).inspect(AbortHandle::abort);
     }
 }
 
@@ -110,6 +104,8 @@ fn usable(name: &str, answer: std::io::Result<Vec<IpAddr>>) -> Result<Vec<IpAddr
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Mutex;
+
     use super::*;
 
     fn addresses(texts: &[&str]) -> Vec<IpAddr> {
@@ -132,8 +128,9 @@ mod tests {
             let answer = answers.lock().unwrap().next();
             answer.map(|answer| addresses(&answer)).ok_or(std::io::Error::other("no such name"))
         };
-        let (resolver, mut receiver) = Resolver::with(Arc::new(lookup), Duration::from_millis(1));
-        resolver.watch(["node".into()].into());
+        let (mut resolver, mut receiver) =
+            Resolver::with(Arc::new(lookup), Duration::from_millis(1));
+        resolver.watch("node".into());
         assert_eq!(next(&mut receiver).await.result, Ok(addresses(&["198.18.0.1", "198.18.0.2"])));
         assert_eq!(next(&mut receiver).await.result, Ok(addresses(&["198.18.0.3"])));
         assert_eq!(
@@ -152,15 +149,16 @@ mod tests {
             }
             Ok(addresses(&["198.18.0.1"]))
         };
-        let (resolver, mut receiver) = Resolver::with(Arc::new(lookup), REFRESH);
-        resolver.watch(["a-stuck".into(), "b-quick".into()].into());
+        let (mut resolver, mut receiver) = Resolver::with(Arc::new(lookup), REFRESH);
+        resolver.watch("a-stuck".into());
+        resolver.watch("b-quick".into());
         assert_eq!(next(&mut receiver).await.name, "b-quick");
     }
 
     #[tokio::test]
     async fn hosts_file_is_read_and_loopback_is_no_backend() {
-        let (resolver, mut receiver) = Resolver::start();
-        resolver.watch(["localhost".into()].into());
+        let (mut resolver, mut receiver) = Resolver::start();
+        resolver.watch("localhost".into());
         assert!(
             next(&mut receiver).await.result.unwrap_err().ends_with("which cannot be a backend")
         );

@@ -61,7 +61,7 @@ mod tests {
 
     use super::*;
 
-    const SIZE: usize = lb_common::service::RING_SIZE as usize;
+    const SIZE: usize = lb_common::pool::RING_SIZE as usize;
 
     fn address(number: u32) -> IpAddr {
         Ipv4Addr::from_bits(0xc612_0000 + number).into()
@@ -156,7 +156,7 @@ mod tests {
             hash::balance(&v6, false),
             hash::source(&v4.source),
             hash::source(&v6.source),
-            hash::nat_cell(&v4, true),
+            hash::reverse_nat(&v4, true),
             table.iter().fold(0_u32, |digest, &owner| digest.wrapping_mul(31).wrapping_add(owner)),
         ];
         assert_eq!(

@@ -1,4 +1,4 @@
-//! What is known of the host's network: its links, its addresses, and the way to each backend.
+//! What is known of the host's network: its links and its addresses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -73,33 +73,4 @@ impl Host {
             .map(|(_, net)| net.addr())
             .filter(routable)
     }
-}
-
-/// How packets reach one backend.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Way {
-    /// The host's address on this way.
-    pub source: IpAddr,
-    /// `None` when the backend is this host.
-    pub exit: Option<Exit>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Exit {
-    /// The listed interface, and a tag for it or 0.
-    pub ifindex: u32,
-    pub vlan: u16,
-    /// The link that the route names, which differs from `ifindex` for a VLAN device.
-    pub link: u32,
-    pub own_mac: Mac,
-    pub gateway: Option<IpAddr>,
-    pub next_mac: Option<Mac>,
-    pub mtu: u32,
-}
-
-/// The last way that was known, which open connections go on using, and any present trouble.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reach {
-    pub way: Option<Way>,
-    pub trouble: Option<String>,
 }

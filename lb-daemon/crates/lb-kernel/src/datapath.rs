@@ -1,112 +1,82 @@
-//! Makes the kernel hold the plan: maps, programs and their hooks.
+//! The programs, their hooks and their pins. Loading and attaching can take seconds, so the daemon
+//! gives this a thread of its own.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use lb_common::backend::BackendFlags;
-use lb_common::service::PoolCounts;
-use tokio::sync::mpsc;
-
-use crate::conntrack::ack_probe::Nudger;
-use crate::conntrack::gc::{Keeper, Notice};
-use crate::conntrack::table::Table;
-use crate::generation::{self, Generation};
-use crate::hooks::{self, Hooks};
-use crate::id_allocator::{Entry, Ledger};
-use crate::pins::{self, Pins};
-use crate::record::{self, Loopback};
-use lb_core::backends::BackendKey;
-use lb_core::desired::Plan;
-use lb_core::desired::layout::Layout;
-use lb_core::desired::terms::Health;
-use lb_core::flow::FlowEvents;
+use lb_common::address::{ADDRESS_SLOTS, Addr, VACATED};
+use lb_common::backend::{BACKEND_IDS, IDS_A_BLOCK};
 use lb_core::model::Config;
-use lb_core::topology::{Host, Reach, Way};
+use lb_core::topology::{Host, Link, XdpMode};
 use rtnetlink::Handle;
+
+use crate::conntrack::Conntrack;
+use crate::hooks::{self, Hooks};
+use crate::maps::{InterfaceNames, KernelMaps, KernelWriter};
+use crate::pins::{self, Pins};
+use crate::programs::{self, Programs};
+use crate::services::{Adopted, ServiceMaps};
+use crate::{features, interface_slots};
+
 pub struct Datapath {
     pins: Pins,
-    pub table: Arc<Table>,
     hooks: Hooks,
-    generation: Option<Generation>,
-    keeper: Option<Keeper>,
-    /// What the pools of earlier generations counted.
-    earlier_counts: HashMap<String, PoolCounts>,
-    hooks_are_right: bool,
-    /// Some id or slot is waiting to be freed.
-    pub has_leftovers: bool,
+    conntrack: Arc<Conntrack>,
+    programs: Option<Arc<Programs>>,
+    interface_names: InterfaceNames,
+    /// The last commit did all that it should.
+    is_right: bool,
+}
+
+/// Programs that are loaded, and attached to the interfaces that had none.
+pub struct PreparedPrograms {
+    programs: Arc<Programs>,
+    slots: Vec<u8>,
+    interface_names: InterfaceNames,
+    new_interfaces: Vec<u32>,
+}
+
+/// Where the programs are attached.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Attachments {
+    /// The interfaces that should have them.
+    pub listed: Vec<String>,
+    /// By interface index.
+    modes: BTreeMap<u32, XdpMode>,
+    /// What could not be done. [`Datapath::repair`] tries again.
+    pub failures: Vec<String>,
+}
+
+impl Attachments {
+    pub fn mode_of(&self, link: &Link) -> Option<XdpMode> {
+        self.modes.get(&link.index).copied()
+    }
 }
 
 impl Datapath {
-    /// Opens or makes the pinned maps. Whatever is attached goes on as it is until [`Self::apply`].
+    /// Opens or makes the maps. Whatever is attached goes on as it is until [`Self::commit`].
     pub fn open(pin_dir: &Path, max_flows: u32, host: &Host) -> Result<Self> {
-        crate::features::require()?;
+        features::require()?;
         let mut pins = Pins::open(pin_dir, max_flows)?;
-        let opened = generation::create_maps(&pins)
-            .and_then(|()| pins.hold_all())
-            .and_then(|()| pins.maps())
-            .and_then(|maps| Ok((Ledger::read(&maps)?, maps, Nudger::open()?)));
-        let (ledger, maps, nudger) = opened.inspect_err(|_| {
+        let (conntrack, interface_names) = open_maps(&mut pins, host).inspect_err(|_| {
             if !pins.adopted {
                 let _ = pins.remove();
             }
         })?;
-        Ok(Self {
-            hooks: Hooks::adopt(&pins, host),
-            pins,
-            table: Arc::new(Table::new(maps, ledger, nudger)),
-            generation: None,
-            keeper: None,
-            earlier_counts: HashMap::new(),
-            hooks_are_right: false,
-            has_leftovers: false,
-        })
+        let hooks = Hooks::adopt(&pins, host);
+        Ok(Self { pins, hooks, conntrack, programs: None, interface_names, is_right: false })
     }
 
-    pub fn start_keeper(&mut self, feed: Box<dyn FlowEvents>) -> Result<mpsc::Receiver<Notice>> {
-        let (keeper, notices) =
-            Keeper::start(self.table.clone(), &self.pins.path(pins::EVENTS), feed)?;
-        self.keeper = Some(keeper);
-        Ok(notices)
-    }
-
-    /// Passes on the last events, and ages no more flows.
-    pub fn stop_keeper(&mut self) {
-        self.keeper = None;
+    pub fn conntrack(&self) -> Arc<Conntrack> {
+        self.conntrack.clone()
     }
 
     pub fn was_adopted(&self) -> bool {
         self.pins.adopted
-    }
-
-    /// A warning if the table, whose size is fixed while it holds connections, has another one.
-    pub fn size_warning(&self, max_flows: u32) -> Option<String> {
-        let differs = pins::buckets_for(max_flows) != self.pins.meta.buckets;
-        differs.then(|| {
-            "max_flows has changed, and takes effect after the next full stop and start".into()
-        })
-    }
-
-    /// Every backend that has an id, with its stored health and way.
-    pub fn known_backends(&self) -> HashMap<BackendKey, (Health, Option<Way>)> {
-        let inner = self.table.lock();
-        let stored = |entry: &Entry| {
-            (entry.key, (record::terms_of(&entry.record).health, record::way_of(&entry.record)))
-        };
-        inner.ledger.backends.values().map(stored).collect()
-    }
-
-    /// The backends whose flows the sweep removes.
-    pub fn cut_backends(&self) -> HashSet<BackendKey> {
-        let inner = self.table.lock();
-        let entries = inner.ledger.backends.values();
-        entries
-            .filter(|entry| entry.record.flags.contains(BackendFlags::KILL_CONNECTIONS))
-            .map(|entry| entry.key)
-            .collect()
     }
 
     /// Fails unless every listed interface could be used.
@@ -114,198 +84,135 @@ impl Datapath {
         config.interfaces.iter().try_for_each(|name| self.hooks.usable(host, name).map(drop))
     }
 
-    /// `native`, `generic` or `None`.
-    pub fn xdp_mode(&self, ifindex: u32) -> Option<&'static str> {
-        self.hooks.mode(ifindex).map(hooks::mode_name)
-    }
-
-    pub fn service_counts(&self) -> HashMap<String, PoolCounts> {
-        let mut counts = self.earlier_counts.clone();
-        if let Some(generation) = &self.generation {
-            generation.add_counts(&mut counts);
-        }
-        counts
-    }
-
-    pub fn name_backends(&self, names: impl Iterator<Item = (BackendKey, (String, String))>) {
-        let ledger = &mut self.table.lock().ledger;
-        for (key, names) in names {
-            if let Some(entry) = ledger.ids.get(&key).and_then(|id| ledger.backends.get_mut(id)) {
-                entry.names = Some(names);
-            }
-        }
-    }
-
-    /// Writes what differs from the plan: backends, then pools, and last the switch to a new program.
-    pub fn apply(
-        &mut self,
-        plan: &Plan,
-        config: &Arc<Config>,
-        host: &Host,
-        reaches: &HashMap<IpAddr, Reach>,
-    ) -> Result<()> {
-        let table = self.table.clone();
-        let (maps, writes) = (&table.maps, &table.writes);
-        let sources: BTreeSet<_> =
-            reaches.values().filter_map(|reach| Some(reach.way?.source)).collect();
-        let layout = Layout::new(config, host, &sources);
-        let loopback = Loopback {
-            ifindex: layout.loopback,
-            handover_mac: generation::handover_mac(&self.pins.meta),
+    /// Loads the programs unless those that run will do.
+    fn load(&mut self, config: &Config, host: &Host) -> Result<PreparedPrograms> {
+        let (slots, interface_names) =
+            interface_slots::assign(&self.interface_names, &config.interfaces);
+        let settings = programs::settings(&self.pins.meta, config, &slots, host);
+        let programs = match self.programs.as_ref().filter(|it| it.settings == settings) {
+            Some(programs) => programs.clone(),
+            None => Arc::new(Programs::load(&mut self.pins, settings)?),
         };
-
-        let mut inner = table.lock();
-        let ledger = &mut inner.ledger;
-        layout.roles.keys().try_for_each(|&address| ledger.claim_slot(address, maps, writes))?;
-        let unlisted =
-            ledger.backends.values().filter(|entry| !plan.backends.contains_key(&entry.key));
-        let retired: Vec<_> =
-            unlisted.map(|entry| (entry.key, record::terms_of(&entry.record).retired())).collect();
-        let mut records: Vec<_> = plan
-            .backends
-            .iter()
-            .map(|(&key, &terms)| (key, terms))
-            .chain(retired)
-            .map(|(key, terms)| {
-                let way = reaches.get(&key.address).and_then(|reach| reach.way);
-                (
-                    key,
-                    record::encode(
-                        &key,
-                        &terms,
-                        way,
-                        way.map_or(0, |way| ledger.slots[&way.source]),
-                        loopback,
-                    ),
-                )
-            })
-            .collect();
-        let hosts: HashSet<IpAddr> = records.iter().map(|(key, _)| key.address).collect();
-        records
-            .retain(|(key, record)| ledger.entry(key).is_none_or(|entry| entry.record != *record));
-        // A backend that is leaving goes on until its pools have others, so there is never none.
-        let (leaving, staying): (Vec<_>, Vec<_>) =
-            records.into_iter().partition(|(key, record)| {
-                record.weight == 0
-                    && ledger.entry(key).is_some_and(|entry| entry.record.weight != 0)
-            });
-        let cuts = leaving
-            .iter()
-            .chain(&staying)
-            .any(|(_, record)| record.flags.contains(BackendFlags::KILL_CONNECTIONS));
-        staying
-            .into_iter()
-            .try_for_each(|(key, record)| ledger.write(key, record, maps, writes).map(drop))?;
-        let ids: Vec<Vec<_>> = plan
-            .pools
-            .iter()
-            .map(|pool| pool.members.iter().map(|(key, _)| ledger.ids[key]).collect())
-            .collect();
-        let stand_ins = plan
-            .stand_ins
-            .iter()
-            .map(|(key, other)| (ledger.ids[key], ledger.ids[other]))
-            .collect();
-        let current = self.generation.as_mut().filter(|generation| generation.layout == layout);
-        let slots = if current.is_some() { HashMap::new() } else { ledger.slots.clone() };
-        drop(inner);
-
-        let mut fresh = None;
-        let generation = match current {
-            Some(generation) => generation,
-            None => fresh.insert(Generation::load(&mut self.pins, layout, &slots, writes)?),
-        };
-        for (position, (pool, ids)) in plan.pools.iter().zip(ids).enumerate() {
-            generation.write_pool(position, pool, ids, writes)?;
-        }
-        generation.write_hosts(&hosts, writes)?;
-        // Before `collect`, so that no id is freed while it stands in for another.
-        generation.write_stand_ins(stand_ins, writes)?;
-        let control = generation.programs.control.clone();
-        if let Some(fresh) = fresh {
-            self.switch_to(fresh, config)?;
-        }
-
-        let mut inner = table.lock();
-        let replaced = inner
-            .loaded
-            .replace((control.clone(), config.clone()))
-            .is_none_or(|(old, _)| !Arc::ptr_eq(&old, &control));
-        if let Some(keeper) = self.keeper.as_ref().filter(|_| replaced) {
-            keeper.remove_orphans();
-        }
-        leaving.into_iter().try_for_each(|(key, record)| {
-            inner.ledger.write(key, record, maps, writes).map(drop)
-        })?;
-        // An old program that could not be replaced may still name any id.
-        let is_current = |it: &Generation| self.hooks.all_run(it.programs.xdp.as_fd());
-        self.has_leftovers = !self.generation.as_ref().is_some_and(is_current)
-            || inner.ledger.collect(|key| plan.backends.contains_key(key), maps, writes)?;
-        if let (Some(keeper), Some(generation)) = (&self.keeper, &self.generation) {
-            if cuts {
-                keeper.sweep_soon();
-            }
-            let kept = |address: &IpAddr| generation.layout.roles.contains_key(address);
-            if keeper.orphans_are_gone() {
-                inner.ledger.vacate_slots(kept, maps, writes)?;
-            }
-            self.has_leftovers |= !inner.ledger.slots.keys().all(kept);
-        }
-        Ok(())
+        Ok(PreparedPrograms { programs, slots, interface_names, new_interfaces: Vec::new() })
     }
 
-    fn switch_to(&mut self, fresh: Generation, config: &Config) -> Result<()> {
-        self.pins
-            .hold(pins::PROGRAM, fresh.programs.xdp.as_fd())
-            .context("cannot pin the XDP program")?;
-        self.hooks.switch(&fresh.programs);
-        if let Some(old) = self.generation.replace(fresh) {
-            old.add_counts(&mut self.earlier_counts);
-            self.earlier_counts.retain(|name, _| config.service(name).is_some());
-        }
-        self.hooks_are_right = false;
-        // The loader parses all of the kernel's BTF, some 25 MiB.
-        crate::sys::release_free_memory();
-        Ok(())
-    }
-
-    /// Looks for what the kernel announces to no one: a deleted pin, or a detached XDP link.
-    /// Returns whether [`Self::attach`] has something to mend.
-    pub fn audit(&mut self) -> bool {
-        let Some(generation) = &self.generation else { return false };
-        let intact = self.pins.are_intact() && self.hooks.all_run(generation.programs.xdp.as_fd());
-        self.hooks_are_right &= intact;
-        !intact
-    }
-
-    /// Makes sure that the next daemon finds everything.
-    pub fn bequeath(&mut self) -> Result<()> {
-        self.pins.restore()
-    }
-
-    /// Puts the current programs on every hook, pins them, and returns what could not be done.
-    pub async fn attach(
+    /// Does all that may refuse a configuration. The interfaces that have programs are not touched.
+    pub async fn prepare(
         &mut self,
         config: &Config,
         host: &Host,
         handle: &Handle,
-        tampered: bool,
-    ) -> Vec<anyhow::Error> {
-        let suspect = tampered || !self.hooks_are_right;
-        let Some(generation) = self.generation.as_ref().filter(|_| suspect) else {
-            return Vec::new();
-        };
-        let mut failures =
-            self.hooks.ensure(&mut self.pins, &generation.programs, config, host, handle).await;
+    ) -> Result<PreparedPrograms> {
+        self.check_interfaces(config, host)?;
+        if self.programs.is_some() {
+            self.hooks.refuse_change_of_mode(config, host)?;
+        }
+        let prepared = self.load(config, host)?;
+        let added = self.hooks.add_new(&mut self.pins, &prepared.programs, config, host, handle);
+        Ok(PreparedPrograms { new_interfaces: added.await?, ..prepared })
+    }
+
+    pub async fn abandon(&mut self, prepared: PreparedPrograms, host: &Host, handle: &Handle) {
+        self.hooks.release_all(&mut self.pins, prepared.new_interfaces, host, handle).await;
+    }
+
+    /// Makes the pins this daemon's. It comes once, before the first [`Self::commit`].
+    pub fn commit_layout(&mut self) -> Result<()> {
+        self.pins.commit_layout()
+    }
+
+    /// Puts the programs on every hook, and pins them.
+    pub async fn commit(
+        &mut self,
+        prepared: PreparedPrograms,
+        config: &Config,
+        host: &Host,
+        handle: &Handle,
+    ) -> Attachments {
+        let PreparedPrograms { programs, slots, interface_names, .. } = prepared;
+        self.conntrack.set_program(programs.control.clone(), slots);
+        let is_new = self.programs.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &programs));
+        if is_new {
+            self.pins.hold(pins::PROGRAM, programs.xdp.clone());
+        }
+        let mut failures = self.hooks.ensure(&mut self.pins, &programs, config, host, handle).await;
+        if interface_names != self.interface_names || !self.is_right {
+            let stored = self.conntrack.maps.interfaces.set(&0, &interface_names);
+            failures.extend(stored.context("cannot write to a BPF map").err());
+        }
         failures.extend(self.pins.restore().err());
-        self.hooks_are_right = failures.is_empty();
-        failures
+        (self.programs, self.interface_names) = (Some(programs), interface_names);
+        self.report(config, failures)
+    }
+
+    /// Follows the host's links, and puts back what was removed. `suspect` says that a tc filter
+    /// may be gone; pins and XDP links go with no event, and are looked at each time.
+    pub async fn repair(
+        &mut self,
+        config: &Config,
+        host: &Host,
+        handle: &Handle,
+        suspect: bool,
+    ) -> Attachments {
+        let (prepared, failure) = match (self.load(config, host), self.programs.clone()) {
+            (Ok(prepared), _) => (prepared, None),
+            (Err(error), None) => return self.report(config, vec![error]),
+            // The programs that there are still belong on every hook.
+            (Err(error), Some(programs)) => {
+                let (slots, interface_names) =
+                    interface_slots::assign(&self.interface_names, &config.interfaces);
+                let new_interfaces = Vec::new();
+                (PreparedPrograms { programs, slots, interface_names, new_interfaces }, Some(error))
+            }
+        };
+        let is_intact = self.is_right
+            && !suspect
+            && self.pins.are_intact()
+            && self.hooks.all_run(prepared.programs.xdp.as_fd())
+            && !hooks::accept_local_is_off();
+        let mut attachments = if is_intact {
+            self.report(config, Vec::new())
+        } else {
+            self.commit(prepared, config, host, handle).await
+        };
+        attachments.failures.extend(failure.map(|error| format!("{error:#}")));
+        attachments
+    }
+
+    fn report(&mut self, config: &Config, failures: Vec<anyhow::Error>) -> Attachments {
+        self.is_right = failures.is_empty();
+        let failures = failures.iter().map(|error| format!("{error:#}")).collect();
+        Attachments { listed: config.interfaces.clone(), modes: self.hooks.modes(), failures }
+    }
+
+    /// Makes sure that the next daemon finds everything.
+    pub fn persist_pins(&mut self) -> Result<()> {
+        self.pins.restore()
     }
 
     /// Detaches and removes everything.
-    pub async fn remove(mut self, host: &Host, handle: &Handle) -> Result<()> {
-        self.stop_keeper();
+    pub async fn remove(&mut self, host: &Host, handle: &Handle) -> Result<()> {
         let detached = self.hooks.remove_all(&mut self.pins, host, handle).await;
         detached.and(self.pins.remove().context("cannot remove the pins"))
     }
+}
+
+fn open_maps(pins: &mut Pins, host: &Host) -> Result<(Arc<Conntrack>, InterfaceNames)> {
+    let maps = Arc::new(KernelMaps::open(pins)?);
+    let (adopted, names) = read_adopted(&maps).context("cannot read a BPF map")?;
+    let writer = Box::new(KernelWriter::new(maps.clone()));
+    let services = ServiceMaps::open(writer, adopted, programs::loopback(&pins.meta, host))?;
+    Ok((Arc::new(Conntrack::new(maps, services)?), names))
+}
+
+fn read_adopted(maps: &KernelMaps) -> std::io::Result<(Adopted, InterfaceNames)> {
+    let mut adopted = Adopted::default();
+    for first in (0..BACKEND_IDS).step_by(IDS_A_BLOCK as usize) {
+        let entries = (first..).map(|id| id as u16).zip(maps.backends.range(first, IDS_A_BLOCK)?);
+        adopted.backends.extend(entries.filter(|(_, entry)| entry.service != 0));
+    }
+    let addresses = (0..).zip(maps.addresses.range(0, ADDRESS_SLOTS)?);
+    let in_use = addresses.filter(|(_, address)| ![Addr::NONE, VACATED].contains(address));
+    adopted.addresses = in_use.map(|(slot, address)| (slot, IpAddr::from(address))).collect();
+    Ok((adopted, maps.interfaces.get(&0)?))
 }

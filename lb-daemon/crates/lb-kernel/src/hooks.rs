@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
-use rtnetlink::Handle;
-
-use super::generation::Programs;
-use crate::pins::{LINK_PREFIX, Pins};
-use crate::sys;
-use crate::tc::{Filter, Side};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use lb_core::model::{Config, XdpChoice};
 use lb_core::topology::{Host, Link, XdpMode};
+use rtnetlink::Handle;
+
+use crate::pins::{LINK_PREFIX, Pins};
+use crate::programs::Programs;
+use crate::sys;
+use crate::tc::{Filter, Side};
 
 const PRIORITY: u16 = 70;
 const INGRESS: Filter = Filter { name: "fairlead_in", side: Side::Ingress, priority: PRIORITY };
@@ -23,7 +24,7 @@ const LOCAL: Filter = Filter { name: "fairlead_local", ..EGRESS };
 const ACCEPT_LOCAL: &str = "/proc/sys/net/ipv4/conf/lo/accept_local";
 
 struct Attachment {
-    link: OwnedFd,
+    link: Arc<OwnedFd>,
     mode: XdpMode,
 }
 
@@ -44,13 +45,14 @@ impl Hooks {
                 .get(&ifindex)
                 .and_then(|link| link.xdp)
                 .map_or(XdpMode::Native, |(mode, _)| mode);
-            Some((ifindex, Attachment { link: sys::open_pin(&pins.path(&name)).ok()?, mode }))
+            Some((ifindex, Attachment { link: pins.held(&name)?, mode }))
         };
         Self(pins.names().into_iter().filter_map(adopt).collect())
     }
 
-    pub fn mode(&self, ifindex: u32) -> Option<XdpMode> {
-        self.0.get(&ifindex).map(|attachment| attachment.mode)
+    /// By interface index.
+    pub fn modes(&self) -> BTreeMap<u32, XdpMode> {
+        self.0.iter().map(|(&ifindex, attachment)| (ifindex, attachment.mode)).collect()
     }
 
     /// Whether every link is still attached, with this program.
@@ -82,11 +84,59 @@ impl Hooks {
         }
     }
 
-    /// Moves the attached links to a new program at once. `ensure` reports and retries a failure.
-    pub fn switch(&self, programs: &Programs) {
-        for attachment in self.0.values() {
-            let _ = sys::replace_program(attachment.link.as_fd(), programs.xdp.as_fd());
+    /// An interface has one XDP mode at a time. Between two, the host would reset connections.
+    pub fn refuse_change_of_mode(&self, config: &Config, host: &Host) -> Result<()> {
+        for link in config.interfaces.iter().filter_map(|name| host.link(name)) {
+            let Some(Attachment { mode, .. }) = self.0.get(&link.index) else { continue };
+            ensure!(
+                modes_for(config.xdp).contains(mode),
+                "`xdp: {}` needs a restart: {} runs {} XDP, and no packet is balanced between the \
+                 two modes\n  help: move the VIPs to another balancer if there is one, then restart Fairlead",
+                config.xdp,
+                link.name,
+                mode_name(*mode)
+            );
         }
+        Ok(())
+    }
+
+    /// Attaches to the listed interfaces that are new, or to none of them. Returns their indexes.
+    pub async fn add_new(
+        &mut self,
+        pins: &mut Pins,
+        programs: &Programs,
+        config: &Config,
+        host: &Host,
+        handle: &Handle,
+    ) -> Result<Vec<u32>> {
+        let mut added = Vec::new();
+        for link in config.interfaces.iter().filter_map(|name| host.link(name)) {
+            if self.0.contains_key(&link.index) {
+                continue;
+            }
+            added.push(link.index);
+            if let Err(error) = self.ensure_one(pins, programs, link, config.xdp, handle).await {
+                self.release_all(pins, added, host, handle).await;
+                return Err(error);
+            }
+        }
+        Ok(added)
+    }
+
+    async fn ensure_one(
+        &mut self,
+        pins: &mut Pins,
+        programs: &Programs,
+        link: &Link,
+        choice: XdpChoice,
+        handle: &Handle,
+    ) -> Result<()> {
+        self.ensure_xdp(pins, link, choice, programs.xdp.as_fd())?;
+        for (filter, program) in [(INGRESS, &programs.ingress), (EGRESS, &programs.egress)] {
+            let ensured = filter.ensure(handle, link.index, program.as_fd()).await;
+            ensured.with_context(|| format!("interface {}", link.name))?;
+        }
+        Ok(())
     }
 
     /// Attaches or replaces what is missing or old, and returns what could not be done.
@@ -99,31 +149,18 @@ impl Hooks {
         handle: &Handle,
     ) -> Vec<anyhow::Error> {
         let mut failures = Vec::new();
-        let listed: Vec<_> = config
-            .interfaces
-            .iter()
-            .filter_map(|name| host.link(name))
-            .map(|link| link.index)
-            .collect();
-        for ifindex in
-            self.0.keys().copied().filter(|ifindex| !listed.contains(ifindex)).collect::<Vec<_>>()
-        {
-            failures.extend(self.release(pins, ifindex, host, handle).await.err());
-        }
         for name in &config.interfaces {
             let attach = async {
                 let link = self.usable(host, name)?;
-                self.ensure_xdp(pins, link, config.xdp, programs.xdp.as_fd())?;
-                for (filter, program) in [(INGRESS, &programs.ingress), (EGRESS, &programs.egress)]
-                {
-                    filter
-                        .ensure(handle, link.index, program.as_fd())
-                        .await
-                        .with_context(|| format!("interface {name}"))?;
-                }
-                Ok(())
+                self.ensure_one(pins, programs, link, config.xdp, handle).await
             };
             failures.extend(attach.await.err());
+        }
+        let is_listed = |ifindex: &u32| {
+            host.links.get(ifindex).is_some_and(|link| config.interfaces.contains(&link.name))
+        };
+        for ifindex in self.0.keys().copied().filter(|it| !is_listed(it)).collect::<Vec<_>>() {
+            failures.extend(self.release(pins, ifindex, host, handle).await.err());
         }
         if let Some(loopback) = host.loopback().filter(|_| !self.0.is_empty()) {
             let local = LOCAL.ensure(handle, loopback.index, programs.local.as_fd()).await;
@@ -139,12 +176,8 @@ impl Hooks {
         choice: XdpChoice,
         program: BorrowedFd<'_>,
     ) -> Result<()> {
-        let modes: &[_] = match choice {
-            XdpChoice::Auto => &[XdpMode::Native, XdpMode::Generic],
-            XdpChoice::Native => &[XdpMode::Native],
-            XdpChoice::Generic => &[XdpMode::Generic],
-        };
-        let (name, pin) = (&link.name, pin_name(link.index));
+        let modes = modes_for(choice);
+        let (name, mut earlier_mode) = (&link.name, None);
         if let Some(attachment) = self.0.get(&link.index) {
             let unread = || format!("cannot read the XDP link on {name}");
             let info = sys::xdp_link_info(attachment.link.as_fd()).with_context(unread)?;
@@ -155,18 +188,17 @@ impl Hooks {
                 }
                 return Ok(());
             }
-            if info.ifindex != link.index {
+            if info.ifindex == link.index {
+                earlier_mode = Some(attachment.mode);
+            } else {
                 tracing::warn!("{name}: something else detached the XDP program");
             }
             self.detach(pins, link.index);
         }
         let mut refusal = None;
         for &mode in modes {
-            let flags = if mode == XdpMode::Native { 1 << 2 } else { 1 << 1 };
-            match sys::attach_xdp(program, link.index, flags) {
-                Ok(attached) => {
-                    pins.hold(&pin, attached.as_fd()).context("cannot pin the XDP link")?;
-                    self.0.insert(link.index, Attachment { link: attached, mode });
+            match self.attach(pins, link.index, mode, program) {
+                Ok(()) => {
                     match refusal {
                         Some(error) => tracing::warn!(
                             "{name}: its driver refused native XDP ({error}), so using generic XDP, which is slower"
@@ -181,6 +213,10 @@ impl Hooks {
                 Err(error) => refusal = Some(error),
             }
         }
+        if let Some(mode) = earlier_mode {
+            // The refusal is the error to report.
+            let _ = self.attach(pins, link.index, mode, program);
+        }
         let advice = if choice == XdpChoice::Native {
             "\n  help: `xdp: auto` falls back to generic XDP"
         } else {
@@ -190,6 +226,20 @@ impl Hooks {
             "cannot attach XDP to {name}: {}{advice}",
             refusal.map(|error| error.to_string()).unwrap_or_default()
         )
+    }
+
+    fn attach(
+        &mut self,
+        pins: &mut Pins,
+        ifindex: u32,
+        mode: XdpMode,
+        program: BorrowedFd<'_>,
+    ) -> std::io::Result<()> {
+        let flags = if mode == XdpMode::Native { 1 << 2 } else { 1 << 1 };
+        let link = Arc::new(sys::attach_xdp(program, ifindex, flags)?);
+        pins.hold(&pin_name(ifindex), link.clone());
+        self.0.insert(ifindex, Attachment { link, mode });
+        Ok(())
     }
 
     fn detach(&mut self, pins: &mut Pins, ifindex: u32) {
@@ -215,17 +265,30 @@ impl Hooks {
         Ok(())
     }
 
+    /// Detaches XDP even where a filter cannot be removed, and returns the first such failure.
+    pub async fn release_all(
+        &mut self,
+        pins: &mut Pins,
+        interfaces: Vec<u32>,
+        host: &Host,
+        handle: &Handle,
+    ) -> Option<anyhow::Error> {
+        let mut failure = None;
+        for ifindex in interfaces {
+            failure = failure.or(self.release(pins, ifindex, host, handle).await.err());
+            self.detach(pins, ifindex);
+        }
+        failure
+    }
+
     pub async fn remove_all(
         &mut self,
         pins: &mut Pins,
         host: &Host,
         handle: &Handle,
     ) -> Result<()> {
-        let mut result = Ok(());
-        for ifindex in self.0.keys().copied().collect::<Vec<_>>() {
-            result = result.and(self.release(pins, ifindex, host, handle).await);
-            self.detach(pins, ifindex);
-        }
+        let attached = self.0.keys().copied().collect();
+        let mut result = self.release_all(pins, attached, host, handle).await.map_or(Ok(()), Err);
         if let Some(loopback) = host.loopback() {
             result = result.and(LOCAL.remove(handle, loopback.index).await.map(drop));
         }
@@ -239,6 +302,14 @@ impl Hooks {
     }
 }
 
+fn modes_for(choice: XdpChoice) -> &'static [XdpMode] {
+    match choice {
+        XdpChoice::Auto => &[XdpMode::Native, XdpMode::Generic],
+        XdpChoice::Native => &[XdpMode::Native],
+        XdpChoice::Generic => &[XdpMode::Generic],
+    }
+}
+
 pub fn mode_name(mode: XdpMode) -> &'static str {
     if mode == XdpMode::Native { "native" } else { "generic" }
 }
@@ -248,6 +319,11 @@ fn taken(name: &str, id: &str) -> anyhow::Error {
         "interface {name} already has another XDP program{id}, which Fairlead never replaces\n  \
          help: `ip link show {name}` names it; stop whatever attached it"
     )
+}
+
+/// Whether something has turned it off, which raises no event that we read.
+pub fn accept_local_is_off() -> bool {
+    fs::read_to_string(ACCEPT_LOCAL).is_ok_and(|value| value.trim() == "0")
 }
 
 fn accept_local(pins: &mut Pins) -> Result<()> {

@@ -3,20 +3,23 @@
 mod conntrack;
 mod datapath;
 pub mod features;
-mod generation;
 mod hooks;
-mod id_allocator;
+mod interface_slots;
+mod layout;
+mod maps;
 mod object;
 mod pins;
+mod programs;
 pub mod receiver;
-pub mod record;
+mod services;
 mod sys;
 mod tc;
-mod traffic;
-mod writes;
 
-pub use conntrack::gc::Notice;
-pub use conntrack::inspect::Usage;
-pub use datapath::Datapath;
+pub use conntrack::{BackendUsage, Conntrack, ConntrackGc, Notice, Readings};
+pub use datapath::{Attachments, Datapath, PreparedPrograms};
+pub use hooks::mode_name;
+#[cfg(feature = "fake")]
+pub use maps::fake::FakeMaps;
 pub use pins::random;
-pub use sys::send_frame;
+pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
+pub use sys::{release_free_memory, send_frame};

@@ -1,6 +1,6 @@
 //! The embedded BPF objects, and loading their programs with errors that a person can read.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::Map as AnyMap;
@@ -29,18 +29,22 @@ pub fn loader<'a>() -> EbpfLoader<'a> {
     loader
 }
 
+pub fn map_fd<'a>(object: &'a Ebpf, name: &str) -> Option<BorrowedFd<'a>> {
+    match object.map(name)? {
+        AnyMap::Array(data)
+        | AnyMap::ArrayOfMaps(data)
+        | AnyMap::PerCpuArray(data)
+        | AnyMap::HashMap(data)
+        | AnyMap::LruHashMap(data)
+        | AnyMap::LpmTrie(data)
+        | AnyMap::RingBuf(data) => Some(data.fd().as_fd()),
+        _ => None,
+    }
+}
+
 pub fn map<K: Pod, V: Pod>(object: &Ebpf, name: &str) -> Result<Map<K, V>> {
-    let data = match object.map(name) {
-        Some(
-            AnyMap::Array(data)
-            | AnyMap::PerCpuArray(data)
-            | AnyMap::HashMap(data)
-            | AnyMap::LruHashMap(data)
-            | AnyMap::LpmTrie(data),
-        ) => data,
-        _ => bail!("the BPF object has no map {name}"),
-    };
-    Map::new(data.fd().as_fd().try_clone_to_owned()?)
+    let fd = map_fd(object, name).with_context(|| format!("the BPF object has no map {name}"))?;
+    Map::new(fd.try_clone_to_owned()?)
         .with_context(|| format!("the BPF map {name} is not as expected"))
 }
 

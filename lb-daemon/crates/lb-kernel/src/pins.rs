@@ -1,43 +1,48 @@
 //! The pin directory: the maps that outlive a daemon, and the lock on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::maps::{Array, IterableMap};
 use bytemuck::{Pod, Zeroable};
-use lb_common::address::{ADDRESS_SLOTS, Addr};
-use lb_common::backend::{BACKEND_IDS, BackendEntry, BackendLoad, TRAFFIC_BLOCKS};
-use lb_common::conntrack::{Bucket, ConntrackEntry, FLOWS_PER_BUCKET, ReverseNatEntry, WAYS};
-use lb_common::counters::COUNTER_SLOTS;
+use lb_common::conntrack::FLOWS_PER_BUCKET;
 use lb_common::{LAYOUT_VERSION, Meta};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::traffic::{self, TrafficMaps};
-use crate::sys::{self, Map};
+use crate::layout;
+use crate::sys::{self, Map, MapShape};
 
 const META: &str = "meta";
+/// A pin is made under this name, and renamed.
+const NEW: &str = "new";
+/// The directory in which the loader finds the maps, while it runs.
+pub const LOADING: &str = "loading";
 pub const PROGRAM: &str = "xdp";
-pub const EVENTS: &str = "events";
 pub const LINK_PREFIX: &str = "link_";
-const EVENT_BYTES: u32 = 1 << 20;
 
 pub struct Pins {
     dir: PathBuf,
+    /// Its version is that of the pins as they are, until [`Pins::commit_layout`].
     pub meta: Meta,
+    meta_map: Map<u32, Meta>,
     /// Whether an earlier daemon left them.
     pub adopted: bool,
+    /// The maps of that daemon that can be used.
+    reusable: BTreeSet<&'static str>,
     lock: File,
     /// Everything that should be pinned, so that a deleted pin can be made again.
     held: BTreeMap<String, Held>,
+    /// Every map, pinned or not, by the name that the programs know it by.
+    pub maps: BTreeMap<&'static str, Arc<OwnedFd>>,
 }
 
 struct Held {
-    object: OwnedFd,
+    object: Arc<OwnedFd>,
     /// Tells its pin from another of that name. `None` until it has been pinned.
     pin: Option<FileId>,
 }
@@ -66,17 +71,6 @@ fn lock(dir: &Path) -> Result<File> {
     Ok(lock)
 }
 
-/// The pinned maps that the daemon reads or writes.
-pub struct StateMaps {
-    pub index: Map<u32, Bucket>,
-    pub records: Map<u32, ConntrackEntry>,
-    pub addresses: Map<u32, Addr>,
-    pub backends: Map<u32, BackendEntry>,
-    pub loads: Map<u32, BackendLoad>,
-    pub traffic: TrafficMaps,
-    pub counters: Map<u32, u64>,
-}
-
 pub fn buckets_for(max_flows: u32) -> u32 {
     max_flows.div_ceil(FLOWS_PER_BUCKET).next_power_of_two()
 }
@@ -90,163 +84,173 @@ pub fn random<T: Pod>() -> T {
     value
 }
 
+fn open_map<K: Pod, V: Pod>(path: &Path) -> Result<Map<K, V>> {
+    let map = sys::open_pin(path).and_then(Map::new);
+    map.with_context(|| format!("the pinned map {} has another layout", path.display()))
+}
+
+fn create_map<K: Pod, V: Pod>(name: &str, shape: MapShape<'_>) -> Result<Map<K, V>> {
+    Map::create(name, shape).map_err(|error| {
+        let advice = match error.kind() {
+            ErrorKind::PermissionDenied => {
+                "; Fairlead needs root, or CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW"
+            }
+            ErrorKind::OutOfMemory => "; is there enough memory for max_flows?",
+            _ => "",
+        };
+        anyhow!("cannot create the BPF map {name}: {error}{advice}")
+    })
+}
+
+fn read_meta(path: &Path, namespace: u64) -> Result<(Map<u32, Meta>, Meta)> {
+    let map = open_map(path).context("their layout is another release's")?;
+    let meta: Meta = map.get(&0)?;
+    ensure!(
+        (1..=LAYOUT_VERSION).contains(&meta.version),
+        "they have layout version {}, and this release reads up to {LAYOUT_VERSION}",
+        meta.version
+    );
+    ensure!(meta.namespace == namespace, "they belong to another network namespace");
+    ensure!(
+        meta.buckets.is_power_of_two() && meta.buckets <= 1 << 24,
+        "their layout has a flow table of no valid size"
+    );
+    Ok((map, meta))
+}
+
 impl Pins {
+    /// Nothing is pinned or changed until [`Self::commit_layout`].
     pub fn open(dir: &Path, max_flows: u32) -> Result<Self> {
         let lock = lock(dir)?;
         let namespace =
             fs::metadata("/proc/self/ns/net").context("cannot read /proc/self/ns/net")?.ino();
-        let mut pins = Self {
-            dir: dir.to_owned(),
-            meta: Meta::zeroed(),
-            adopted: false,
-            lock,
-            held: BTreeMap::new(),
-        };
         let advice = format!(
             "\n  help: stop the daemon that made them with SIGTERM, or delete {}, which drops open connections",
             dir.display()
         );
-        pins.adopted = pins.path(META).exists();
-        if pins.adopted {
-            pins.meta = pins.read_meta(namespace).map_err(|error| {
+        let adopted = dir.join(META).exists();
+        let (meta_map, meta) = if adopted {
+            read_meta(&dir.join(META), namespace).map_err(|error| {
                 anyhow!("cannot adopt the pins in {}: {error:#}{advice}", dir.display())
-            })?;
-            pins.discard_if_incomplete()?;
+            })?
         } else {
             // `meta` is pinned first, so maps without it are not ours to read.
-            ensure!(
-                !pins.sizes().iter().any(|(name, _)| pins.path(name).exists()),
-                "the pins in {} have no layout version{advice}",
-                dir.display()
-            );
-            pins.meta = Meta {
-                version: LAYOUT_VERSION,
-                buckets: buckets_for(max_flows),
-                secret: random(),
-                namespace,
-                ..Meta::zeroed()
-            };
-            pins.create_meta().context("cannot create a BPF map (Fairlead needs root, or CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN and CAP_NET_RAW)")?;
+            let has_maps = layout::pins_of(1).any(|name| dir.join(name).exists());
+            ensure!(!has_maps, "the pins in {} have no layout version{advice}", dir.display());
+            let (buckets, secret) = (buckets_for(max_flows), random());
+            let meta =
+                Meta { version: LAYOUT_VERSION, buckets, secret, namespace, ..Meta::zeroed() };
+            let map =
+                create_map(META, MapShape::array(1)).inspect_err(|_| drop(fs::remove_dir(dir)))?;
+            (map, meta)
+        };
+        let reusable = if adopted { layout::reusable(dir, meta.version) } else { BTreeSet::new() };
+        let (held, maps) = Default::default();
+        let mut pins =
+            Self { dir: dir.into(), meta, meta_map, adopted, reusable, lock, held, maps };
+        pins.hold_pinned(META, pins.meta_map.shared(), adopted);
+        for name in pins.names().into_iter().filter(|name| name.starts_with(LINK_PREFIX)) {
+            let link = sys::open_pin(&pins.path(&name));
+            let link =
+                link.with_context(|| format!("cannot open {}", pins.path(&name).display()))?;
+            pins.hold_pinned(&name, link.into(), true);
         }
         Ok(pins)
     }
 
-    /// These maps refer to one another, so a new one among old ones would be misread.
-    fn discard_if_incomplete(&self) -> Result<()> {
-        const LINKED: [&str; 6] =
-            ["flow_index", "flow_records", "nat_cells", "addresses", "backends", "loads"];
-        let is_missing = |name: &&str| !self.path(name).exists();
-        let mut discarded = Vec::new();
-        if let Some(missing) = LINKED.into_iter().find(is_missing) {
-            tracing::warn!(
-                "{} is missing, so starting with no flows",
-                self.path(missing).display()
-            );
-            discarded.extend(LINKED);
-        }
-        if !discarded.is_empty() || traffic::PINS.iter().any(is_missing) {
-            discarded.extend(traffic::PINS);
-        }
-        discarded.into_iter().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
-    }
-
-    fn create_meta(&self) -> Result<()> {
-        let mut map: Array<_, [u8; size_of::<Meta>()]> = Array::create(1, 0)?;
-        map.set(0, bytemuck::cast::<_, [u8; size_of::<Meta>()]>(self.meta), 0)?;
-        Ok(map.map().pin(self.path(META))?)
-    }
-
-    fn read_meta(&self, namespace: u64) -> Result<Meta> {
-        let meta: Meta =
-            self.map::<u32, Meta>(META).context("their layout is another release's")?.get(&0)?;
-        ensure!(
-            meta.version == LAYOUT_VERSION,
-            "they have layout version {}, and this release reads {LAYOUT_VERSION}",
-            meta.version
-        );
-        ensure!(meta.namespace == namespace, "they belong to another network namespace");
-        ensure!(
-            meta.buckets.is_power_of_two() && meta.buckets <= 1 << 24,
-            "their layout has a flow table of no valid size"
-        );
-        Ok(meta)
-    }
-
     pub fn store_meta(&self) -> Result<()> {
-        Ok(self.map(META)?.set(&0_u32, &self.meta)?)
+        self.meta_map.set(&0, &self.meta).context("cannot write to a BPF map")
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.join(name)
     }
 
-    /// The name and number of entries of every pinned map that the programs use.
-    pub fn sizes(&self) -> [(&'static str, u32); 11] {
-        let buckets = self.meta.buckets;
-        [
-            ("flow_index", buckets),
-            ("flow_records", buckets * WAYS),
-            ("nat_cells", ReverseNatEntry::count(buckets) / 2),
-            ("addresses", ADDRESS_SLOTS),
-            ("backends", BACKEND_IDS),
-            ("loads", BACKEND_IDS),
-            ("traffic_in", TRAFFIC_BLOCKS),
-            ("traffic_out", TRAFFIC_BLOCKS),
-            ("traffic_spent", BACKEND_IDS),
-            ("counters", COUNTER_SLOTS),
-            (EVENTS, EVENT_BYTES),
-        ]
-    }
-
-    fn map<K: Pod, V: Pod>(&self, name: &str) -> Result<Map<K, V>> {
-        let map = sys::open_pin(&self.path(name)).and_then(Map::new);
-        let map = map.with_context(|| {
-            format!("the pinned map {} has another layout", self.path(name).display())
-        })?;
-        let expected =
-            self.sizes().into_iter().find(|&(known, _)| known == name).map_or(1, |(_, size)| size);
+    /// The map that an earlier daemon pinned as `name`, or else a new one.
+    pub fn map<K: Pod, V: Pod>(
+        &mut self,
+        name: &'static str,
+        shape: MapShape<'_>,
+    ) -> Result<Map<K, V>> {
+        let (path, reused) = (self.path(name), self.reusable.contains(name));
+        let map = if reused { open_map(&path)? } else { create_map(name, shape)? };
         ensure!(
-            map.entries() == expected,
-            "the pinned map {} has another layout: {} entries, not {expected}",
-            self.path(name).display(),
-            map.entries()
+            map.entries() == shape.entries,
+            "the pinned map {} has another layout: {} entries, not {}",
+            path.display(),
+            map.entries(),
+            shape.entries
         );
+        self.hold_pinned(name, map.shared(), reused);
+        self.maps.insert(name, map.shared());
         Ok(map)
     }
 
-    /// aya reuses a pinned map without a look at it, so each is checked here before any program runs.
-    pub fn maps(&self) -> Result<StateMaps> {
-        self.map::<u32, u64>("nat_cells")?;
-        Ok(StateMaps {
-            index: self.map("flow_index")?,
-            records: self.map("flow_records")?,
-            addresses: self.map("addresses")?,
-            backends: self.map("backends")?,
-            loads: self.map("loads")?,
-            traffic: TrafficMaps {
-                counted: [self.map("traffic_in")?, self.map("traffic_out")?],
-                spent: self.map("traffic_spent")?,
-            },
-            counters: self.map("counters")?,
-        })
+    /// As [`Self::map`], for an array that takes the place of a smaller one of an earlier layout.
+    /// Only a daemon writes that one, so a copy is true.
+    pub fn grown<V: Pod>(
+        &mut self,
+        name: &'static str,
+        earlier: &str,
+        shape: MapShape<'_>,
+    ) -> Result<Map<u32, V>> {
+        let map = self.map(name, shape)?;
+        if self.reusable.contains(earlier) {
+            let earlier: Map<u32, V> = open_map(&self.path(earlier))?;
+            let copied = earlier.range(0, earlier.entries()).and_then(|all| map.set_range(0, &all));
+            copied.with_context(|| format!("cannot migrate to the BPF map {name}"))?;
+        }
+        Ok(map)
     }
 
-    /// Takes hold of the maps and links that are pinned now.
-    pub fn hold_all(&mut self) -> Result<()> {
-        let maps = self.sizes().map(|(name, _)| name).into_iter().chain([META]).map(String::from);
-        let links = self.names().into_iter().filter(|name| name.starts_with(LINK_PREFIX));
-        for name in maps.chain(links) {
-            let path = self.path(&name);
-            let object =
-                sys::open_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;
-            self.held.insert(name, Held { object, pin: file_id(&path) });
+    /// A new map that lasts as long as the programs that use it.
+    pub fn unpinned<K: Pod, V: Pod>(
+        &mut self,
+        name: &'static str,
+        shape: MapShape<'_>,
+    ) -> Result<Map<K, V>> {
+        let map = create_map(name, shape)?;
+        self.maps.insert(name, map.shared());
+        Ok(map)
+    }
+
+    /// Pins everything, and only then records the layout. Until that one write, the daemon of an
+    /// earlier layout could still adopt its own pins.
+    pub fn commit_layout(&mut self) -> Result<()> {
+        if !self.adopted {
+            self.store_meta()?;
         }
-        Ok(())
+        self.restore()?;
+        if self.meta.version != LAYOUT_VERSION {
+            tracing::info!(
+                "migrating the pins from layout {} to {LAYOUT_VERSION}",
+                self.meta.version
+            );
+            self.meta.version = LAYOUT_VERSION;
+            self.store_meta()?;
+        }
+        layout::obsolete_pins().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
+    }
+
+    fn hold_pinned(&mut self, name: &str, object: Arc<OwnedFd>, is_pinned: bool) {
+        let pin = file_id(&self.path(name)).filter(|_| is_pinned);
+        self.held.insert(name.into(), Held { object, pin });
     }
 
     /// Has [`Self::restore`] keep `object` pinned as `name`.
-    pub fn hold(&mut self, name: &str, object: BorrowedFd<'_>) -> std::io::Result<()> {
-        self.held.insert(name.into(), Held { object: object.try_clone_to_owned()?, pin: None });
+    pub fn hold(&mut self, name: &str, object: Arc<OwnedFd>) {
+        self.hold_pinned(name, object, false);
+    }
+
+    pub fn held(&self, name: &str) -> Option<Arc<OwnedFd>> {
+        self.held.get(name).map(|held| held.object.clone())
+    }
+
+    /// Makes and locks the directory again, if it has been removed.
+    pub fn restore_directory(&mut self) -> Result<()> {
+        if self.lock.metadata().ok().map(|dir| (dir.dev(), dir.ino())) != file_id(&self.dir) {
+            self.lock = lock(&self.dir)?;
+        }
         Ok(())
     }
 
@@ -274,11 +278,9 @@ impl Pins {
             return Ok(());
         }
         names.sort_by_key(|name| name != META);
-        if self.lock.metadata().ok().map(|dir| (dir.dev(), dir.ino())) != file_id(&self.dir) {
-            self.lock = lock(&self.dir)?;
-        }
+        self.restore_directory()?;
         for name in names {
-            let (new, path) = (self.path("new"), self.path(&name));
+            let (new, path) = (self.path(NEW), self.path(&name));
             let Some(held) = self.held.get_mut(&name) else { continue };
             let _ = fs::remove_file(&new);
             let pinned = sys::pin(held.object.as_fd(), &new).and_then(|()| {
@@ -307,9 +309,10 @@ impl Pins {
 
     /// Removes our pins, and the directory if nothing else is in it.
     pub fn remove(&self) -> std::io::Result<()> {
-        for name in self.sizes().map(|(name, _)| name).into_iter().chain([PROGRAM, "new", META]) {
+        for name in (1..=LAYOUT_VERSION).flat_map(layout::pins_of).chain([PROGRAM, NEW, META]) {
             self.unpin(name)?;
         }
+        let _ = fs::remove_dir_all(self.path(LOADING));
         let _ = fs::remove_dir(&self.dir);
         Ok(())
     }

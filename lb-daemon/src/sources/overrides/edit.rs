@@ -13,7 +13,7 @@ pub fn apply(
     entries: &mut Entries,
     service: &Service,
     backend: &str,
-    members: &[String],
+    endpoints: &[String],
     change: BackendChange,
 ) -> Result<(), Refusal> {
     if let BackendChange::Add { weight: Some(weight), .. }
@@ -32,7 +32,7 @@ pub fn apply(
             quote(&service.name)
         )))
     } else {
-        find(service, &current, members, backend)
+        find(service, &current, endpoints, backend)
     };
     match change {
         BackendChange::Add { address, port, weight, maxconn, backup } => {
@@ -130,14 +130,14 @@ fn set<T: Copy + PartialEq>(
 fn find(
     service: &Service,
     backends: &[Backend],
-    members: &[String],
+    endpoints: &[String],
     wanted: &str,
 ) -> Result<String, Refusal> {
     let names = || {
         backends
             .iter()
             .map(|backend| backend.name.as_str())
-            .chain(members.iter().map(String::as_str))
+            .chain(endpoints.iter().map(String::as_str))
     };
     if names().any(|name| name == wanted) {
         return Ok(wanted.into());
@@ -148,9 +148,9 @@ fn find(
         .iter()
         .filter(|backend| Some(&backend.location) == location.as_ref())
         .map(|b| &b.name);
-    let addresses = members
+    let addresses = endpoints
         .iter()
-        .filter(|member| suffix.as_ref().is_some_and(|suffix| member.ends_with(suffix)));
+        .filter(|name| suffix.as_ref().is_some_and(|suffix| name.ends_with(suffix)));
     let matches: Vec<_> = entries.chain(addresses).map(String::as_str).collect();
     match matches[..] {
         [only] => Ok(only.into()),

@@ -7,73 +7,72 @@ mod store;
 mod tests;
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use store::{Added, Entries, Entry, Mode, Services};
 
+use super::state_file::StateFile;
 use crate::command::{BackendChange, Refusal};
 use lb_config::values::show_location;
-use lb_core::backends::Adjustment;
-use lb_core::model::{Backend, Forward, Service};
+use lb_core::backends::{Adjustment, RuntimeChanges};
+use lb_core::model::{Backend, Service};
 
+#[derive(Clone, Default, PartialEq)]
 pub struct Overrides {
-    path: PathBuf,
     services: Services,
 }
 
 impl Overrides {
-    pub fn open(state_dir: &Path) -> anyhow::Result<Self> {
+    pub fn open(state_dir: &Path) -> anyhow::Result<(Self, StateFile)> {
         let path = state_dir.join("overrides.json");
-        Ok(Self { services: store::read(&path)?, path })
+        let overrides = Self { services: store::read(&path)? };
+        let contents = (!overrides.services.is_empty()).then(|| overrides.encode());
+        Ok((overrides, StateFile::new(path, contents)))
     }
 
     #[cfg(feature = "fuzz-api")]
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(Self { services: store::decode(bytes).ok()?, path: PathBuf::new() })
+        Some(Self { services: store::decode(bytes).ok()? })
     }
 
-    /// `backend` is a configured name, one of `members`, or an address that only one backend has.
-    pub fn change(
-        &mut self,
+    /// The contents of the state file.
+    pub fn encode(&self) -> Vec<u8> {
+        store::encode(&self.services)
+    }
+
+    /// These with one more change. `backend` is a configured name, one of `endpoints`, or an
+    /// address that only one backend has.
+    pub fn with_change(
+        &self,
         service: &Service,
         backend: &str,
-        members: &[String],
+        endpoints: &[String],
         change: BackendChange,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Self, Refusal> {
         let mut services = self.services.clone();
         let entries = services.entry(service.name.clone()).or_default();
-        edit::apply(entries, service, backend, members, change)?;
+        edit::apply(entries, service, backend, endpoints, change)?;
         entries.retain(|_, entry| *entry != Entry::default());
         services.retain(|_, entries| !entries.is_empty());
-        if services != self.services {
-            let unsaved = |error| {
-                format!(
-                    "nothing was changed, because {} cannot be written: {error}",
-                    self.path.display()
-                )
-            };
-            store::write(&self.path, &services).map_err(|error| Refusal::Failed(unsaved(error)))?;
-            self.services = services;
-        }
-        Ok(())
-    }
-
-    /// The file's backends, plus those added, less those removed.
-    pub fn backends(&self, service: &Service) -> Vec<Backend> {
-        self.services
-            .get(&service.name)
-            .map_or_else(|| service.backends.clone(), |entries| merge(service, entries))
+        Ok(Self { services })
     }
 
     pub fn removed(&self, service: &str) -> Vec<String> {
         let entries = self.services.get(service).into_iter().flatten();
         entries.filter(|(_, entry)| entry.is_gone()).map(|(name, _)| name.clone()).collect()
     }
+}
 
-    /// `entry` is the configured name, and `member` the name in the status.
-    pub fn adjustment(&self, service: &str, entry: &str, member: &str) -> Adjustment {
+impl RuntimeChanges for Overrides {
+    fn backends(&self, service: &Service) -> Vec<Backend> {
+        self.services
+            .get(&service.name)
+            .map_or_else(|| service.backends.clone(), |entries| merge(service, entries))
+    }
+
+    fn adjustment(&self, service: &str, backend: &str, endpoint: &str) -> Adjustment {
         let Some(entries) = self.services.get(service) else { return Adjustment::default() };
-        let layers = || [member, entry].into_iter().filter_map(|name| entries.get(name));
+        let layers = || [endpoint, backend].into_iter().filter_map(|name| entries.get(name));
         let mode = layers().find_map(|layer| layer.mode);
         let (drain, disable) = (mode == Some(Mode::Drain), mode == Some(Mode::Disable));
         let weight = layers().find_map(|layer| layer.weight);
@@ -113,8 +112,8 @@ fn target(service: &Service, backend: &Backend) -> (String, u16) {
 
 fn build(service: &Service, name: &str, added: &Added) -> Result<Backend, String> {
     let same_port = |port: &u16| service.ports.first == *port && service.ports.last == *port;
-    let port = added.port.filter(|port| service.forward == Forward::Nat || !same_port(port));
-    if let Some(port) = port.filter(|_| service.forward != Forward::Nat) {
+    let port = added.port.filter(|port| !service.forward.is_direct() || !same_port(port));
+    if let Some(port) = port.filter(|_| service.forward.is_direct()) {
         return Err(format!("`forward: {}` cannot change the port to {port}", service.forward));
     }
     Ok(Backend {

@@ -1,10 +1,8 @@
 //! The file that holds run-time changes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
@@ -128,22 +126,8 @@ pub fn read(path: &Path) -> anyhow::Result<Services> {
     Ok(Services::new())
 }
 
-/// Leaves the old file as it was unless this succeeds.
-pub fn write(path: &Path, services: &Services) -> io::Result<()> {
-    let directory = path.parent().unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
-    let mut bytes = serde_json::to_vec_pretty(&Document { version: VERSION, services })?;
-    bytes.push(b'\n');
-    let draft = path.with_extension("json.new");
-    let replace = || {
-        let mut file =
-            OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&bytes)?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    replace().inspect_err(|_| drop(fs::remove_file(&draft)))?;
-    // The change has been made by now, so a failure here must not be reported as a refusal.
-    let _ = File::open(directory).and_then(|directory| directory.sync_all());
-    Ok(())
+pub fn encode(services: &Services) -> Vec<u8> {
+    let document = Document { version: VERSION, services };
+    let text = serde_json::to_string_pretty(&document).expect("every key is a string");
+    (text + "\n").into()
 }

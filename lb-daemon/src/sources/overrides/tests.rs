@@ -35,19 +35,30 @@ impl Store {
     }
 
     fn open(&self) -> Overrides {
-        Overrides::open(self.0.path()).unwrap()
+        Overrides::open(self.0.path()).unwrap().0
     }
 
     fn change(&self, backend: &str, change: BackendChange) -> Result<(), Refusal> {
-        self.open().change(&service(POOL), backend, &["a", FIRST, SECOND].map(String::from), change)
+        self.change_among(&["a", FIRST, SECOND].map(String::from), backend, change)
+    }
+
+    fn change_among(
+        &self,
+        endpoints: &[String],
+        backend: &str,
+        change: BackendChange,
+    ) -> Result<(), Refusal> {
+        let (overrides, mut file) = Overrides::open(self.0.path()).unwrap();
+        let changed = overrides.with_change(&service(POOL), backend, endpoints, change)?;
+        file.replace(changed.encode()).map_err(|error| Refusal::Failed(error.to_string()))
     }
 
     fn names(&self, pool: &str) -> Vec<String> {
         self.open().backends(&service(pool)).into_iter().map(|backend| backend.name).collect()
     }
 
-    fn labels(&self, member: &str) -> Vec<String> {
-        self.open().adjustment("api", member.split('@').next().unwrap(), member).labels
+    fn labels(&self, endpoint: &str) -> Vec<String> {
+        self.open().adjustment("api", endpoint.split('@').next().unwrap(), endpoint).labels
     }
 }
 
@@ -117,7 +128,7 @@ fn one_address_of_a_subnet_can_differ_from_the_rest() {
     assert_eq!([store.labels(FIRST), store.labels(SECOND)], [["drain"]; 2]);
     store.change(FIRST, Remove).unwrap();
     assert!(store.open().adjustment("api", SUBNET, FIRST).removed);
-    store.open().change(&service(POOL), "198.18.1.1", &[], Reset).unwrap();
+    store.change_among(&[], "198.18.1.1", Reset).unwrap();
     assert!(!store.open().adjustment("api", SUBNET, FIRST).removed);
 }
 
@@ -145,9 +156,7 @@ fn full_disk_refuses_the_change_and_keeps_the_earlier_ones() {
     let store = Store::new();
     store.change("a", Drain).unwrap();
     std::os::unix::fs::symlink("/dev/full", store.0.path().join("overrides.json.new")).unwrap();
-    let mut overrides = store.open();
-    assert!(matches!(overrides.change(&service(POOL), "a", &[], Disable), Err(Refusal::Failed(_))));
-    assert_eq!(overrides.adjustment("api", "a", "a").labels, ["drain"]);
+    assert!(matches!(store.change("a", Disable), Err(Refusal::Failed(_))));
     assert_eq!(store.labels("a"), ["drain"]);
 }
 

@@ -8,7 +8,7 @@ use lb_common::backend::NextHop;
 use lb_common::command::Command;
 use lb_common::conntrack::{ConntrackEntry, IndexEntry, LOCAL_INTERFACE, Slot};
 use lb_common::counters::Reason;
-use lb_common::service::Role;
+use lb_common::service::RoleFlags;
 use lb_ebpf::machine::scratch;
 use lb_ebpf::parse::Packet;
 
@@ -24,8 +24,12 @@ pub struct PacketContext {
     pub entry: ConntrackEntry,
     /// The slot of the packet's destination in the address table, and what it is for.
     pub address: u32,
-    pub role: Role,
+    pub role_flags: RoleFlags,
+    /// 0 for a port that no service has.
+    pub frontend_id: u32,
+    /// Read once from the frontend, so that the packet meets one pool throughout.
     pub pool: u32,
+    pub allow_list: u32,
     /// Why the last step failed.
     pub reason: Reason,
 
@@ -81,7 +85,7 @@ impl PacketContext {
 
     #[inline(always)]
     fn reset(&mut self) -> &mut Self {
-        (self.avoid, self.pool, self.entry.tries) = (0, 0, 0);
+        (self.avoid, self.frontend_id, self.entry.tries) = (0, 0, 0);
         (self.dry_run, self.is_gso) = (false, false);
         self
     }

@@ -9,7 +9,8 @@ use lb_common::backend::ForwardingMode;
 use lb_common::checksum::Sum;
 use lb_common::conntrack::{IndexFlags, Slot, TcpFlags};
 use lb_common::counters::{Counter, Reason};
-use lb_common::service::{PoolFlags, RoleFlags};
+use lb_common::pool::PoolFlags;
+use lb_common::service::RoleFlags;
 use lb_common::{TCP, UDP, hash};
 use lb_ebpf::frame::{Frame, Window, Xdp, checked};
 use lb_ebpf::machine::Entries;
@@ -164,13 +165,13 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             return None;
         }
         let role = frontend::role(frontend::slot_of(&tuple.destination)?)?;
-        let id = frontend::pool_at(role, true, tuple.ports.destination());
-        let pool = frontend::pool(id).filter(|pool| pool.flags.contains(PoolFlags::STATELESS))?;
-        if pool.flags.contains(PoolFlags::HAS_ALLOW) && !frontend::allows(id, &self.tuple().source)
-        {
+        let service = frontend::get(frontend::id_at(role, true, tuple.ports.destination()))?;
+        if !frontend::allows(service.allow_list, &self.tuple().source) {
             return None;
         }
-        let backend = maglev(pool, &self.tuple(), V4);
+        let line = service.pool;
+        let pool = frontend::pool(line).filter(|pool| pool.flags.contains(PoolFlags::STATELESS))?;
+        let backend = maglev(pool, line, &self.tuple(), V4);
         stats::count(Counter::Untracked);
         Some(backend)
     }

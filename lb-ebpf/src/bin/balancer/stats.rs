@@ -3,12 +3,16 @@
 use aya_ebpf::maps::PerCpuArray;
 use aya_log_ebpf::debug;
 use lb_common::address::{Addr, Tuple};
-use lb_common::backend::{BackendLoad, IDS_A_BLOCK, Traffic, TrafficBlock};
+use lb_common::backend::{
+    BLOCKS_A_BANK, BackendLoad, IDS_A_BANK, IDS_A_BLOCK, Traffic, TrafficBlock,
+};
 use lb_common::counters::{Counter, Reason};
 use lb_common::event::{DatapathEvent, EventKind};
 use lb_ebpf::machine::{Entries, item, opaque, prefetch};
 
-use crate::maps::{COUNTERS, EVENTS, LOADS, TRAFFIC_IN, TRAFFIC_OUT};
+use crate::maps::{
+    COUNTERS, EVENTS, LOADS, LOADS_HIGH, TRAFFIC_IN, TRAFFIC_IN_HIGH, TRAFFIC_OUT, TRAFFIC_OUT_HIGH,
+};
 
 #[inline(always)]
 pub fn count(counter: Counter) {
@@ -29,26 +33,32 @@ fn bump(index: u32) {
 
 #[inline(always)]
 pub fn load(backend: u32) -> Option<&'static mut BackendLoad> {
-    LOADS.entry(backend)
+    LOADS.entry(backend).or_else(|| LOADS_HIGH.entry(backend.wrapping_sub(IDS_A_BANK)))
 }
 
 /// What this CPU has sent to a backend.
 #[inline(always)]
 pub fn traffic_in(backend: u32) -> Option<&'static mut Traffic> {
-    traffic(&TRAFFIC_IN, backend)
+    traffic([&TRAFFIC_IN, &TRAFFIC_IN_HIGH], backend)
 }
 
 /// What this CPU has forwarded from a backend.
 #[inline(always)]
 pub fn traffic_out(backend: u32) -> Option<&'static mut Traffic> {
-    traffic(&TRAFFIC_OUT, backend)
+    traffic([&TRAFFIC_OUT, &TRAFFIC_OUT_HIGH], backend)
 }
 
 /// Starts to bring the counters into the cache, so ask for them early.
 #[inline(always)]
-fn traffic(map: &PerCpuArray<TrafficBlock>, backend: u32) -> Option<&'static mut Traffic> {
-    let place = opaque(backend.into()) as u32 % IDS_A_BLOCK;
-    let traffic = &mut map.entry(backend / IDS_A_BLOCK)?[place as usize];
+fn traffic(
+    [low, high]: [&PerCpuArray<TrafficBlock>; 2],
+    backend: u32,
+) -> Option<&'static mut Traffic> {
+    let block = match low.entry(backend / IDS_A_BLOCK) {
+        Some(block) => block,
+        None => high.entry((backend / IDS_A_BLOCK).wrapping_sub(BLOCKS_A_BANK))?,
+    };
+    let traffic = &mut block[(opaque(backend.into()) as u32 % IDS_A_BLOCK) as usize];
     prefetch(&traffic.packets);
     Some(traffic)
 }

@@ -2,11 +2,11 @@
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::helpers::generated::bpf_skb_vlan_pop;
-use lb_common::PROBE_PORT;
 use lb_common::address::Addr;
 use lb_common::conntrack::{ReverseNatEntry, TcpFlags};
 use lb_common::event::EventKind;
 use lb_common::service::RoleFlags;
+use lb_common::{PROBE_PORT, PROBE_PORTS};
 use lb_ebpf::frame::{Frame, Skb};
 use lb_ebpf::parse::{Packet, parse, parse_pulling};
 use lb_ebpf::wire::{IcmpKind, icmp_protocol, is_ip_in_ip};
@@ -75,7 +75,8 @@ fn tunnel_too_big(packet: &Packet) -> Option<u32> {
 #[inline(always)]
 fn probe_reply(packet: &Packet) -> Option<u32> {
     if packet.has_flag(TcpFlags::ACK) && packet.has_flag(TcpFlags::SYN | TcpFlags::RST) {
-        return (packet.tuple.ports.destination() == PROBE_PORT.to_be())
+        let port = u16::from_be(packet.tuple.ports.destination());
+        return (PROBE_PORT.wrapping_sub(port) < PROBE_PORTS)
             .then(|| packet.acknowledged.wrapping_sub(1));
     }
     let v4 = packet.tuple.is_v4();

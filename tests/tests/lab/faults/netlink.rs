@@ -37,7 +37,7 @@ fn failed_sockets_are_replaced() {
     let mut run = Running::new(Case::NAT);
     let (host, vip) = (run.site.balancer.clone(), Case::NAT.web().ip());
     let mut mtu = 1500;
-    for thread in ["main", "vip-manager"] {
+    for thread in ["netlink", "vip-manager"] {
         for call in ["sendto", "recvfrom"] {
             let mut strace = inject(&run.daemon, thread, call, "error=ENOMEM");
             host.ip(&format!("address del {vip}/32 dev eth0"));

@@ -1,39 +1,39 @@
-//! Turns addresses, host names and subnets into one member for each address.
+//! Turns addresses, host names and subnets into one endpoint for each address.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use lb_common::service::MAX_ENDPOINTS;
 
-use super::Adjustment;
-use super::{Listing, Member, Name, Origin};
-use crate::model::{Backend, Location, Service};
+use super::{Endpoint, HostName, Origin, RuntimeChanges};
+use crate::limits::MAX_SERVICE_BACKENDS;
+use crate::model::{Location, Service};
 
-pub fn members(
-    listing: &Listing<'_>,
-    names: &BTreeMap<String, Name>,
+/// The endpoints of a service, with no health. Subnets leave out the `own` addresses.
+pub fn expand(
+    service: &Service,
+    changes: &dyn RuntimeChanges,
     own: &BTreeSet<IpAddr>,
-    adjust: impl Fn(&Service, &Backend, &str) -> Adjustment,
+    mut look_up: impl FnMut(&str) -> HostName,
     now: Instant,
-) -> Vec<Member> {
-    let service = listing.service;
+) -> Vec<Endpoint> {
+    let backends = changes.backends(service);
     let excluded = |address: &IpAddr| service.exclude.iter().any(|net| net.contains(address));
     // The more exactly an entry names an address, the sooner it claims it.
-    let mut entries: Vec<_> = listing.backends.iter().enumerate().collect();
+    let mut entries: Vec<_> = backends.iter().enumerate().collect();
     entries.sort_by_key(|(_, backend)| match &backend.location {
         Location::Address(_) => 0,
         Location::Host(_) => 1,
         Location::Subnet(net) => 256 - u32::from(net.prefix_len()),
     });
-    let (mut endpoints, mut addresses) = (HashSet::new(), HashSet::new());
-    let mut members = Vec::new();
+    let (mut sockets, mut addresses) = (HashSet::new(), HashSet::new());
+    let mut endpoints = Vec::new();
     for (position, backend) in entries {
         let (origin, found): (_, Vec<_>) = match &backend.location {
             Location::Address(address) => (Origin::Address, vec![*address]),
             Location::Host(name) => {
-                let known = names.get(name).cloned().unwrap_or_default();
+                let known = look_up(name);
                 let found =
                     known.addresses.into_iter().filter(|address| !excluded(address)).collect();
                 (Origin::Host { name: name.clone(), failure: known.failure }, found)
@@ -50,11 +50,11 @@ pub fn members(
                 Some(address) if origin != Origin::Address => format!("{}@{address}", backend.name),
                 _ => backend.name.clone(),
             };
-            let adjustment = adjust(service, backend, &name);
+            let adjustment = changes.adjustment(&service.name, &backend.name, &name);
             if !adjustment.removed {
-                members.push((
+                endpoints.push((
                     position,
-                    Member::new(service, backend, name, address, origin.clone(), adjustment, now),
+                    Endpoint::new(service, backend, name, address, origin.clone(), adjustment, now),
                 ));
             }
         };
@@ -63,18 +63,18 @@ pub fn members(
         }
         for address in found {
             addresses.insert(address);
-            if endpoints.insert((address, backend.port)) {
+            if sockets.insert((address, backend.port)) {
                 add(Some(address));
             }
         }
     }
-    members.truncate(MAX_ENDPOINTS);
-    members.sort_by_key(|&(position, _)| position);
-    members.into_iter().map(|(_, member)| member).collect()
+    endpoints.truncate(MAX_SERVICE_BACKENDS);
+    endpoints.sort_by_key(|&(position, _)| position);
+    endpoints.into_iter().map(|(_, endpoint)| endpoint).collect()
 }
 
 /// All but the network and broadcast addresses, or for IPv6 the routers' anycast address.
 fn hosts(net: IpNet) -> impl Iterator<Item = IpAddr> {
     let anycast = matches!(net, IpNet::V6(_)) && net.prefix_len() < 127;
-    net.hosts().skip(anycast.into()).take(MAX_ENDPOINTS)
+    net.hosts().skip(anycast.into()).take(MAX_SERVICE_BACKENDS)
 }

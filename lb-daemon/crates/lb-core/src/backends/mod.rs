@@ -1,16 +1,68 @@
-//! Every service's backends, one for each address, with the state of each.
+//! A service's backend set: one endpoint for each address, with the state of each.
 
+mod endpoint;
 mod expand;
-mod member;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::time::Instant;
 
-use crate::model::{Backend, Location, Service};
-pub use member::{BackendKey, Family, Member, Origin, WEIGHT_SCALE, service_key};
+pub use endpoint::{Endpoint, Origin, WEIGHT_SCALE};
+pub use expand::expand;
 
-/// What run-time changes do to one address.
+use crate::model::{Backend, Forward, Protocol, Service};
+
+/// Where a connection goes, and how. A connection keeps the mode that it began in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Destination {
+    pub forward: Forward,
+    pub address: IpAddr,
+    /// `None` keeps the port that the client used.
+    pub port: Option<u16>,
+}
+
+/// What names a backend in the pinned maps, and so to the next daemon.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BackendKey {
+    /// From [`service_hash`].
+    pub service: u64,
+    pub destination: Destination,
+}
+
+/// FNV-1a of the name and protocol, and never 0. It is stored, so it never changes.
+pub fn service_hash(service: &Service) -> u64 {
+    let bytes = service.name.bytes().chain([u8::from(service.protocol == Protocol::Udp)]);
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    }) | 1
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+
+    pub fn first_vip(self, service: &Service) -> Option<IpAddr> {
+        service.vips.iter().copied().find(|&vip| Self::of(vip) == self)
+    }
+}
+
+/// What `fairlead backend` has done to the file's backends.
+pub trait RuntimeChanges {
+    /// The file's backends, plus those added, less those removed.
+    fn backends(&self, service: &Service) -> Vec<Backend>;
+
+    /// `backend` is the configured name, and `endpoint` the name in the status.
+    fn adjustment(&self, service: &str, backend: &str, endpoint: &str) -> Adjustment;
+}
+
+/// What run-time changes do to one endpoint.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Adjustment {
     pub removed: bool,
@@ -23,101 +75,8 @@ pub struct Adjustment {
 }
 
 /// What is known of a host name. Its last good answer outlives any failure.
-#[derive(Clone, Debug, Default)]
-pub struct Name {
-    addresses: Vec<IpAddr>,
-    failure: Option<String>,
-}
-
-#[derive(Default)]
-pub struct Roster {
-    /// In the order of the configuration's services.
-    pools: Vec<Vec<Member>>,
-    places: HashMap<u64, (usize, usize)>,
-    names: BTreeMap<String, Name>,
-    last_id: u64,
-}
-
-/// A service with its run-time changes.
-pub struct Listing<'a> {
-    pub service: &'a Service,
-    pub backends: Vec<Backend>,
-}
-
-impl Roster {
-    pub fn pool(&self, service: usize) -> &[Member] {
-        self.pools.get(service).map_or(&[], Vec::as_slice)
-    }
-
-    pub fn pool_mut(&mut self, service: usize) -> &mut [Member] {
-        self.pools.get_mut(service).map_or(&mut [], Vec::as_mut_slice)
-    }
-
-    pub fn members(&self) -> impl Iterator<Item = &Member> {
-        self.pools.iter().flatten()
-    }
-
-    pub fn member_mut(&mut self, id: u64) -> Option<&mut Member> {
-        let &(pool, position) = self.places.get(&id)?;
-        Some(&mut self.pools[pool][position])
-    }
-
-    pub fn names(&self) -> BTreeSet<String> {
-        self.names.keys().cloned().collect()
-    }
-
-    /// The last good answer for each name that has had one.
-    pub fn answers(&self) -> BTreeMap<String, Vec<IpAddr>> {
-        let answered = self.names.iter().filter(|(_, known)| !known.addresses.is_empty());
-        answered.map(|(name, known)| (name.clone(), known.addresses.clone())).collect()
-    }
-
-    pub fn resolved(&mut self, name: &str, answer: Result<Vec<IpAddr>, String>) {
-        let Some(known) = self.names.get_mut(name) else { return };
-        match answer {
-            Ok(addresses) => *known = Name { addresses, failure: None },
-            Err(failure) => known.failure = Some(failure),
-        }
-    }
-
-    /// Starts a name from the answer that an earlier daemon had.
-    pub fn remember(&mut self, name: &str, addresses: Vec<IpAddr>) {
-        self.names.entry(name.to_owned()).or_insert(Name { addresses, failure: None });
-    }
-
-    /// Lists the members anew, leaving `own` addresses out of subnets. A backend that stays keeps
-    /// its id and its health.
-    pub fn rebuild(
-        &mut self,
-        listings: &[Listing<'_>],
-        own: &BTreeSet<IpAddr>,
-        adjust: impl Fn(&Service, &Backend, &str) -> Adjustment,
-        now: Instant,
-    ) {
-        let mut known = std::mem::take(&mut self.names);
-        for backend in listings.iter().flat_map(|listing| &listing.backends) {
-            if let Location::Host(name) = &backend.location {
-                self.names
-                    .entry(name.clone())
-                    .or_insert_with(|| known.remove(name).unwrap_or_default());
-            }
-        }
-        let mut before: HashMap<_, _> =
-            self.pools.drain(..).flatten().map(|member| (member.identity(), member)).collect();
-        self.places.clear();
-        for listing in listings {
-            let mut pool = expand::members(listing, &self.names, own, &adjust, now);
-            for (position, member) in pool.iter_mut().enumerate() {
-                match before.remove(&member.identity()) {
-                    Some(old) => member.succeed(old),
-                    None => {
-                        self.last_id += 1;
-                        member.id = self.last_id;
-                    }
-                }
-                self.places.insert(member.id, (self.pools.len(), position));
-            }
-            self.pools.push(pool);
-        }
-    }
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostName {
+    pub addresses: Vec<IpAddr>,
+    pub failure: Option<String>,
 }

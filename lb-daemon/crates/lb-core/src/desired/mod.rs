@@ -1,108 +1,96 @@
-//! What the kernel should hold, worked out from the configuration, health and the network.
+//! What the kernel should hold for one service or one address.
 
-pub mod gate;
-pub mod layout;
-pub mod pool;
-pub mod terms;
+mod backend;
+mod pool;
 
 use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
-use lb_common::backend::BackendFlags;
+pub use backend::{BackendOptions, DesiredBackend, may_kill_connections};
+pub use pool::DesiredPool;
 
-use crate::backends::{BackendKey, Family, Member, Roster};
-use crate::model::{BackendState, Config, OnDown, Protocol, Service};
-use crate::topology::Reach;
-use pool::PoolPlan;
-use terms::{Health, Terms};
+use crate::backends::{Destination, Endpoint, Family};
+use crate::model::{PortRange, Protocol, Service};
+use crate::next_hop::BackendRoute;
 
-pub struct Plan {
-    /// Every listed backend that has an address.
-    pub backends: HashMap<BackendKey, Terms>,
-    /// In the order of [`layout::pools`].
-    pub pools: Vec<PoolPlan>,
-    /// Backends, each with an earlier one whose record forwards alike.
-    pub stand_ins: Vec<(BackendKey, BackendKey)>,
+/// Stays with a service through every change to it, a new name too, and is never used again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ServiceId(pub(crate) u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct DesiredService {
+    pub service: Arc<Service>,
+    /// Every pool's members are among these.
+    pub backends: Vec<DesiredBackend>,
+    /// For each family that it has a VIP of.
+    pub pools: [Option<DesiredPool>; 2],
 }
 
-impl Plan {
+/// A VIP or a NAT source.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DesiredAddress {
+    /// The host opens no connection from it, so NAT may use every port.
+    pub dedicated: bool,
+    /// A VIP that moves between hosts, and so is the NAT source of its own connections.
+    pub own_source: bool,
+    pub listeners: Vec<Listener>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Listener {
+    pub protocol: Protocol,
+    pub ports: PortRange,
+    pub service: ServiceId,
+}
+
+impl DesiredService {
+    /// For a family that has an `earlier` state, that state's pool goes on serving.
     pub fn new(
-        config: &Config,
-        roster: &Roster,
-        reaches: &HashMap<std::net::IpAddr, Reach>,
+        service: &Arc<Service>,
+        endpoints: &[Endpoint],
+        earlier: [Option<&Self>; 2],
+        route_to: impl Fn(IpAddr) -> Option<BackendRoute>,
         now: Instant,
     ) -> Self {
-        let mut backends = HashMap::new();
-        for (index, service) in config.services.iter().enumerate() {
-            let listed = roster
-                .pool(index)
-                .iter()
-                .filter_map(|member| Some((member.key?, terms(service, member))));
-            backends.extend(listed);
-        }
-        let is_local = |key: &BackendKey| {
-            reaches
-                .get(&key.address)
-                .and_then(|reach| reach.way)
-                .is_some_and(|way| way.exit.is_none())
+        let listed = || endpoints.iter().filter_map(|it| Some((it.destination?, it)));
+        let backend = |(destination, endpoint): (Destination, &Endpoint)| DesiredBackend {
+            name: endpoint.name.clone(),
+            destination,
+            options: BackendOptions::of(service, endpoint),
+            route: route_to(destination.address),
         };
-        let mut pools = Vec::new();
-        for (index, family) in layout::pools(config) {
-            let service = &config.services[index];
-            let mut members = Vec::new();
-            for member in in_service(service, roster.pool(index), family) {
-                let Some(key) = member.key else { continue };
-                let weight = member.ramped_weight(service.slowstart, now);
-                backends.entry(key).and_modify(|terms| terms.weight = weight);
-                members.push((key, weight));
-            }
-            // Every node must take them in the same order.
-            members.sort_unstable();
-            let limited =
-                members.iter().any(|(key, _)| is_local(key) || backends[key].maxconn.is_some());
-            pools.push(PoolPlan::new(service, members, limited));
+        let mut backends: Vec<_> = listed().map(backend).collect();
+        let is_local =
+            |to: &Destination| route_to(to.address).is_some_and(|it| it.egress.is_none());
+
+        let pools = Family::BOTH.map(|family| {
+            family.first_vip(service)?;
+            let own = || DesiredPool::new(service, endpoints, family, is_local, now);
+            let Some(earlier) = earlier[family as usize] else { return Some(own()) };
+            let endpoints: HashMap<_, _> = listed().collect();
+            let may_stay = |to: &Destination| {
+                endpoints.get(to).is_none_or(|it| it.serves(family) || it.awaits_verdict(family))
+            };
+            let kept = earlier.pools[family as usize].clone().map(|mut pool| {
+                pool.members.retain(|(to, _)| may_stay(to));
+                pool
+            });
+            Some(kept.filter(|pool| !pool.members.is_empty()).unwrap_or_else(own))
+        });
+
+        let members = pools.iter().flatten().flat_map(|pool| &pool.members);
+        let mut weights: HashMap<_, _> = members.copied().collect();
+        for backend in &mut backends {
+            backend.options.weight = weights.remove(&backend.destination).unwrap_or(0);
         }
-        Self { backends, pools, stand_ins: stand_ins(config, roster) }
-    }
-}
-
-/// A record that may come to say `CUT` must be read itself, so health never changes this list.
-fn stand_ins(config: &Config, roster: &Roster) -> Vec<(BackendKey, BackendKey)> {
-    let mut firsts = HashMap::new();
-    (0..config.services.len())
-        .filter(|&index| !cuts_flows(&config.services[index]))
-        .flat_map(|index| roster.pool(index).iter().filter_map(|member| member.key))
-        .map(|key| (key, *firsts.entry((key.forward, key.address, key.port)).or_insert(key)))
-        .filter(|(key, first)| key != first)
-        .collect()
-}
-
-/// A UDP flow has no end of its own, so it would stay on a dead backend for as long as it sends.
-fn cuts_flows(service: &Service) -> bool {
-    service.protocol == Protocol::Udp || service.on_down == OnDown::Reset
-}
-
-/// The members that take new connections: backups only when no other can.
-fn in_service<'a>(service: &Service, members: &'a [Member], family: Family) -> Vec<&'a Member> {
-    let able = |backup| {
-        members.iter().filter(move |member| member.serves(family) && member.backup == backup)
-    };
-    let primaries: Vec<_> = able(false).collect();
-    if !primaries.is_empty() {
-        return primaries;
-    }
-    able(true).take(if service.all_backups { usize::MAX } else { 1 }).collect()
-}
-
-fn terms(service: &Service, member: &Member) -> Terms {
-    let mut terms = Terms::idle(service);
-    let moves_off = service.protocol == Protocol::Udp && member.state == BackendState::Disabled;
-    if cuts_flows(service) && (member.has_failed() || moves_off) {
-        terms.flags |= BackendFlags::KILL_CONNECTIONS;
-    }
-    Terms {
-        maxconn: member.maxconn,
-        health: Health { check: member.check, paths: member.paths },
-        ..terms
+        for old in earlier.into_iter().flatten().flat_map(|earlier| &earlier.backends) {
+            if weights.remove(&old.destination).is_some() {
+                let route = route_to(old.destination.address).or(old.route);
+                backends.push(DesiredBackend { route, ..old.clone() });
+            }
+        }
+        Self { service: service.clone(), backends, pools }
     }
 }

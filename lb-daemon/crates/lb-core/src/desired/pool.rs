@@ -1,74 +1,67 @@
-//! The tables from which the datapath chooses a backend.
+//! The backends among which a new connection is placed.
 
-use lb_common::service::{Algorithm, MAX_SCHEDULE, Pool, PoolFlags, RING_SIZE};
+use std::time::Instant;
 
-use crate::backends::BackendKey;
-use crate::maglev::{self, Preference};
+use crate::backends::{Destination, Endpoint, Family};
 use crate::model::{Balance, Forward, Service};
-use crate::round_robin;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct PoolPlan {
-    balance: Balance,
-    flags: PoolFlags,
-    /// Those that take new connections, in order, with their weights.
-    pub members: Vec<(BackendKey, u16)>,
+pub struct DesiredPool {
+    pub forward: Forward,
+    pub balance: Balance,
+    /// Some member needs a conntrack entry for each connection, even in a SYN flood.
+    pub tracks_every_syn: bool,
+    /// With their weights. Sorted, as every node must give Maglev the same order.
+    pub members: Vec<(Destination, u16)>,
 }
 
-impl PoolPlan {
-    /// `limited` says that some member needs an entry for each connection, flood or not.
-    pub fn new(service: &Service, members: Vec<(BackendKey, u16)>, limited: bool) -> Self {
-        let nat = service.forward == Forward::Nat;
-        let stateless =
-            !nat && !limited && matches!(service.balance, Balance::Hash | Balance::Source);
-        let flags = [
-            (nat, PoolFlags::NAT),
-            (service.allow.is_some(), PoolFlags::HAS_ALLOW),
-            (stateless, PoolFlags::STATELESS),
-        ];
-        let flags = flags.into_iter().filter(|&(set, _)| set).map(|(_, flag)| flag).collect();
-        Self { balance: service.balance, flags, members }
+impl DesiredPool {
+    /// `is_local` says whether a backend is this host.
+    pub fn new(
+        service: &Service,
+        endpoints: &[Endpoint],
+        family: Family,
+        is_local: impl Fn(&Destination) -> bool,
+        now: Instant,
+    ) -> Self {
+        let (mut members, mut tracks_every_syn) = (Vec::new(), false);
+        for endpoint in in_service(service, endpoints, family) {
+            let Some(destination) = endpoint.destination else { continue };
+            members.push((destination, endpoint.ramped_weight(service.slowstart, now)));
+            tracks_every_syn |= endpoint.maxconn.is_some() || is_local(&destination);
+        }
+        members.sort_unstable();
+        Self { forward: service.forward, balance: service.balance, tracks_every_syn, members }
     }
 
-    /// `ids` are those of `members`.
-    pub fn build(&self, ids: &[u16]) -> Box<Pool> {
-        let mut pool: Box<Pool> = bytemuck::zeroed_box();
-        pool.flags = self.flags;
-        pool.algorithm = match self.balance {
-            Balance::Hash => Algorithm::Hash,
-            Balance::Source => Algorithm::Source,
-            Balance::RoundRobin => Algorithm::RoundRobin,
-            Balance::LeastConn => Algorithm::LeastConn,
-        } as u8;
-        if ids.is_empty() {
-            return pool;
+    fn is_hashed(&self) -> bool {
+        match self.balance {
+            Balance::Hash | Balance::Source => true,
+            Balance::RoundRobin | Balance::LeastConn => false,
         }
-        pool.endpoint_count = ids.len() as u16;
-        // A packet that meets this write may pair the old count with the new list.
-        for (member, &id) in pool.endpoints.iter_mut().zip(ids.iter().cycle()) {
-            *member = id;
-        }
-        if self.balance == Balance::RoundRobin {
-            let weights: Vec<u32> = self.members.iter().map(|&(_, weight)| weight.into()).collect();
-            let cycle = round_robin::cycle(&weights, MAX_SCHEDULE);
-            pool.schedule_len = cycle.len() as u32;
-            for (turn, position) in pool.schedule.iter_mut().zip(cycle) {
-                *turn = ids[position];
-            }
-        }
-        // The direct modes need the ring whatever the balance, for flows that they do not know.
-        if !self.flags.contains(PoolFlags::NAT)
-            || matches!(self.balance, Balance::Hash | Balance::Source)
-        {
-            let ring = &mut pool.ring[..RING_SIZE as usize];
-            let preference = |&(key, weight): &(BackendKey, u16)| {
-                Preference::new(key.address, key.port, weight.into(), RING_SIZE as usize)
-            };
-            maglev::fill(ring, &self.members.iter().map(preference).collect::<Vec<_>>());
-            for slot in ring {
-                *slot = ids[usize::from(*slot)];
-            }
-        }
-        pool
     }
+
+    /// Whether the hash alone says where a connection goes.
+    pub fn is_stateless(&self) -> bool {
+        self.forward.is_direct() && self.is_hashed() && !self.tracks_every_syn
+    }
+
+    /// The direct modes need the table whatever the balance, for connections that they do not know.
+    pub fn needs_maglev_table(&self) -> bool {
+        self.forward.is_direct() || self.is_hashed()
+    }
+}
+
+/// The endpoints that take new connections: backups only when no other can.
+fn in_service<'a>(
+    service: &Service,
+    endpoints: &'a [Endpoint],
+    family: Family,
+) -> Vec<&'a Endpoint> {
+    let able = |backup| endpoints.iter().filter(move |it| it.serves(family) && it.backup == backup);
+    let primaries: Vec<_> = able(false).collect();
+    if !primaries.is_empty() {
+        return primaries;
+    }
+    able(true).take(if service.all_backups { usize::MAX } else { 1 }).collect()
 }

@@ -1,4 +1,4 @@
-//! Tells a client that its connection was cut, or learns whether it still has it.
+//! Tells a client that its connection was killed, or learns whether it still has it.
 //!
 //! A reset needs a sequence number that the balancer does not keep. So the client is sent a stray
 //! ACK, which it answers, and that answer is reset like any packet of an unknown connection.
@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use etherparse::PacketBuilder;
 use socket2::{Domain, Socket, Type};
 
-pub struct Nudger {
+pub struct AckProber {
     v4: Socket,
     /// `None` on a host without IPv6.
     v6: Option<Socket>,
 }
 
-impl Nudger {
+impl AckProber {
     pub fn open() -> Result<Self> {
         let open =
             |domain| Socket::new(domain, Type::RAW.nonblocking(), Some(libc::IPPROTO_RAW.into()));
@@ -26,7 +26,7 @@ impl Nudger {
     }
 
     /// At worst the client learns with its next packet, so nothing here is an error.
-    pub fn nudge(&self, vip: SocketAddr, client: SocketAddr, acknowledged: u32) {
+    pub fn probe(&self, vip: SocketAddr, client: SocketAddr, acknowledged: u32) {
         // Half of all numbers are old to any client, which must then answer.
         for sequence in [1, 1 << 31] {
             let (socket, ip) = match (vip.ip(), client.ip(), &self.v6) {

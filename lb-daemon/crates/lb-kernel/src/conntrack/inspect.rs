@@ -4,21 +4,22 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::SocketAddr;
 
-use lb_common::backend::{BackendFlags, BackendLoad, Traffic};
+use lb_common::backend::{BackendFlags, BackendLoad, IDS_A_BLOCK, Traffic};
 use lb_common::command::{CommandFlags, CommandOutcome, Operation};
 use lb_common::conntrack::{ConnectionState, IndexEntry, IndexFlags, seconds_of};
 use lb_common::counters::{COUNTER_SLOTS, Counter, Reason};
-
-use super::table::{self, Table};
-use crate::record;
-use lb_core::backends::BackendKey;
+use lb_common::service::ServiceCounts;
+use lb_core::backends::Destination;
+use lb_core::desired::ServiceId;
 use lb_core::model::Forward;
-use lb_core::status::{FlowFilter, FlowList, TraceQuery};
-use lb_core::status::{FlowStatus, FlowTableStatus, Trace};
+use lb_core::status::{FlowFilter, FlowList, FlowStatus, FlowTableStatus, Trace, TraceQuery};
 use lb_core::topology::{Host, mac_text};
 
+use super::table::{self, Conntrack};
+use crate::services::backend_entry::route_of;
+
 #[derive(Clone, Copy, Default)]
-pub struct Usage {
+pub struct BackendUsage {
     pub load: BackendLoad,
     pub traffic_in: Traffic,
     pub traffic_out: Traffic,
@@ -27,43 +28,59 @@ pub struct Usage {
 
 #[derive(Default)]
 pub struct Readings {
-    pub backends: HashMap<BackendKey, Usage>,
+    pub backends: HashMap<(ServiceId, Destination), BackendUsage>,
+    pub services: HashMap<ServiceId, ServiceCounts>,
     pub flow_table: FlowTableStatus,
     pub drops: BTreeMap<String, u64>,
     pub counters: BTreeMap<String, u64>,
 }
 
 fn state_name(state: ConnectionState) -> &'static str {
+    use ConnectionState::*;
     match state {
-        ConnectionState::HalfOpen => "half_open",
-        ConnectionState::Established => "established",
-        ConnectionState::ClientClosed
-        | ConnectionState::BackendClosed
-        | ConnectionState::FinWait => "closing",
-        _ => "closed",
+        HalfOpen => "half_open",
+        Established => "established",
+        ClientClosed | BackendClosed | FinWait => "closing",
+        Empty | Busy | Closed => "closed",
     }
 }
 
-impl Table {
+impl Conntrack {
     pub fn readings(&self) -> io::Result<Readings> {
-        let known: Vec<_> = self
-            .lock()
-            .ledger
-            .backends
-            .iter()
-            .map(|(&id, entry)| (usize::from(id), entry.key, entry.record.weight))
-            .collect();
-        let count = known.last().map_or(0, |&(id, ..)| id as u32 + 1);
-        let (loads, traffic) = (self.maps.loads.range(0, count)?, self.maps.traffic.read(count)?);
-        let cpus = self.maps.counters.copies();
         let mut readings = Readings::default();
-        for (id, key, weight) in known {
-            let [traffic_in, traffic_out] = traffic[id];
-            let usage = Usage { load: loads[id], traffic_in, traffic_out, weight };
-            readings.flow_table.entries += u64::from(usage.load.entries());
-            readings.backends.insert(key, usage);
+        let (backends, slots, writes): (Vec<_>, Vec<_>, _) = {
+            let services = self.services.lock();
+            let backends = services.backends.by_id.iter().map(|(&id, stored)| {
+                let key = stored.owner.map(|owner| (owner, stored.key.destination));
+                (u32::from(id), key, stored.entry.weight)
+            });
+            (backends.collect(), services.service_slots().collect(), services.writes())
+        };
+        for backends in backends.chunk_by(|a, b| a.0 / IDS_A_BLOCK == b.0 / IDS_A_BLOCK) {
+            let block = backends[0].0 / IDS_A_BLOCK;
+            let loads = self.maps.loads.range(block * IDS_A_BLOCK, IDS_A_BLOCK)?;
+            let traffic = self.maps.traffic.read(block)?;
+            for &(id, key, weight) in backends {
+                let place = (id % IDS_A_BLOCK) as usize;
+                let (load, [traffic_in, traffic_out]) = (loads[place], traffic[place]);
+                readings.flow_table.entries += u64::from(load.entries());
+                let usage = BackendUsage { load, traffic_in, traffic_out, weight };
+                readings.backends.extend(key.map(|key| (key, usage)));
+            }
         }
-        readings.flow_table.capacity = self.maps.records.entries().into();
+        readings.flow_table.capacity = self.maps.entries.entries().into();
+
+        let cpus = self.maps.counters.copies();
+        let end = slots.iter().map(|&(_, slot)| u32::from(slot) + 1).max().unwrap_or(0);
+        let counts = self.maps.service_counts.range(0, end)?;
+        for (id, slot) in slots {
+            let total = readings.services.entry(id).or_default();
+            for counts in &counts[usize::from(slot) * cpus..][..cpus] {
+                total.refused += counts.refused;
+                total.denied += counts.denied;
+            }
+        }
+
         let counts = self.maps.counters.range(0, COUNTER_SLOTS)?;
         let total = |name: &str, index: u32| {
             (name.to_owned(), counts[index as usize * cpus..][..cpus].iter().sum())
@@ -72,26 +89,26 @@ impl Table {
             Reason::ALL.iter().map(|reason| total(reason.name(), reason.index())).collect();
         readings.counters =
             Counter::ALL.iter().map(|counter| total(counter.name(), counter.index())).collect();
-        readings.counters.insert("map_writes".into(), self.writes.total());
+        readings.counters.insert("map_writes".into(), writes);
         Ok(readings)
     }
 
     pub fn list(&self, filter: &FlowFilter) -> io::Result<FlowList> {
         let mut list = FlowList { flows: Vec::new(), total: 0 };
-        let in_state = |word: IndexEntry| {
-            filter.state.as_deref().is_none_or(|state| state == state_name(word.state()))
+        let in_state = |index: IndexEntry| {
+            filter.state.as_deref().is_none_or(|state| state == state_name(index.state()))
         };
-        self.each(in_state, |entry| {
-            if filter.client.is_some_and(|net| !net.contains(&entry.client.ip()))
-                || filter.vip.is_some_and(|vip| vip != entry.vip.ip())
+        self.each(in_state, |flow| {
+            if filter.client.is_some_and(|net| !net.contains(&flow.client.ip()))
+                || filter.vip.is_some_and(|vip| vip != flow.vip.ip())
             {
                 return;
             }
-            let (service, backend) = self.lock().names(&entry);
+            let (service, backend) = flow.names(&self.services.lock());
             let is_backend = |wanted: &String| {
                 *wanted == backend
                     || backend.rsplit_once('@').is_some_and(|(name, _)| name == wanted)
-                    || wanted.parse() == Ok(entry.backend.ip())
+                    || wanted.parse() == Ok(flow.backend.ip())
             };
             if filter.service.as_ref().is_some_and(|wanted| *wanted != service)
                 || !filter.backend.as_ref().is_none_or(is_backend)
@@ -102,17 +119,17 @@ impl Table {
             if list.flows.len() < filter.limit {
                 list.flows.push(FlowStatus {
                     service,
-                    protocol: entry.protocol,
-                    client: entry.client,
-                    vip: entry.vip,
+                    protocol: flow.protocol,
+                    client: flow.client,
+                    vip: flow.vip,
                     backend,
-                    backend_address: entry.backend,
-                    nat_source: entry.nat_source,
-                    state: state_name(entry.word.state()).into(),
-                    age_seconds: entry.age().as_secs(),
+                    backend_address: flow.backend,
+                    nat_source: flow.nat_source,
+                    state: state_name(flow.index.state()).into(),
+                    age_seconds: flow.age().as_secs(),
                     // The first sweep may come at once after a packet.
-                    idle_seconds: seconds_of(entry.word.age()).min(entry.age().as_secs()),
-                    synced: entry.word.has(IndexFlags::REPLICA),
+                    idle_seconds: seconds_of(flow.index.age()).min(flow.age().as_secs()),
+                    synced: flow.index.has(IndexFlags::REPLICA),
                 });
             }
         })?;
@@ -120,17 +137,15 @@ impl Table {
     }
 
     pub fn trace(&self, query: TraceQuery, host: &Host) -> io::Result<Trace> {
-        let inner = self.lock();
-        let service = inner
-            .loaded
-            .as_ref()
-            .and_then(|(_, config)| config.service_at(query.protocol, query.vip));
         let client = query.client.ip();
-        let local =
-            host.own_addresses().contains(&client) || inner.ledger.slots.contains_key(&client);
+        let local = host.own_addresses().contains(&client)
+            || self.services.lock().addresses.slot_of(client).is_some();
         let mut command = table::command(Operation::Trace, query.protocol, query.client, query.vip);
-        command.flags = if local { CommandFlags::LOCAL_CLIENT } else { CommandFlags::empty() };
-        let outcome = inner.run(&mut command)?;
+        command.flags.set(CommandFlags::LOCAL_CLIENT, local);
+        let outcome = self.run(&mut command)?;
+
+        let services = self.services.lock();
+        let service = services.service_at(query.protocol, query.vip);
         let mut trace = Trace {
             verdict: "pass".into(),
             reason: "no service has this address, port and protocol, so the host gets it".into(),
@@ -146,34 +161,24 @@ impl Table {
             let reason = command.refusal();
             trace.verdict = if reason == Reason::NoBackend { "refuse" } else { "drop" }.into();
             trace.reason = reason.meaning().into();
-        } else if let Some(backend) =
-            inner.ledger.backends.get(&(command.index_entry.backend() as u16))
-        {
-            let exit = record::way_of(&backend.record).and_then(|way| way.exit);
-            let translated = local || backend.record.flags.contains(BackendFlags::LOCAL);
+        } else if let Some(backend) = services.backend(command.index_entry.backend()) {
+            let (to, ifindex) = (backend.key.destination, backend.entry.next_hop.ifindex);
             (trace.verdict, trace.reason) = match service {
-                _ if backend.record.next_hop.ifindex == 0 => {
-                    ("drop".into(), Reason::NoNextHop.meaning().into())
-                }
+                _ if ifindex == 0 => ("drop".into(), Reason::NoNextHop.meaning().into()),
                 Some(service) if !trace.existing => {
                     ("forward".into(), format!("chosen by `balance: {}`", service.balance))
                 }
                 _ => ("forward".into(), "the flow table holds this connection".into()),
             };
-            trace.backend = Some(
-                backend
-                    .names
-                    .as_ref()
-                    .map_or_else(|| backend.key.address.to_string(), |(_, name)| name.clone()),
-            );
-            trace.backend_address = Some(SocketAddr::new(
-                backend.key.address,
-                backend.key.port.unwrap_or(query.vip.port()),
-            ));
-            trace.forward = Some(if translated { Forward::Nat } else { backend.key.forward });
-            trace.interface =
-                host.links.get(&backend.record.next_hop.ifindex).map(|link| link.name.clone());
-            trace.next_hop_mac = exit.and_then(|exit| exit.next_mac).map(mac_text);
+            let name = backend.names.as_ref().map(|(_, name)| name.clone());
+            trace.backend = Some(name.unwrap_or_else(|| to.address.to_string()));
+            trace.backend_address =
+                Some(SocketAddr::new(to.address, to.port.unwrap_or(query.vip.port())));
+            let translated = local || backend.entry.flags.contains(BackendFlags::LOCAL);
+            trace.forward = Some(if translated { Forward::Nat } else { to.forward });
+            trace.interface = host.links.get(&ifindex).map(|link| link.name.clone());
+            trace.next_hop_mac =
+                route_of(&backend.entry).and_then(|it| it.egress?.next_mac).map(mac_text);
         }
         Ok(trace)
     }

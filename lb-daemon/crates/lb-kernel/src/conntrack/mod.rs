@@ -1,7 +1,11 @@
 //! Connection tracking, as the daemon sees it.
 
-pub mod ack_probe;
-pub mod gc;
-pub mod inspect;
+mod ack_probe;
+mod gc;
+mod inspect;
 mod store;
-pub mod table;
+mod table;
+
+pub use gc::{ConntrackGc, Notice};
+pub use inspect::{BackendUsage, Readings};
+pub use table::Conntrack;

@@ -1,4 +1,4 @@
-//! The flow table as the daemon's threads see it. Changes go through the control program.
+//! The conntrack table as the daemon's threads see it. Changes go through the control program.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,36 +11,37 @@ use lb_common::address::Tuple;
 use lb_common::command::{COMMAND_OFFSET, Command, CommandOutcome, Operation};
 use lb_common::conntrack::{ConntrackEntry, IndexEntry, IndexFlags, Slot, TICK_NANOS};
 use lb_common::{TCP, UDP};
+use lb_core::model::Protocol;
 use nix::time::{ClockId, clock_gettime};
 use tokio::sync::Notify;
 
-use super::ack_probe::Nudger;
-use crate::id_allocator::Ledger;
-use crate::pins::StateMaps;
-use crate::sys;
-use crate::writes::Writes;
-use lb_core::model::{Config, Protocol};
+use super::ack_probe::AckProber;
+use crate::maps::KernelMaps;
+use crate::services::{ServiceMaps, SharedServiceMaps};
+use crate::{pins, sys};
 
-pub struct Table {
-    pub maps: StateMaps,
-    pub writes: Writes,
-    pub(crate) nudger: Nudger,
-    /// Rung when sync has added a backend, whose next hop must then be found.
-    pub needs_ways: Notify,
-    inner: Mutex<Inner>,
+pub struct Conntrack {
+    pub(crate) maps: Arc<KernelMaps>,
+    pub services: SharedServiceMaps,
+    /// Rung when sync has added a backend, whose route must then be found.
+    pub needs_routes: Notify,
+    pub(super) ack_prober: AckProber,
+    /// The lock also keeps two threads from running it at once on one CPU's scratch space.
+    program: Mutex<ControlProgram>,
 }
 
-pub struct Inner {
-    pub ledger: Ledger,
-    /// The loaded control program, and the configuration that it was loaded for.
-    pub loaded: Option<(Arc<OwnedFd>, Arc<Config>)>,
+#[derive(Default)]
+pub(super) struct ControlProgram {
+    fd: Option<Arc<OwnedFd>>,
+    /// The slot of each listed interface. Sync names an interface by its position in the list.
+    pub interface_slots: Vec<u8>,
 }
 
 /// A flow with its ids and slots looked up.
 #[derive(Clone, Debug)]
-pub struct Entry {
-    pub word: IndexEntry,
-    pub record: ConntrackEntry,
+pub struct Connection {
+    pub index: IndexEntry,
+    pub entry: ConntrackEntry,
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub vip: SocketAddr,
@@ -66,29 +67,72 @@ pub fn command(
     command
 }
 
-impl Entry {
+impl Connection {
+    pub fn new(services: &ServiceMaps, index: IndexEntry, entry: ConntrackEntry) -> Option<Self> {
+        let to = services.backend(index.backend())?.key.destination;
+        let at = |slot, port| SocketAddr::new(services.addresses.at(slot), u16::from_be(port));
+        let vip = at(entry.vip, entry.ports.destination());
+        Some(Self {
+            index,
+            entry,
+            protocol: if entry.protocol == TCP { Protocol::Tcp } else { Protocol::Udp },
+            client: SocketAddr::new(entry.client.into(), u16::from_be(entry.ports.source())),
+            vip,
+            backend: SocketAddr::new(to.address, to.port.unwrap_or(vip.port())),
+            nat_source: index.has(IndexFlags::NAT).then(|| at(entry.nat_source, entry.nat_port)),
+        })
+    }
+
     /// Since the flow began.
     pub fn age(&self) -> Duration {
         // A flow that began after the clock was read would otherwise seem ancient.
-        let elapsed = ticks().wrapping_sub(self.record.started);
-        Duration::from_nanos(if elapsed > u32::MAX - 100 {
-            0
-        } else {
-            u64::from(elapsed) * TICK_NANOS
+        let elapsed = ticks().wrapping_sub(self.entry.started);
+        let elapsed = if elapsed > u32::MAX - 100 { 0 } else { elapsed };
+        Duration::from_nanos(u64::from(elapsed) * TICK_NANOS)
+    }
+
+    /// The names of its service and its backend.
+    pub fn names(&self, services: &ServiceMaps) -> (String, String) {
+        let known = services.backend(self.index.backend()).and_then(|it| it.names.clone());
+        known.unwrap_or_else(|| {
+            let service = services.service_at(self.protocol, self.vip);
+            (service.map(|it| it.name.clone()).unwrap_or_default(), self.backend.ip().to_string())
         })
     }
 }
 
-impl Inner {
+impl Conntrack {
+    pub(crate) fn new(maps: Arc<KernelMaps>, services: SharedServiceMaps) -> anyhow::Result<Self> {
+        let (ack_prober, program) = (AckProber::open()?, Mutex::default());
+        Ok(Self { maps, services, needs_routes: Notify::new(), ack_prober, program })
+    }
+
+    pub(super) fn program(&self) -> MutexGuard<'_, ControlProgram> {
+        self.program.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_program(&self, fd: Arc<OwnedFd>, interface_slots: Vec<u8>) {
+        *self.program() = ControlProgram { fd: Some(fd), interface_slots };
+    }
+
+    /// A warning if the table, whose size is fixed while it holds connections, has another one.
+    pub fn size_warning(&self, max_flows: u32) -> Option<String> {
+        let differs = pins::buckets_for(max_flows) != self.maps.index.entries();
+        differs.then(|| {
+            "max_flows has changed, and takes effect after the next full stop and start".into()
+        })
+    }
+
     /// Runs a command, again if a packet got in its way.
-    pub fn run(&self, command: &mut Command) -> io::Result<CommandOutcome> {
+    pub(super) fn run(&self, command: &mut Command) -> io::Result<CommandOutcome> {
         const START: usize = COMMAND_OFFSET as usize;
-        let (program, _) =
-            self.loaded.as_ref().ok_or_else(|| io::Error::other("the datapath is not loaded"))?;
+        let program = self.program();
+        let fd =
+            program.fd.as_ref().ok_or_else(|| io::Error::other("the datapath is not loaded"))?;
         for _ in 0..8 {
             let mut frame = [0; START + size_of::<Command>()];
             frame[START..].copy_from_slice(bytemuck::bytes_of(command));
-            match CommandOutcome::from_integer(sys::run_program(program.as_fd(), &mut frame)?) {
+            match CommandOutcome::from_integer(sys::run_program(fd.as_fd(), &mut frame)?) {
                 Some(CommandOutcome::Raced) => {}
                 None => break,
                 Some(outcome) => {
@@ -100,98 +144,42 @@ impl Inner {
         Err(io::Error::other("the control program could not carry out a command"))
     }
 
-    pub fn entry(&self, word: IndexEntry, record: ConntrackEntry) -> Option<Entry> {
-        let backend = self.ledger.backends.get(&(word.backend() as u16))?.key;
-        let at = |slot, port| SocketAddr::new(self.ledger.address_at(slot), u16::from_be(port));
-        let vip = at(record.vip, record.ports.destination());
-        Some(Entry {
-            word,
-            record,
-            protocol: if record.protocol == TCP { Protocol::Tcp } else { Protocol::Udp },
-            client: SocketAddr::new(record.client.into(), u16::from_be(record.ports.source())),
-            vip,
-            backend: SocketAddr::new(backend.address, backend.port.unwrap_or(vip.port())),
-            nat_source: word.has(IndexFlags::NAT).then(|| at(record.nat_source, record.nat_port)),
-        })
-    }
-
-    /// The names of a flow's service and backend.
-    pub fn names(&self, entry: &Entry) -> (String, String) {
-        let known = self
-            .ledger
-            .backends
-            .get(&(entry.word.backend() as u16))
-            .and_then(|backend| backend.names.clone());
-        known.unwrap_or_else(|| {
-            let service = self
-                .loaded
-                .as_ref()
-                .and_then(|(_, config)| config.service_at(entry.protocol, entry.vip));
-            (
-                service.map(|service| service.name.clone()).unwrap_or_default(),
-                entry.backend.ip().to_string(),
-            )
-        })
-    }
-}
-
-impl Table {
-    pub(crate) fn new(maps: StateMaps, ledger: Ledger, nudger: Nudger) -> Self {
-        Self {
-            maps,
-            nudger,
-            writes: Writes::default(),
-            needs_ways: Notify::new(),
-            inner: Mutex::new(Inner { ledger, loaded: None }),
-        }
-    }
-
-    /// Also keeps two threads from running the control program at once on one CPU's scratch space.
-    pub fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Visits every flow whose word is `wanted`. No lock is held during a visit.
-    pub fn each(
+    /// Visits every flow whose index entry is `wanted`. No lock is held during a visit.
+    pub(super) fn each(
         &self,
         wanted: impl Fn(IndexEntry) -> bool,
-        mut visit: impl FnMut(Entry),
+        mut visit: impl FnMut(Connection),
     ) -> io::Result<()> {
         const BATCH: u32 = 256;
         for first in (0..self.maps.index.entries()).step_by(BATCH as usize) {
-            let words = || -> io::Result<Vec<(Slot, IndexEntry)>> {
-                let buckets = (first..)
-                    .zip(self.maps.index.range(first, BATCH)?)
-                    .filter(|(_, bucket)| bucket.entries != [0; 7]);
-                let all = buckets.flat_map(|(index, bucket)| {
-                    (0..)
-                        .zip(bucket.entries)
-                        .map(move |(way, word)| (Slot::new(index, way), IndexEntry(word)))
+            let read_index = || -> io::Result<Vec<(Slot, IndexEntry)>> {
+                let buckets = (first..).zip(self.maps.index.range(first, BATCH)?);
+                let used = buckets.filter(|(_, bucket)| bucket.entries != [0; 7]);
+                let all = used.flat_map(|(number, bucket)| {
+                    let ways = (0..).zip(bucket.entries);
+                    ways.map(move |(way, index)| (Slot::new(number, way), IndexEntry(index)))
                 });
-                Ok(all.filter(|&(_, word)| word.holds_flow() && wanted(word)).collect())
+                Ok(all.filter(|&(_, index)| index.holds_flow() && wanted(index)).collect())
             };
-            let before = words()?;
+            let before = read_index()?;
             if before.is_empty() {
                 continue;
             }
-            let records = before
-                .iter()
-                .map(|(slot, _)| self.maps.records.get(&slot.entry_key()))
-                .collect::<io::Result<Vec<_>>>()?;
-            // A slot may have passed to another flow while its record was read.
-            let after = words()?;
-            let entries: Vec<_> = {
-                let inner = self.lock();
-                let unchanged = |((slot, old), record): ((Slot, IndexEntry), ConntrackEntry)| {
-                    let (_, word) =
+            let entries = before.iter().map(|(slot, _)| self.maps.entries.get(&slot.entry_key()));
+            let entries = entries.collect::<io::Result<Vec<_>>>()?;
+            // A slot may have passed to another flow while its entry was read.
+            let after = read_index()?;
+            let connections: Vec<_> = {
+                let services = self.services.lock();
+                let unchanged = |((slot, old), entry): ((Slot, IndexEntry), ConntrackEntry)| {
+                    let (_, index) =
                         after[after.binary_search_by_key(&slot.0, |(slot, _)| slot.0).ok()?];
-                    inner
-                        .entry(word, record)
-                        .filter(|_| word.has_tag_of(old.0) && word.backend() == old.backend())
+                    let is_same = index.has_tag_of(old.0) && index.backend() == old.backend();
+                    Connection::new(&services, index, entry).filter(|_| is_same)
                 };
-                before.into_iter().zip(records).filter_map(unchanged).collect()
+                before.into_iter().zip(entries).filter_map(unchanged).collect()
             };
-            entries.into_iter().for_each(&mut visit);
+            connections.into_iter().for_each(&mut visit);
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use lb_core::topology::{Host, Link};
 
 pub fn direct_services(config: &Config) -> Result<Vec<&Service>> {
     let services: Vec<_> =
-        config.services.iter().filter(|service| service.forward != Forward::Nat).collect();
+        config.services.iter().filter(|service| service.forward.is_direct()).collect();
     ensure!(
         !services.is_empty(),
         "no service has `forward: dsr`, `ipip` or `gue`, and a backend of `nat` needs no receiver"
@@ -55,13 +55,13 @@ pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> 
     }
 }
 
-pub struct Plan {
+pub struct ReceiverConfig {
     pub entries: Vec<(Prefix<ServiceKey>, ReceiverService)>,
     /// A line for each VIP and service.
     pub summary: Vec<String>,
 }
 
-impl Plan {
+impl ReceiverConfig {
     pub fn new(services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
         // By address, protocol, first port and the number of port bits that are free.
         let mut entries: BTreeMap<_, (IpAddr, Tunnels)> = BTreeMap::new();

@@ -40,7 +40,7 @@ pub async fn up(
     if link.mac.is_none() {
         bail!("interface {} is not Ethernet", link.name);
     }
-    let plan = config::Plan::new(&services, host, link)?;
+    let plan = config::ReceiverConfig::new(&services, host, link)?;
     let own = host.own_addresses();
     let settings =
         ReceiverSettings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };

@@ -25,7 +25,7 @@ pub fn run(frame: Skb) -> Option<CommandOutcome> {
         return Some(CommandOutcome::Done);
     }
     (ctx.packet.tuple, ctx.entry) = (command.tuple, command.entry);
-    if !find_frontend(ctx) || ctx.pool == 0 {
+    if !find_frontend(ctx) || ctx.frontend_id == 0 {
         return Some(CommandOutcome::NotOurs);
     }
     let found = table::find_flow(ctx);

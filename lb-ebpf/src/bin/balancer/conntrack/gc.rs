@@ -29,15 +29,23 @@ pub fn sweep(first: u32, count: u32, flags: CommandFlags) {
     });
 }
 
+/// Also tells the daemon which NAT sources are still in use.
 #[inline(always)]
 fn is_served(slot: Slot, seen: IndexEntry) -> Option<bool> {
     let entry = entry_at(slot)?;
     let vip = frontend::role(entry.vip.into())?;
-    Some(
-        frontend::pool_at(vip, entry.protocol == TCP, entry.ports.destination()) != 0
-            && (!seen.has(IndexFlags::NAT)
-                || frontend::role(entry.nat_source.into())?.flags.contains(RoleFlags::NAT_SOURCE)),
-    )
+    if frontend::id_at(vip, entry.protocol == TCP, entry.ports.destination()) == 0 {
+        return Some(false);
+    }
+    if !seen.has(IndexFlags::NAT) {
+        return Some(true);
+    }
+    let source = frontend::role(entry.nat_source.into())?;
+    // A write would take the cache line from the CPUs that forward.
+    if source.has_nat_flows == 0 {
+        source.has_nat_flows = 1;
+    }
+    Some(source.flags.contains(RoleFlags::NAT_SOURCE))
 }
 
 #[unsafe(no_mangle)]

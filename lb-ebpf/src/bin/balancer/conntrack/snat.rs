@@ -81,23 +81,22 @@ fn try_port(ctx: &mut PacketContext, attempt: u32) -> ControlFlow<()> {
 #[inline(never)]
 extern "C" fn propose_port(ctx: &mut PacketContext, number: u32) -> bool {
     let Some(ctx) = non_null(ctx) else { return false };
-    let (settings, v4) = (settings(), ctx.packet.tuple.is_v4());
     let Some(backend) = BACKENDS.entry(ctx.backend) else { return false };
-    let listed = if v4 { &settings.nat_sources[1] } else { &settings.nat_sources[0] };
+    let Some(listed) = frontend::nat_sources(ctx.packet.tuple.is_v4()) else { return false };
     let (source, number) = if !backend.mode().is_some_and(ForwardingMode::translates) {
         // A backend of a direct mode may hold the VIP itself, and would never reply to it.
         (backend.source_slot, number)
     } else if let Some(position) = number.checked_rem(listed.count) {
         let Some(source) = item(&listed.slots, position) else { return false };
         (*source, number / listed.count)
-    } else if ctx.role.flags.contains(RoleFlags::OWN_SOURCE) {
+    } else if ctx.role_flags.contains(RoleFlags::OWN_SOURCE) {
         (ctx.address as u16, number)
     } else {
         (backend.source_slot, number)
     };
     let Some(role) = frontend::role(source.into()) else { return false };
     let Some(port) = port_for(role, number) else { return false };
-    if frontend::pool_at(role, ctx.packet.tuple.is_tcp(), port) != 0 {
+    if frontend::id_at(role, ctx.packet.tuple.is_tcp(), port) != 0 {
         return false;
     }
     (ctx.entry.nat_source, ctx.entry.nat_port) = (source, port);

@@ -20,18 +20,18 @@ use crate::maps::settings;
 /// Marks what [`to_wire`] sends, so that `tc::egress` does not take it for the host's own.
 pub const FORWARDED_MARK: u32 = UNBALANCED_MARK + 1;
 
-/// The position of the listed interface that a frame with this MAC is for.
+/// The slot of the listed interface that a frame with this MAC is for.
 #[inline(always)]
 pub fn interface_for(frame: Xdp, mac: u64) -> Option<u8> {
     let settings = settings();
     // The program is attached to the listed interfaces only.
     if settings.interface_count == 1 {
-        return (settings.interfaces[0].mac == mac).then_some(0);
+        return (settings.sole_mac == mac).then_some(settings.sole_interface as u8);
     }
-    search_interfaces(frame.ifindex(), mac).checked_sub(1).map(|position| position as u8)
+    search_interfaces(frame.ifindex(), mac).checked_sub(1).map(|slot| slot as u8)
 }
 
-/// One more than the position, or 0.
+/// One more than the slot, or 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn search_interfaces(ifindex: u32, mac: u64) -> u32 {
@@ -39,7 +39,7 @@ extern "C" fn search_interfaces(ifindex: u32, mac: u64) -> u32 {
         .interfaces
         .iter()
         .position(|interface| interface.ifindex == ifindex && interface.mac == mac)
-        .map_or(0, |position| position as u32 + 1)
+        .map_or(0, |slot| slot as u32 + 1)
 }
 
 /// The neighbour that the client's packets came from, and the MTU towards it.

@@ -3,15 +3,15 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use lb_common::address::Tuple;
-use lb_common::backend::{BackendEntry, BackendFlags};
+use lb_common::backend::{ALIASES_A_BLOCK, BackendEntry, BackendFlags};
 use lb_common::conntrack::slot::Atomic;
 use lb_common::counters::Reason;
 use lb_common::hash;
-use lb_common::service::{Algorithm, MAX_ENDPOINTS, Pool, RING_SIZE};
-use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, item, non_null, repeat};
+use lb_common::pool::{Algorithm, MAX_ENDPOINTS, Pool};
+use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, non_null, opaque, repeat};
 
 use super::frontend::pool;
-use super::maps::{BACKEND_ALIASES, POOL_CURSORS};
+use super::maps::{ALIASES, CURSORS, MapHeap};
 use crate::context::PacketContext;
 use crate::maps::BACKENDS;
 use crate::stats;
@@ -19,18 +19,19 @@ use crate::stats;
 /// An entry that says how to reach backend `id`. Its weight and limits may be another backend's.
 #[inline(always)]
 pub fn alias_of(id: u32) -> Option<&'static BackendEntry> {
-    entry_named_by(&BACKENDS, item(BACKEND_ALIASES.entry(0)?, id)?)
+    let block = ALIASES.entry(id / ALIASES_A_BLOCK)?;
+    entry_named_by(&BACKENDS, &block[(opaque(id.into()) as u32 % ALIASES_A_BLOCK) as usize])
 }
 
-/// The Maglev choice, which every balancer makes alike; 0 for none.
+/// The Maglev choice of the pool at `line`; 0 for none.
 #[inline(always)]
-pub fn maglev(pool: &Pool, tuple: &Tuple, v4: bool) -> u32 {
+pub fn maglev(pool: &Pool, line: u32, tuple: &Tuple, v4: bool) -> u32 {
     let hash = if pool.uses(Algorithm::Source) {
         hash::source(&tuple.source)
     } else {
         hash::balance(tuple, v4)
     };
-    item(&pool.ring, hash::scale(hash, RING_SIZE)).map_or(0, |&id| id.into())
+    pool.maglev(&MapHeap, line, hash)
 }
 
 /// Puts the Maglev choice in `ctx.backend`.
@@ -39,7 +40,7 @@ pub fn maglev(pool: &Pool, tuple: &Tuple, v4: bool) -> u32 {
 pub extern "C" fn select_by_hash(ctx: &mut PacketContext) -> bool {
     let Some(ctx) = non_null(ctx) else { return false };
     let tuple = &ctx.packet.tuple;
-    ctx.backend = pool(ctx.pool).map_or(0, |pool| maglev(pool, tuple, tuple.is_v4()));
+    ctx.backend = pool(ctx.pool).map_or(0, |pool| maglev(pool, ctx.pool, tuple, tuple.is_v4()));
     ctx.backend != 0 || ctx.fail(Reason::NoBackend)
 }
 
@@ -49,7 +50,7 @@ pub extern "C" fn select_by_hash(ctx: &mut PacketContext) -> bool {
 pub extern "C" fn select_backend(ctx: &mut PacketContext) -> bool {
     let Some(ctx) = non_null(ctx) else { return false };
     let Some(pool) = pool(ctx.pool) else { return ctx.fail(Reason::Internal) };
-    let endpoints = u32::from(pool.endpoint_count).min(MAX_ENDPOINTS as u32);
+    let endpoints = pool.endpoint_count.min(MAX_ENDPOINTS as u32);
     ctx.reason = Reason::NoBackend;
     ctx.search.found = false;
     let tuple = &ctx.packet.tuple;
@@ -64,8 +65,7 @@ pub extern "C" fn select_backend(ctx: &mut PacketContext) -> bool {
         return ctx.search.found;
     } else {
         if pool.uses(Algorithm::RoundRobin) {
-            let position = advance_cursor(ctx).checked_rem(pool.schedule_len.into()).unwrap_or(0);
-            ctx.backend = item(&pool.schedule, position as u32).map_or(0, |&id| id.into());
+            ctx.backend = pool.scheduled(&MapHeap, ctx.pool, advance_cursor(ctx));
         } else {
             select_by_hash(ctx);
         }
@@ -79,16 +79,16 @@ pub extern "C" fn select_backend(ctx: &mut PacketContext) -> bool {
 
 #[inline(always)]
 fn advance_cursor(ctx: &PacketContext) -> u64 {
-    POOL_CURSORS
-        .entry(ctx.pool)
+    CURSORS
+        .entry(ctx.frontend_id)
         .map_or(0, |cursor| MapAtomic::new(cursor).fetch_add((!ctx.dry_run).into()))
 }
 
 #[inline(always)]
 fn endpoint(ctx: &PacketContext, step: u32) -> Option<u32> {
     let pool = pool(ctx.pool)?;
-    let position = ctx.search.start.wrapping_add(step).checked_rem(pool.endpoint_count.into())?;
-    item(&pool.endpoints, position).map(|&id| id.into())
+    let position = ctx.search.start.wrapping_add(step).checked_rem(pool.endpoint_count)?;
+    Some(Pool::endpoint(&MapHeap, ctx.pool, position))
 }
 
 #[unsafe(no_mangle)]

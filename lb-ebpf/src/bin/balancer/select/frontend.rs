@@ -1,30 +1,33 @@
 //! Which service, if any, an address and port belong to, and who may use it.
 
 use aya_ebpf::maps::lpm_trie::Key;
-use lb_common::address::{ADDRESS_MAX_DISTANCE, ADDRESS_SLOTS, Addr};
+use lb_common::address::{ADDRESS_INDEX_SIZE, ADDRESS_MAX_DISTANCE, Addr};
 use lb_common::counters::Reason;
-use lb_common::service::{AllowKey, Pool, PoolFlags, Role};
+use lb_common::heap;
+use lb_common::pool::Pool;
+use lb_common::service::{AllowKey, Frontend, NatSources, Role, service_of};
 use lb_ebpf::machine::{Entries, non_null};
 
-use super::maps::{ALLOW, PAGES, POOL_COUNTS, POOLS, ROLES};
+use super::maps::{
+    ADDRESS_INDEX, ALLOW, FRONTENDS, MapHeap, NAT_SOURCES, ROLES, SERVICE_COUNTS, SERVICE_PORTS,
+};
 use crate::context::PacketContext;
-use crate::maps::{ADDRESSES, settings};
 
 /// Whether any service has `port`, in network byte order.
 #[inline(always)]
 pub fn may_serve(port: u16) -> bool {
-    settings().may_serve(port)
+    SERVICE_PORTS.entry(0).is_some_and(|ports| ports.contains(port))
 }
 
 /// The slot of one of the balancer's addresses.
 #[inline(always)]
 pub fn slot_of(address: &Addr) -> Option<u32> {
     let home = address.home();
-    let first = ADDRESSES.entry(home)?;
-    if *first == *address {
-        return Some(home);
+    let first = ADDRESS_INDEX.entry(home)?;
+    if first.address == *address {
+        return Some(first.slot as u32);
     }
-    if *first == Addr::NONE {
+    if first.address == Addr::NONE {
         return None;
     }
     search_addresses(address.high, address.low, home).checked_sub(1)
@@ -35,10 +38,11 @@ pub fn slot_of(address: &Addr) -> Option<u32> {
 #[inline(never)]
 extern "C" fn search_addresses(high: u64, low: u64, home: u32) -> u32 {
     for step in 1..ADDRESS_MAX_DISTANCE {
-        let slot = home.wrapping_add(step) % ADDRESS_SLOTS;
-        match ADDRESSES.entry(slot) {
-            Some(found) if *found == (Addr { high, low }) => return slot + 1,
-            Some(found) if *found != Addr::NONE => {}
+        match ADDRESS_INDEX.entry(home.wrapping_add(step) % ADDRESS_INDEX_SIZE) {
+            Some(found) if found.address == (Addr { high, low }) => {
+                return (found.slot as u32).wrapping_add(1);
+            }
+            Some(found) if found.address != Addr::NONE => {}
             _ => break,
         }
     }
@@ -47,24 +51,32 @@ extern "C" fn search_addresses(high: u64, low: u64, home: u32) -> u32 {
 
 /// What the address in `slot` is for.
 #[inline(always)]
-pub fn role(slot: u32) -> Option<&'static Role> {
-    ROLES.entry(slot).map(|role| &*role)
+pub fn role(slot: u32) -> Option<&'static mut Role> {
+    ROLES.entry(slot)
 }
 
 #[inline(always)]
-pub fn pool(id: u32) -> Option<&'static Pool> {
-    POOLS.entry(id).map(|pool| &*pool)
+pub fn nat_sources(v4: bool) -> Option<&'static NatSources> {
+    NAT_SOURCES.entry(v4.into()).map(|sources| &*sources)
 }
 
-/// The pool that serves `port`, in network byte order, or 0.
+/// The id of the frontend that has `port`, in network byte order, or 0.
 #[inline(always)]
-pub fn pool_at(role: &Role, tcp: bool, port: u16) -> u32 {
-    let [high, low] = port.to_ne_bytes().map(usize::from);
-    let root = if tcp { role.tcp } else { role.udp };
-    PAGES.entry(root).and_then(|root| PAGES.entry(root[high])).map_or(0, |page| page[low])
+pub fn id_at(role: &Role, tcp: bool, port: u16) -> u32 {
+    heap::frontend_at(&MapHeap, if tcp { role.tcp } else { role.udp }, port)
 }
 
-/// Fills in `address`, `role` and `pool`, and fails if the destination is not the balancer's.
+#[inline(always)]
+pub fn get(id: u32) -> Option<&'static Frontend> {
+    FRONTENDS.entry(id).map(|frontend| &*frontend)
+}
+
+#[inline(always)]
+pub fn pool(line: u32) -> Option<&'static Pool> {
+    Pool::read(&MapHeap, line)
+}
+
+/// Fills in `address`, `role` and the frontend, and fails if the destination is not the balancer's.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn find_frontend(ctx: &mut PacketContext) -> bool {
@@ -72,16 +84,18 @@ pub extern "C" fn find_frontend(ctx: &mut PacketContext) -> bool {
     let tuple = &ctx.packet.tuple;
     let Some(address) = slot_of(&tuple.destination) else { return false };
     let Some(role) = role(address) else { return false };
-    ctx.pool = pool_at(role, tuple.is_tcp(), tuple.ports.destination());
-    (ctx.address, ctx.role) = (address, *role);
+    ctx.frontend_id = id_at(role, tuple.is_tcp(), tuple.ports.destination());
+    let Some(frontend) = get(ctx.frontend_id) else { return false };
+    (ctx.address, ctx.role_flags) = (address, role.flags);
+    (ctx.pool, ctx.allow_list) = (frontend.pool, frontend.allow_list);
     true
 }
 
-/// Whether `client` is in the pool's allow list.
+/// Whether `client` is in an allow list. List 0 has everyone.
 #[inline(always)]
-pub fn allows(pool: u32, client: &Addr) -> bool {
+pub fn allows(list: u32, client: &Addr) -> bool {
     let bits = size_of::<AllowKey>() as u32 * 8;
-    ALLOW.get(Key::new(bits, AllowKey::new(pool, client))).is_some()
+    list == 0 || ALLOW.get(Key::new(bits, AllowKey::new(list, client))).is_some()
 }
 
 #[inline(always)]
@@ -93,26 +107,25 @@ fn is_unicast(client: &Addr) -> bool {
     }
 }
 
-/// Fails, with the reason, if the client may not use the pool.
+/// Fails, with the reason, if the client may not use the service.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn admit_client(ctx: &mut PacketContext) -> bool {
     let Some(ctx) = non_null(ctx) else { return false };
-    let Some(pool) = pool(ctx.pool) else { return ctx.fail(Reason::Internal) };
     let client = &ctx.packet.tuple.source;
     if !is_unicast(client) {
         return ctx.fail(Reason::Malformed);
     }
-    if pool.flags.contains(PoolFlags::HAS_ALLOW) && !ctx.is_local() && !allows(ctx.pool, client) {
+    if !ctx.is_local() && !allows(ctx.allow_list, client) {
         return ctx.fail(Reason::Denied);
     }
     true
 }
 
-/// Counts against its pool a packet that was not forwarded.
+/// Counts against its service a packet that was not forwarded.
 #[inline(always)]
-pub fn count_drop(pool: u32, reason: Reason) {
-    if let Some(counts) = POOL_COUNTS.entry(pool) {
+pub fn count_drop(frontend: u32, reason: Reason) {
+    if let Some(counts) = SERVICE_COUNTS.entry(service_of(frontend)) {
         let refused = matches!(reason, Reason::NoBackend | Reason::TableFull | Reason::NoPort);
         counts.denied += u64::from(reason == Reason::Denied);
         counts.refused += u64::from(refused);

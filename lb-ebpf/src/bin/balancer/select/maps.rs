@@ -1,30 +1,51 @@
-//! The maps that describe the services. They are made anew with each load of the program, and the
-//! daemon sets every size that is 1 here.
+//! The maps that describe the services. The daemon makes them, with their real sizes.
 
-use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
-use aya_ebpf::macros::map;
+use aya_ebpf::btf_maps::{self, ArrayOfMaps};
+use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, LpmTrie, PerCpuArray};
-use lb_common::address::ADDRESS_SLOTS;
-use lb_common::backend::BackendAliases;
-use lb_common::service::{AllowKey, Page, Pool, PoolCounts, Role};
+use lb_common::address::AddressIndexEntry;
+use lb_common::backend::AliasBlock;
+use lb_common::heap::{Heap, LINES_A_SEGMENT, Line};
+use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServiceCounts, ServicePorts};
 
+#[map(name = "service_ports")]
+pub static SERVICE_PORTS: Array<ServicePorts> = Array::with_max_entries(1, 0);
+
+#[map(name = "address_index")]
+pub static ADDRESS_INDEX: Array<AddressIndexEntry> = Array::with_max_entries(1, 0);
+
+/// By address slot.
 #[map(name = "roles")]
-pub static ROLES: Array<Role> = Array::with_max_entries(ADDRESS_SLOTS, 0);
+pub static ROLES: Array<Role> = Array::with_max_entries(1, 0);
 
-#[map(name = "pages")]
-pub static PAGES: Array<Page> = Array::with_max_entries(1, 0);
+/// For IPv6, then IPv4.
+#[map(name = "nat_sources")]
+pub static NAT_SOURCES: Array<NatSources> = Array::with_max_entries(1, 0);
 
-#[map(name = "pools")]
-pub static POOLS: Array<Pool> = Array::with_max_entries(1, 0);
+#[map(name = "frontends")]
+pub static FRONTENDS: Array<Frontend> = Array::with_max_entries(1, 0);
 
-#[map(name = "pool_cursors")]
-pub static POOL_CURSORS: Array<u64> = Array::with_max_entries(1, 0);
+/// By frontend: the turn of round robin.
+#[map(name = "cursors")]
+pub static CURSORS: Array<u64> = Array::with_max_entries(1, 0);
 
-#[map(name = "pool_counts")]
-pub static POOL_COUNTS: PerCpuArray<PoolCounts> = PerCpuArray::with_max_entries(1, 0);
+#[map(name = "service_counts")]
+pub static SERVICE_COUNTS: PerCpuArray<ServiceCounts> = PerCpuArray::with_max_entries(1, 0);
 
 #[map(name = "allow")]
-pub static ALLOW: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(1, BPF_F_NO_PREALLOC);
+pub static ALLOW: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(1, 0);
 
-#[map(name = "backend_aliases")]
-pub static BACKEND_ALIASES: Array<BackendAliases> = Array::with_max_entries(1, 0);
+#[map(name = "aliases")]
+pub static ALIASES: Array<AliasBlock> = Array::with_max_entries(1, 0);
+
+#[btf_map(name = "heap")]
+static SEGMENTS: ArrayOfMaps<btf_maps::Array<Line, 1>, 1> = ArrayOfMaps::new();
+
+pub struct MapHeap;
+
+impl Heap for MapHeap {
+    #[inline(always)]
+    fn line(&self, number: u32) -> Option<&Line> {
+        SEGMENTS.get_value(number / LINES_A_SEGMENT, &(number % LINES_A_SEGMENT))
+    }
+}

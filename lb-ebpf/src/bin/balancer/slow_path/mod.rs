@@ -101,9 +101,9 @@ fn classify<F: Frame>(frame: F, ctx: &mut PacketContext) -> Verdict {
     if ctx.packet.is_syn() {
         syn_options(frame, &ctx.packet, &mut ctx.entry.syn_options);
     }
-    if ctx.pool != 0 {
+    if ctx.frontend_id != 0 {
         check_headers(ctx).unwrap_or_else(|| to_backend::classify(ctx))
-    } else if ctx.role.flags.contains(RoleFlags::NAT_SOURCE) {
+    } else if ctx.role_flags.contains(RoleFlags::NAT_SOURCE) {
         to_client::classify(ctx)
     } else {
         Verdict::Pass
@@ -160,7 +160,7 @@ fn no_headroom(ctx: &mut PacketContext) -> Action {
 extern "C" fn record_drop(ctx: &mut PacketContext) -> bool {
     let Some(ctx) = non_null(ctx) else { return false };
     stats::count_drop(ctx.reason);
-    frontend::count_drop(ctx.pool, ctx.reason);
+    frontend::count_drop(ctx.frontend_id, ctx.reason);
     stats::log_drop(&ctx.packet.tuple, ctx.reason);
     true
 }

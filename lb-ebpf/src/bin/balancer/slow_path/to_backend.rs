@@ -7,7 +7,7 @@ use lb_common::conntrack::{
 };
 use lb_common::counters::{Counter, Reason};
 use lb_common::event::Cause;
-use lb_common::service::PoolFlags;
+use lb_common::pool::PoolFlags;
 use lb_ebpf::machine::{Entries, copy, non_null};
 
 use super::verdict::{Verdict, check_egress};

@@ -26,7 +26,7 @@ pub fn classify(ctx: &mut PacketContext) -> Verdict {
     if !reverse_nat::find_flow_by_reply(ctx) {
         // The host resets strays itself, unless its firewall eats them.
         let stray =
-            ctx.role.flags.contains(RoleFlags::DEDICATED) && ctx.packet.has_flag(TcpFlags::ACK);
+            ctx.role_flags.contains(RoleFlags::DEDICATED) && ctx.packet.has_flag(TcpFlags::ACK);
         return if stray && ctx.packet.outer.flaw == Flaw::None {
             Verdict::Reject.because(ctx, Reason::UnknownFlow)
         } else {

@@ -3,43 +3,13 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::Adjustment;
-use crate::model::{Backend, BackendState, CheckKind, Forward, Protocol, Service};
-use crate::topology::Reach;
+use super::{Adjustment, Destination, Family};
+use crate::model::{Backend, BackendState, CheckKind, Forward, Service};
+use crate::next_hop::Reachability;
+use crate::probe::{Health, ProbeId};
 
 /// Weights are this many times finer in the datapath, so that slow start has steps at weight 1.
 pub const WEIGHT_SCALE: u16 = 16;
-
-/// What names a backend in the pinned maps. A flow keeps the mode that it began in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BackendKey {
-    pub service: u64,
-    pub forward: Forward,
-    pub address: IpAddr,
-    pub port: Option<u16>,
-}
-
-/// FNV-1a of the name and protocol, and never 0. It is stored, so it never changes.
-pub fn service_key(service: &Service) -> u64 {
-    let bytes = service.name.bytes().chain([u8::from(service.protocol == Protocol::Udp)]);
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    }) | 1
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Family {
-    V4,
-    V6,
-}
-
-impl Family {
-    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
-
-    pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
@@ -49,35 +19,31 @@ pub enum Origin {
 }
 
 #[derive(Clone, Debug)]
-pub struct Member {
-    /// Lasts as long as the backend is listed, and is never used again.
-    pub id: u64,
+pub struct Endpoint {
     pub name: String,
-    service: u64,
     /// `None` for a host name that has not resolved.
-    pub key: Option<BackendKey>,
+    pub destination: Option<Destination>,
     pub origin: Origin,
     pub weight: u16,
     pub maxconn: Option<u32>,
     pub backup: bool,
     pub adjustment: Adjustment,
 
-    /// Whether its check passes, once that is known.
-    pub check: Option<bool>,
-    /// For each family of VIP, whether forwarded packets reach it, once that is known.
-    pub paths: [Option<bool>; 2],
+    /// Its health check, which other endpoints may share.
+    pub check: Option<ProbeId>,
+    pub health: Health,
 
     pub state: BackendState,
     /// Why it is in that state; `None` when its check says why.
     pub reason: Option<String>,
     pub since: Instant,
-    pub has_been_up: bool,
-    /// For each family of VIP, whether it could take a connection now.
-    serves: [bool; 2],
+    has_been_up: bool,
+    /// Its state for each family of VIP.
+    states: [BackendState; 2],
     ramp_start: Option<Instant>,
 }
 
-impl Member {
+impl Endpoint {
     pub fn new(
         service: &Service,
         backend: &Backend,
@@ -87,59 +53,64 @@ impl Member {
         adjustment: Adjustment,
         now: Instant,
     ) -> Self {
-        let hash = service_key(service);
+        let (forward, port) = (service.forward, backend.port);
         Self {
-            id: 0,
             name,
-            service: hash,
-            key: address.map(|address| BackendKey {
-                service: hash,
-                forward: service.forward,
-                address,
-                port: backend.port,
-            }),
+            destination: address.map(|address| Destination { forward, address, port }),
             origin,
             weight: adjustment.weight.unwrap_or(backend.weight),
             maxconn: backend.maxconn,
             backup: backend.backup,
             adjustment,
             check: None,
-            paths: [None; 2],
+            health: Health::default(),
             state: BackendState::Unknown,
             reason: None,
             since: now,
             has_been_up: false,
-            serves: [false; 2],
+            states: [BackendState::Unknown; 2],
             ramp_start: None,
         }
     }
 
-    pub fn identity(&self) -> (u64, Result<(IpAddr, Option<u16>), String>) {
-        (self.service, self.key.map(|key| (key.address, key.port)).ok_or_else(|| self.name.clone()))
+    /// What stays the same through a reload: its address and port, or else its name.
+    pub fn identity(&self) -> Result<(IpAddr, Option<u16>), String> {
+        self.destination.map(|to| (to.address, to.port)).ok_or_else(|| self.name.clone())
     }
 
     /// Takes over what was known of the same backend before a reload.
-    pub fn succeed(&mut self, old: Self) {
-        let paths = if old.key == self.key { old.paths } else { [None; 2] };
-        (self.id, self.check, self.paths) = (old.id, old.check, paths);
+    pub fn succeed(&mut self, old: &Self) {
+        let paths = if old.destination == self.destination { old.health.paths } else { [None; 2] };
+        (self.check, self.health) = (old.check, Health { paths, ..old.health });
         (self.state, self.since, self.has_been_up, self.ramp_start) =
             (old.state, old.since, old.has_been_up, old.ramp_start);
     }
 
+    /// Whether it could take a connection to a VIP of this family now.
     pub fn serves(&self, family: Family) -> bool {
-        self.serves[family as usize]
+        self.states[family as usize] == BackendState::Up && self.weight > 0
+    }
+
+    /// Whether it may serve this family once its first probes are in.
+    pub fn awaits_verdict(&self, family: Family) -> bool {
+        self.states[family as usize] == BackendState::Unknown
+    }
+
+    /// An address of a subnet that has never answered, which is normal.
+    pub fn is_vacant(&self) -> bool {
+        self.origin == Origin::Subnet && !self.has_been_up && self.health.check != Some(true)
     }
 
     /// Whether a probe says that it is dead, as opposed to its being out of use.
     pub fn has_failed(&self) -> bool {
         !self.adjustment.force_up
             && self.state == BackendState::Down
-            && (self.check == Some(false) || self.paths.contains(&Some(false)))
+            && (self.health.check == Some(false) || self.health.paths.contains(&Some(false)))
     }
 
     /// Whether packets may be sent to it soon, so that its next hop should be known.
     pub fn looks_alive(&self, service: &Service) -> bool {
-        self.check == Some(true)
+        self.health.check == Some(true)
             || self.adjustment.force_up
             || service.check.kind == CheckKind::None
     }
@@ -166,11 +137,11 @@ impl Member {
     pub fn assess(
         &mut self,
         service: &Service,
-        reach: Option<&Reach>,
+        reach: Option<&Reachability>,
         now: Instant,
     ) -> Option<BackendState> {
         let verdicts = Family::BOTH.map(|family| self.verdict(service, reach, family));
-        let in_use = |family: &Family| service.vips.iter().any(|&vip| Family::of(vip) == *family);
+        let in_use = |family: &Family| family.first_vip(service).is_some();
         let rank = |state| {
             [BackendState::Up, BackendState::Unknown]
                 .iter()
@@ -178,7 +149,7 @@ impl Member {
                 .unwrap_or(2)
         };
         // It is as well as it is for the family of VIP that it serves best.
-        let own = self.key.map(|key| Family::of(key.address));
+        let own = self.destination.map(|to| Family::of(to.address));
         let best = Family::BOTH
             .into_iter()
             .filter(in_use)
@@ -189,9 +160,8 @@ impl Member {
         } else if self.adjustment.drain && state == BackendState::Up {
             (state, reason) = (BackendState::Draining, Some("drained at run time".into()));
         }
-        self.serves = verdicts.map(|(verdict, _)| {
-            verdict == BackendState::Up && state == BackendState::Up && self.weight > 0
-        });
+        let is_out = self.adjustment.disable || self.adjustment.drain;
+        self.states = verdicts.map(|(verdict, _)| if is_out { state } else { verdict });
         self.reason = reason;
         let before = std::mem::replace(&mut self.state, state);
         if before == state {
@@ -208,12 +178,12 @@ impl Member {
     fn verdict(
         &self,
         service: &Service,
-        reach: Option<&Reach>,
+        reach: Option<&Reachability>,
         family: Family,
     ) -> (BackendState, Option<String>) {
         use BackendState::{Down, Unknown, Up};
         let down = |reason: String| (Down, Some(reason));
-        let Some(key) = self.key else {
+        let Some(to) = self.destination else {
             return match &self.origin {
                 Origin::Host { failure: Some(failure), .. } => down(failure.clone()),
                 _ => (Unknown, Some("its name has not resolved yet".into())),
@@ -222,33 +192,33 @@ impl Member {
         let Some(reach) = reach else {
             return (Unknown, Some("its route is not known yet".into()));
         };
-        let Some(way) = reach.way.filter(|_| reach.trouble.is_none()) else {
-            return (Down, reach.trouble.clone());
+        let Some(route) = reach.working() else {
+            return (Down, reach.fault.clone());
         };
-        let translated = key.forward == Forward::Nat || way.exit.is_none();
-        if translated && Family::of(key.address) != family {
+        let translated = !to.forward.is_direct() || route.egress.is_none();
+        if translated && Family::of(to.address) != family {
             return down("the service has no VIP of its address family".into());
         }
         let checked = service.check.kind != CheckKind::None && !self.adjustment.force_up;
-        match self.check {
+        match self.health.check {
             None if checked => return (Unknown, None),
             Some(false) if checked => return (Down, None),
             _ => {}
         }
-        if let Some(exit) = way.exit {
-            if let (Forward::Dsr, Some(gateway)) = (key.forward, exit.gateway) {
+        if let Some(egress) = route.egress {
+            if let (Forward::Dsr, Some(gateway)) = (to.forward, egress.gateway) {
                 return down(format!(
                     "not on this segment (it is behind {gateway}), which `forward: dsr` needs"
                 ));
             }
-            if exit.next_mac.is_none() {
+            if egress.next_mac.is_none() {
                 let reason = format!(
                     "no answer yet to ARP or NDP for {}",
-                    exit.gateway.unwrap_or(key.address)
+                    egress.gateway.unwrap_or(to.address)
                 );
                 return (if self.state == Down { Down } else { Unknown }, Some(reason));
             }
-            match self.paths[family as usize] {
+            match self.health.paths[family as usize] {
                 _ if translated || !checked => {}
                 None => {
                     return (
@@ -256,7 +226,7 @@ impl Member {
                         Some("testing that forwarded packets reach it".into()),
                     );
                 }
-                Some(false) => return down(unreached(key.forward)),
+                Some(false) => return down(unreached(to.forward)),
                 Some(true) => {}
             }
         }
@@ -269,7 +239,7 @@ fn unreached(forward: Forward) -> String {
     let filter = match forward {
         Forward::Ipip => ", and let the tunnel (IP protocols 4 and 41) through",
         Forward::Gue => ", and let the tunnel (UDP to gue_port) through",
-        _ => "",
+        Forward::Nat | Forward::Dsr => "",
     };
     format!(
         "passes its check but does not answer packets forwarded by {forward}: run `fairlead receiver up` on it{filter}"

@@ -1,28 +1,23 @@
 //! The system calls that aya and nix do not offer. This is the daemon's only `unsafe`.
 #![expect(unsafe_code, reason = "raw system calls")]
 
+mod map;
+
 use std::io;
-use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
-use bytemuck::Pod;
+pub use map::{Map, MapShape};
 
-const MAP_LOOKUP: i32 = 1;
-const MAP_UPDATE: i32 = 2;
-const MAP_DELETE: i32 = 3;
-const MAP_NEXT_KEY: i32 = 4;
 const PIN: i32 = 6;
 const OPEN_PIN: i32 = 7;
 const TEST_RUN: i32 = 10;
 const INFO: i32 = 15;
-const MAP_LOOKUP_BATCH: i32 = 24;
 const LINK_CREATE: i32 = 28;
 const LINK_UPDATE: i32 = 29;
 const LINK_DETACH: i32 = 34;
 
 const ATTACH_XDP: u32 = 37;
-const PER_CPU_ARRAY: u32 = 6;
 
 /// `union bpf_attr` as 64-bit words; the kernel reads missing ones as zero.
 ///
@@ -118,109 +113,6 @@ pub fn run_program(program: BorrowedFd<'_>, frame: &mut [u8]) -> io::Result<u32>
     // SAFETY: both lengths are that of `frame`, which the kernel copies before it runs the program.
     unsafe { bpf(TEST_RUN, &mut words) }?;
     Ok((words[0] >> 32) as u32)
-}
-
-/// A map whose key and value sizes have been checked against `K` and `V`.
-pub struct Map<K, V> {
-    fd: OwnedFd,
-    entries: u32,
-    /// How many values each key has: one, or one for each CPU.
-    copies: usize,
-    types: PhantomData<fn(K, V)>,
-}
-
-impl<K: Pod, V: Pod> Map<K, V> {
-    pub fn new(fd: OwnedFd) -> io::Result<Self> {
-        use std::os::fd::AsFd;
-        let [kind, _, key, value, entries, _] = info(fd.as_fd())?;
-        let copies = if kind == PER_CPU_ARRAY {
-            aya::util::nr_cpus().map_err(|(_, error)| error)?
-        } else {
-            1
-        };
-        // Hash, array, per-CPU array, LRU hash and trie: no other kind is known to copy just `V`.
-        let known =
-            matches!(kind, 1 | 2 | 9 | 11) || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
-        if !known || key as usize != size_of::<K>() || value as usize != size_of::<V>() {
-            let message = format!(
-                "it has keys of {key} bytes and values of {value}, not {} and {}",
-                size_of::<K>(),
-                size_of::<V>()
-            );
-            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-        }
-        Ok(Self { fd, entries, copies, types: PhantomData })
-    }
-
-    pub fn entries(&self) -> u32 {
-        self.entries
-    }
-
-    pub fn copies(&self) -> usize {
-        self.copies
-    }
-
-    fn number(&self) -> u64 {
-        self.fd.as_raw_fd() as u64
-    }
-
-    /// The value, or that of the first CPU.
-    pub fn get(&self, key: &K) -> io::Result<V> {
-        let mut values = vec![V::zeroed(); self.copies];
-        // SAFETY: `new` checked the sizes of the key and of each copy of the value.
-        unsafe {
-            bpf(MAP_LOOKUP, &mut [self.number(), address(key), address_mut(&mut *values), 0])
-        }?;
-        Ok(values[0])
-    }
-
-    /// Sets the value, on every CPU.
-    pub fn set(&self, key: &K, value: &V) -> io::Result<()> {
-        let repeated = if self.copies > 1 { vec![*value; self.copies] } else { Vec::new() };
-        let value = if self.copies > 1 { address(&*repeated) } else { address(value) };
-        // SAFETY: as for `get`.
-        unsafe { bpf(MAP_UPDATE, &mut [self.number(), address(key), value, 0]) }.map(drop)
-    }
-
-    pub fn delete(&self, key: &K) -> io::Result<()> {
-        // SAFETY: as for `get`.
-        unsafe { bpf(MAP_DELETE, &mut [self.number(), address(key)]) }.map(drop)
-    }
-
-    /// At most as many keys as the map can hold, even while it changes.
-    pub fn keys(&self) -> impl Iterator<Item = K> {
-        let after = move |previous: Option<&K>| {
-            let mut key = K::zeroed();
-            let mut words = [self.number(), previous.map_or(0, address), address_mut(&mut key)];
-            // SAFETY: as for `get`; a null key asks for the first.
-            unsafe { bpf(MAP_NEXT_KEY, &mut words) }.ok().map(|_| key)
-        };
-        std::iter::successors(after(None), move |key| after(Some(key))).take(self.entries as usize)
-    }
-}
-
-impl<V: Pod> Map<u32, V> {
-    /// `count` entries of an array from `first`, each with all its copies.
-    pub fn range(&self, first: u32, count: u32) -> io::Result<Vec<V>> {
-        let count = count.min(self.entries.saturating_sub(first));
-        let mut keys = vec![0_u32; count as usize];
-        let mut values = bytemuck::zeroed_vec(count as usize * self.copies);
-        let (before, mut last) = (first.wrapping_sub(1), 0_u32);
-        let mut words = [
-            if first == 0 { 0 } else { address(&before) },
-            address_mut(&mut last),
-            address_mut(&mut *keys),
-            address_mut(&mut *values),
-            pair(count, self.number() as u32),
-            0,
-            0,
-        ];
-        // SAFETY: there is room for `count` keys and values, whose sizes `new` checked.
-        match unsafe { bpf(MAP_LOOKUP_BATCH, &mut words) } {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(values),
-        }
-    }
 }
 
 /// Sends a whole Ethernet frame from a packet socket, by the link with this index.

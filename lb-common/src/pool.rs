@@ -1,0 +1,84 @@
+//! A pool in the heap: a header, the ids of its backends, and for round robin one cycle of ids.
+
+use bitflags::bitflags;
+use bytemuck::{Pod, Zeroable};
+
+use crate::hash;
+use crate::heap::{Heap, Line};
+
+/// How a pool selects the backend for a new connection.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    Hash = 0,
+    Source = 1,
+    RoundRobin = 2,
+    LeastConn = 3,
+}
+
+/// The slots of a Maglev table. A prime, as Maglev requires.
+pub const RING_SIZE: u32 = 65537;
+pub const MAX_ENDPOINTS: usize = 4096;
+pub const MAX_SCHEDULE: usize = 16384;
+
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct PoolFlags(u8);
+
+bitflags! {
+    impl PoolFlags: u8 {
+        const NAT = 1;
+        /// The hash alone says where a connection goes, so a SYN needs no entry.
+        const STATELESS = 2;
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Pool {
+    /// An [`Algorithm`].
+    pub algorithm: u8,
+    pub flags: PoolFlags,
+    /// The width of a slot of the Maglev table: a power of two up to 16, or 0 for no table.
+    pub ring_bits: u16,
+    /// The backends that take new connections.
+    pub endpoint_count: u32,
+    pub schedule_len: u32,
+    /// The line of the Maglev table. Its slots hold positions and not ids, so pools can share it.
+    pub ring: u32,
+}
+
+const HEADER_WORDS: u32 = (size_of::<Pool>() / size_of::<u16>()) as u32;
+
+/// In each method, `at` is the pool's own line. A backend id of 0 is none.
+impl Pool {
+    #[inline(always)]
+    pub fn read(heap: &impl Heap, at: u32) -> Option<&Self> {
+        heap.line(at).map(|line| &bytemuck::cast_ref::<Line, [Self; 4]>(line)[0])
+    }
+
+    #[inline(always)]
+    pub const fn uses(&self, algorithm: Algorithm) -> bool {
+        self.algorithm == algorithm as u8
+    }
+
+    #[inline(always)]
+    pub fn endpoint(heap: &impl Heap, at: u32, position: u32) -> u32 {
+        heap.word(at, HEADER_WORDS.wrapping_add(position))
+    }
+
+    /// The backend whose turn it is in weighted round robin.
+    #[inline(always)]
+    pub fn scheduled(&self, heap: &impl Heap, at: u32, turn: u64) -> u32 {
+        let Some(place) = turn.checked_rem(self.schedule_len.into()) else { return 0 };
+        Self::endpoint(heap, at, self.endpoint_count.wrapping_add(place as u32))
+    }
+
+    /// The Maglev choice, which every balancer makes alike.
+    #[inline(always)]
+    pub fn maglev(&self, heap: &impl Heap, at: u32, hash: u32) -> u32 {
+        let bit = hash::scale(hash, RING_SIZE).wrapping_mul(self.ring_bits.into());
+        let word = heap.word(self.ring, bit / u16::BITS) >> (bit % u16::BITS);
+        Self::endpoint(heap, at, word & !u32::MAX.wrapping_shl(self.ring_bits.into()))
+    }
+}

@@ -1,0 +1,139 @@
+//! Taking a new file into the table: what it would need, and then the change itself.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::entry::{Handover, ServiceEntry};
+use super::{Priority, ServiceTable};
+use crate::backends::{BackendKey, Endpoint, Origin, RuntimeChanges, expand, service_hash};
+use crate::desired::ServiceId;
+use crate::model::{Config, Location, Service};
+
+/// What a file needs of the datapath beyond what its services have now.
+#[derive(Debug, Default)]
+pub struct Demand {
+    pub services: usize,
+    pub backends: Vec<BackendKey>,
+    pub addresses: Vec<IpAddr>,
+}
+
+impl ServiceTable {
+    /// Announcing a backend's address would cut that server off. Only this host can be both.
+    pub fn refuse_backends_as_vips(&self, config: &Config) -> anyhow::Result<()> {
+        let (vips, own) = (config.vips(), self.host.own_addresses());
+        for service in &config.services {
+            for backend in &service.backends {
+                if let Location::Address(address) = backend.location
+                    && vips.binary_search(&address).is_ok()
+                    && !own.contains(&address)
+                {
+                    anyhow::bail!(
+                        "service \"{}\": backend {address} is also a VIP, and is not this host's own \
+                         address; choose an unused address as the VIP, and list each backend by its own",
+                        service.name
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The endpoints that `service` would have. Nothing changes.
+    pub fn preview(&self, service: &Service, changes: &dyn RuntimeChanges) -> Vec<Endpoint> {
+        let look_up = |name: &str| {
+            self.observed.names.find(name).map(|(_, known)| known.clone()).unwrap_or_default()
+        };
+        expand(service, changes, &self.reserved, look_up, Instant::now())
+    }
+
+    pub fn demand(&self, config: &Config, changes: &dyn RuntimeChanges) -> Demand {
+        let mut demand = Demand::default();
+        for (service, id) in config.services.iter().zip(self.identify(config)) {
+            let entry = id.map(|id| &self.entries[&id]);
+            if entry.is_some_and(|entry| *entry.service == *service) {
+                continue;
+            }
+            demand.services += usize::from(entry.is_none());
+            let endpoints = entry.iter().flat_map(|entry| &entry.endpoints);
+            let listed: HashSet<_> = endpoints.filter_map(|it| it.destination).collect();
+            let wanted = self.preview(service, changes).into_iter().filter_map(|it| it.destination);
+            let service = service_hash(service);
+            let new = wanted.filter(|destination| !listed.contains(destination));
+            demand.backends.extend(new.map(|destination| BackendKey { service, destination }));
+        }
+        demand.addresses = [config.vips(), config.nat_sources.clone()].concat();
+        demand
+    }
+
+    /// For each service of `config`, the entry that it continues: one whose port it has, and of
+    /// its own name if there is one. A port thus never leads to a pool that was meant for another.
+    fn identify(&self, config: &Config) -> Vec<Option<ServiceId>> {
+        let by_name = |service: &Service| {
+            let id = *self.ids.get(&service.name)?;
+            self.frontends.overlapping(service).find(|&old| old == id)
+        };
+        let mut ids: Vec<_> = config.services.iter().map(by_name).collect();
+        let mut taken: HashSet<_> = ids.iter().flatten().copied().collect();
+        for (service, id) in config.services.iter().zip(&mut ids).filter(|(_, id)| id.is_none()) {
+            *id = self.frontends.overlapping(service).find(|&old| taken.insert(old));
+        }
+        ids
+    }
+
+    /// Makes `config` the file in force. Only what differs becomes dirty.
+    pub fn replace_config(&mut self, config: Arc<Config>, now: Instant) {
+        let mut order = Vec::new();
+        for (service, known) in config.services.iter().zip(self.identify(&config)) {
+            let id = known.unwrap_or_else(|| {
+                self.last_id.0 += 1;
+                self.last_id
+            });
+            order.push(id);
+            if self.entries.get(&id).is_some_and(|entry| *entry.service == *service) {
+                continue;
+            }
+            let earlier = known.or_else(|| self.frontends.overlapping(service).next());
+            let earlier = earlier.and_then(|old| self.entries[&old].desired.clone());
+
+            let service = Arc::new(service.clone());
+            let entry =
+                self.entries.entry(id).or_insert_with(|| ServiceEntry::new(service.clone()));
+            entry.handover = Some(Handover::new(&service, earlier, now));
+            (entry.service, entry.outdated) = (service, true);
+            self.dirty.insert((Priority::Configured, id));
+        }
+
+        let names = config.services.iter().map(|service| service.name.clone());
+        self.ids = names.zip(order.iter().copied()).collect::<HashMap<_, _>>();
+        let kept: HashSet<_> = order.iter().copied().collect();
+        self.removed.extend(self.entries.extract_if(|id, _| !kept.contains(id)).map(|(id, _)| id));
+        if config.gue_port != self.config.gue_port {
+            self.dirty.extend(order.iter().map(|&id| (Priority::Routine, id)));
+        }
+        (self.config, self.order) = (config, order);
+        self.place_addresses();
+    }
+
+    /// After a change of the file or of the host's addresses.
+    pub(super) fn place_addresses(&mut self) {
+        let own = self.host.own_addresses();
+        self.frontends.replace(&self.config, &self.order, &own);
+        let listed = self.config.vips().into_iter().chain(self.config.nat_sources.iter().copied());
+        let reserved: BTreeSet<_> = listed.chain(own).collect();
+        if reserved == self.reserved {
+            return;
+        }
+        self.reserved = reserved;
+        for (&id, entry) in &mut self.entries {
+            let mut locations = entry.service.backends.iter().map(|backend| &backend.location);
+            if locations.any(|location| matches!(location, Location::Subnet(_)))
+                || entry.endpoints.iter().any(|endpoint| endpoint.origin == Origin::Subnet)
+            {
+                entry.outdated = true;
+                self.dirty.insert((Priority::Configured, id));
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The maps that say where connections go, behind a trait so that tests need no kernel.
+
+mod banked;
+#[cfg(feature = "fake")]
+pub mod fake;
+mod kernel;
+mod traffic;
+
+use std::io;
+
+use anyhow::{Context, Result};
+pub use kernel::{InterfaceNames, KernelMaps, KernelWriter};
+use lb_common::address::{Addr, AddressIndexEntry};
+use lb_common::backend::{AliasBlock, BackendEntry, BackendLoad};
+use lb_common::heap::Line;
+use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServicePorts};
+
+use crate::object::Prefix;
+
+/// One write, which a packet sees whole or not at all.
+#[derive(Clone, Copy)]
+pub enum MapWrite<'a> {
+    Backend {
+        id: u16,
+        entry: &'a BackendEntry,
+    },
+    Load {
+        id: u16,
+        load: &'a BackendLoad,
+    },
+    /// Lets the next backends with these ids, which are of one block, count traffic from 0.
+    ResetTraffic {
+        ids: &'a [u16],
+    },
+    Aliases {
+        block: u32,
+        aliases: &'a AliasBlock,
+    },
+    BackendHost {
+        address: Addr,
+        present: bool,
+    },
+    Address {
+        slot: u16,
+        address: Addr,
+    },
+    AddressIndex {
+        position: u32,
+        entry: &'a AddressIndexEntry,
+    },
+    Role {
+        slot: u16,
+        role: &'a Role,
+    },
+    NatSources {
+        v4: bool,
+        sources: &'a NatSources,
+    },
+    ServicePorts(&'a ServicePorts),
+    Frontend {
+        id: u16,
+        frontend: Frontend,
+    },
+    ResetCounts {
+        service: u16,
+    },
+    Allow {
+        prefix: &'a Prefix<AllowKey>,
+        present: bool,
+    },
+    Segment {
+        number: u32,
+        present: bool,
+    },
+    /// Lines of one segment, which nothing leads to yet.
+    Lines {
+        first: u32,
+        lines: &'a [Line],
+    },
+}
+
+pub trait Maps: Send {
+    fn write(&mut self, write: MapWrite<'_>) -> io::Result<()>;
+
+    /// The loads of one block of backend ids.
+    fn loads(&self, block: u32) -> io::Result<Vec<BackendLoad>>;
+
+    fn role(&self, slot: u16) -> io::Result<Role>;
+}
+
+/// Counts the writes, and says what failed.
+pub struct CountedMaps {
+    maps: Box<dyn Maps>,
+    pub writes: u64,
+}
+
+impl CountedMaps {
+    pub fn new(maps: Box<dyn Maps>) -> Self {
+        Self { maps, writes: 0 }
+    }
+
+    pub fn write(&mut self, write: MapWrite<'_>) -> Result<()> {
+        self.writes += 1;
+        self.maps.write(write).context("cannot write to a BPF map")
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&dyn Maps) -> io::Result<T>) -> Result<T> {
+        read(&*self.maps).context("cannot read a BPF map")
+    }
+}

@@ -1,0 +1,171 @@
+//! A backend's entry in the pinned map, and what a later daemon reads back from it.
+
+use std::time::Duration;
+
+use lb_common::address::{Addr, MAC_MASK, mac, mac_bytes};
+use lb_common::backend::{BackendEntry, BackendFlags, ForwardingMode, NextHop};
+use lb_common::checksum::Sum;
+use lb_common::conntrack::{age_of, seconds_of};
+use lb_core::backends::{BackendKey, Destination};
+use lb_core::desired::BackendOptions;
+use lb_core::model::{Forward, Protocol};
+use lb_core::next_hop::{BackendRoute, Egress};
+use lb_core::probe::Health;
+
+/// How the datapath names this host as a next hop.
+#[derive(Clone, Copy, Debug)]
+pub struct Loopback {
+    pub ifindex: u32,
+    pub handover_mac: u64,
+}
+
+/// Two bits each: unknown, bad or good.
+fn encode_health(health: Health) -> u8 {
+    let bits = |known: Option<bool>| known.map_or(0, |good| 1 + u8::from(good));
+    bits(health.check) | bits(health.paths[0]) << 2 | bits(health.paths[1]) << 4
+}
+
+fn decode_health(byte: u8) -> Health {
+    let [check, v4, v6] =
+        [0, 2, 4].map(|shift| byte >> shift & 3).map(|bits| (bits != 0).then_some(bits == 2));
+    Health { check, paths: [v4, v6] }
+}
+
+fn mode_of(to: &Destination) -> ForwardingMode {
+    match (to.forward, to.address.is_ipv4()) {
+        (Forward::Nat, _) => ForwardingMode::Nat,
+        (Forward::Dsr, _) => ForwardingMode::Dsr,
+        (Forward::Ipip, true) => ForwardingMode::Ipip4,
+        (Forward::Ipip, false) => ForwardingMode::Ipip6,
+        (Forward::Gue, true) => ForwardingMode::Gue4,
+        (Forward::Gue, false) => ForwardingMode::Gue6,
+    }
+}
+
+/// A route comes with the slot of its source in the address table.
+pub fn encode(
+    key: &BackendKey,
+    options: &BackendOptions,
+    route: Option<(BackendRoute, u16)>,
+    loopback: Loopback,
+) -> BackendEntry {
+    let (to, mode) = (&key.destination, mode_of(&key.destination));
+    let mut flags = BackendFlags::empty();
+    flags.set(BackendFlags::UDP, options.protocol == Protocol::Udp);
+    flags.set(BackendFlags::LOG_CONNECTIONS, options.log_connections);
+    flags.set(BackendFlags::KILL_CONNECTIONS, options.kill_connections);
+    let mut entry = BackendEntry {
+        mode: mode as u8,
+        port: to.port.unwrap_or(0).to_be(),
+        weight: options.weight,
+        address: to.address.into(),
+        maxconn: options.maxconn.unwrap_or(0),
+        idle_age: age_of(options.idle_timeout.as_secs_f64().ceil() as u64) as u16,
+        flags,
+        health: encode_health(options.health),
+        service: key.service,
+        ..BackendEntry::default()
+    };
+    let Some((route, source_slot)) = route else { return entry };
+    let v4 = to.address.is_ipv4();
+    (entry.source, entry.source_slot) = (route.source.into(), source_slot);
+    entry.address_sum =
+        Sum::ZERO.plus_address(&entry.source, v4).plus_address(&entry.address, v4).fold().into();
+    match route.egress {
+        None => {
+            entry.flags |= BackendFlags::LOCAL;
+            entry.next_hop = NextHop::new(0, loopback.handover_mac, loopback.ifindex);
+            entry.mtu = u16::MAX;
+        }
+        Some(Egress { next_mac: Some(next), own_mac, ifindex, vlan, mtu, .. }) => {
+            (entry.next_hop, entry.vlan) = (NextHop::new(mac(next), mac(own_mac), ifindex), vlan);
+            entry.mtu = mtu.try_into().unwrap_or(u16::MAX);
+            entry.inner_mtu = entry.mtu.saturating_sub(mode.overhead());
+            let is_plain = vlan == 0 && !options.kill_connections;
+            entry.fast_path_mode = if is_plain { entry.mode } else { 0 };
+        }
+        Some(_) => {}
+    }
+    entry
+}
+
+/// `None` for a free id.
+pub fn key_of(entry: &BackendEntry) -> Option<BackendKey> {
+    let forward = match entry.mode().filter(|_| entry.service != 0)? {
+        ForwardingMode::Nat => Forward::Nat,
+        ForwardingMode::Dsr => Forward::Dsr,
+        ForwardingMode::Ipip4 | ForwardingMode::Ipip6 => Forward::Ipip,
+        ForwardingMode::Gue4 | ForwardingMode::Gue6 => Forward::Gue,
+    };
+    let port = Some(u16::from_be(entry.port)).filter(|&port| port != 0);
+    let destination = Destination { forward, address: entry.address.into(), port };
+    Some(BackendKey { service: entry.service, destination })
+}
+
+pub fn options_of(entry: &BackendEntry) -> BackendOptions {
+    let has = |flag| entry.flags.contains(flag);
+    BackendOptions {
+        protocol: if has(BackendFlags::UDP) { Protocol::Udp } else { Protocol::Tcp },
+        weight: entry.weight,
+        maxconn: Some(entry.maxconn).filter(|&limit| limit != 0),
+        idle_timeout: Duration::from_secs(seconds_of(entry.idle_age.into())),
+        log_connections: has(BackendFlags::LOG_CONNECTIONS),
+        kill_connections: has(BackendFlags::KILL_CONNECTIONS),
+        health: decode_health(entry.health),
+    }
+}
+
+/// The route that an entry was made from, less its gateway.
+pub fn route_of(entry: &BackendEntry) -> Option<BackendRoute> {
+    let NextHop { macs_head, macs_tail, ifindex } = entry.next_hop;
+    let egress = Egress {
+        ifindex,
+        vlan: entry.vlan,
+        link: ifindex,
+        own_mac: mac_bytes(macs_head >> 48 | u64::from(macs_tail) << 16),
+        gateway: None,
+        next_mac: (ifindex != 0).then(|| mac_bytes(macs_head & MAC_MASK)),
+        mtu: entry.mtu.into(),
+    };
+    let egress = (!entry.flags.contains(BackendFlags::LOCAL)).then_some(egress);
+    (entry.source != Addr::NONE).then(|| BackendRoute { source: entry.source.into(), egress })
+}
+
+#[cfg(test)]
+mod tests {
+    use lb_core::model::Choice;
+
+    use super::*;
+
+    #[test]
+    fn a_later_daemon_reads_back_all_that_an_entry_was_made_from() {
+        let egress = Egress {
+            ifindex: 2,
+            vlan: 7,
+            link: 2,
+            own_mac: [2, 3, 4, 5, 6, 7],
+            gateway: None,
+            next_mac: Some([4, 5, 6, 7, 8, 9]),
+            mtu: 1500,
+        };
+        let route = BackendRoute { source: [198, 18, 0, 2].into(), egress: Some(egress) };
+        let options = BackendOptions {
+            protocol: Protocol::Udp,
+            weight: 16,
+            maxconn: Some(7),
+            idle_timeout: Duration::from_secs(300),
+            log_connections: true,
+            kill_connections: true,
+            health: Health { check: Some(true), paths: [Some(false), None] },
+        };
+        for &forward in Forward::ALL {
+            let port = (!forward.is_direct()).then_some(8080);
+            let destination = Destination { forward, address: [198, 18, 0, 11].into(), port };
+            let key = BackendKey { service: 9, destination };
+            let loopback = Loopback { ifindex: 1, handover_mac: 2 };
+            let entry = encode(&key, &options, Some((route, 9)), loopback);
+            let read = (key_of(&entry), options_of(&entry), route_of(&entry));
+            assert_eq!(read, (Some(key), options, Some(route)));
+        }
+    }
+}

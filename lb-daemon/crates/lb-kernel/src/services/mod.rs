@@ -1,0 +1,377 @@
+//! Turns the desired state of one service or one address into map writes, in an order that never
+//! shows a packet half of a change. Any write may fail, and the same call then finishes the job.
+
+mod address_index;
+mod addresses;
+mod aliases;
+mod allow;
+pub(crate) mod backend_entry;
+mod backends;
+mod heap;
+mod ids;
+mod pools;
+mod ports;
+
+use std::collections::{HashMap, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use addresses::Addresses;
+use allow::AllowLists;
+use anyhow::Result;
+pub use backend_entry::Loopback;
+use backend_entry::{encode, options_of, route_of};
+use backends::Backends;
+pub use backends::{KillChanges, StoredBackend};
+use heap::Heap;
+use ids::{IdAllocator, QUARANTINE};
+use lb_common::backend::BackendEntry;
+use lb_common::service::{Frontend, SERVICE_SLOTS, frontend_id};
+use lb_core::backends::{BackendKey, Destination, Family, service_hash};
+use lb_core::desired::{
+    BackendOptions, DesiredAddress, DesiredService, ServiceId, may_kill_connections,
+};
+use lb_core::model::{Protocol, Service};
+use lb_core::next_hop::BackendRoute;
+use lb_core::table::{Demand, Inheritance};
+use pools::{Pools, StoredPool};
+
+use crate::maps::{CountedMaps, MapWrite, Maps};
+
+/// The controller writes, and the threads of conntrack and sync look up.
+#[derive(Clone)]
+pub struct SharedServiceMaps(Arc<Mutex<ServiceMaps>>);
+
+impl SharedServiceMaps {
+    pub fn lock(&self) -> MutexGuard<'_, ServiceMaps> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What an earlier daemon left in the pinned maps, by id and by slot.
+#[derive(Default)]
+pub struct Adopted {
+    pub backends: Vec<(u16, BackendEntry)>,
+    pub addresses: Vec<(u16, IpAddr)>,
+}
+
+pub struct ServiceMaps {
+    maps: CountedMaps,
+    loopback: Loopback,
+    services: HashMap<ServiceId, StoredService>,
+    slots: IdAllocator,
+    removed: VecDeque<(Instant, StoredService)>,
+    pub(crate) backends: Backends,
+    pub(crate) addresses: Addresses,
+    pools: Pools,
+    allow_lists: AllowLists,
+    heap: Heap,
+}
+
+#[derive(Default)]
+struct StoredService {
+    slot: u16,
+    service: Option<Arc<Service>>,
+    ids: HashMap<Destination, u16>,
+    /// For each family of VIP: its pool, and the id of its allow list.
+    frontends: [(Option<Arc<StoredPool>>, Option<Arc<u32>>); 2],
+}
+
+impl ServiceMaps {
+    pub fn open(
+        maps: Box<dyn Maps>,
+        adopted: Adopted,
+        loopback: Loopback,
+    ) -> Result<SharedServiceMaps> {
+        let mut maps = CountedMaps::new(maps);
+        let mut addresses = Addresses::new(adopted.addresses, &mut maps)?;
+        Ok(SharedServiceMaps(Arc::new(Mutex::new(Self {
+            loopback,
+            services: HashMap::new(),
+            // Slot 0 has the frontends of no service.
+            slots: IdAllocator::new(1, SERVICE_SLOTS, |_| false),
+            removed: VecDeque::new(),
+            backends: Backends::new(adopted.backends, &mut addresses, &mut maps)?,
+            addresses,
+            pools: Pools::default(),
+            allow_lists: AllowLists::default(),
+            heap: Heap::new(&mut maps)?,
+            maps,
+        }))))
+    }
+
+    /// The health and the routes that an earlier daemon stored.
+    pub fn inheritance(&self) -> Inheritance {
+        let stored = || self.backends.by_id.values();
+        let route = |it: &StoredBackend| Some((it.key.destination.address, route_of(&it.entry)?));
+        Inheritance {
+            health: stored().map(|it| (it.key, options_of(&it.entry).health)).collect(),
+            routes: stored().filter_map(route).collect(),
+            ..Inheritance::default()
+        }
+    }
+
+    /// What the maps now lack for a change, in words for the operator.
+    pub fn shortage(&self, demand: &Demand) -> Option<String> {
+        let backends = demand.backends.iter().filter(|key| self.backends.id_of(key).is_none());
+        let addresses = demand.addresses.iter().filter(|&&it| self.addresses.slot_of(it).is_none());
+        let needs = [
+            ("backends", backends.count(), self.backends.allocator.free()),
+            ("addresses", addresses.count(), self.addresses.allocator.free()),
+            ("services", demand.services, self.slots.free()),
+        ];
+        let (kind, needed, free) = needs.into_iter().find(|&(_, needed, free)| needed > free)?;
+        Some(format!(
+            "this adds {needed} {kind}, and there is room for {free} until the connections of \
+             those removed earlier have ended"
+        ))
+    }
+
+    fn slot_of(&mut self, id: ServiceId) -> Result<u16> {
+        if let Some(stored) = self.services.get(&id) {
+            return Ok(stored.slot);
+        }
+        let slot = self.slots.allocate("service slot", |_| Ok(()))?;
+        self.services.insert(id, StoredService { slot, ..StoredService::default() });
+        Ok(slot)
+    }
+
+    fn entry_for(
+        &mut self,
+        key: &BackendKey,
+        options: &BackendOptions,
+        route: Option<BackendRoute>,
+    ) -> Result<BackendEntry> {
+        let mut claim = |route: BackendRoute| self.addresses.claim(route.source, &mut self.maps);
+        let route = route.map(|route| claim(route).map(|slot| (route, slot))).transpose()?;
+        Ok(encode(key, options, route, self.loopback))
+    }
+
+    fn update_backend(&mut self, id: u16, key: BackendKey, entry: BackendEntry) -> Result<()> {
+        self.backends.update(id, key, entry, &mut self.addresses, &mut self.maps)
+    }
+
+    /// Writes backends, then pools, and last takes the weight from the backends that left them.
+    pub fn set_service(&mut self, id: ServiceId, desired: &DesiredService) -> Result<()> {
+        self.slot_of(id)?;
+        let mut stored = self.services.remove(&id).unwrap_or_default();
+        stored.service = Some(desired.service.clone());
+        let outcome = self.write_service(id, &mut stored, desired);
+        self.services.insert(id, stored);
+        outcome
+    }
+
+    fn write_service(
+        &mut self,
+        owner: ServiceId,
+        stored: &mut StoredService,
+        desired: &DesiredService,
+    ) -> Result<()> {
+        let (service, hash) = (&desired.service, service_hash(&desired.service));
+        let (mut ids, mut leaving) = (HashMap::new(), Vec::new());
+        for backend in &desired.backends {
+            let key = BackendKey { service: hash, destination: backend.destination };
+            let entry = self.entry_for(&key, &backend.options, backend.route)?;
+            let id = self.take_id(owner, stored, key, entry)?;
+            ids.insert(backend.destination, id);
+            // An entry that may come to kill its connections must be read itself.
+            if may_kill_connections(service) {
+                self.backends.aliases.leave(id, backend.destination);
+                self.backends.aliases.flush(&mut self.maps)?;
+            }
+            let Some(known) = self.backends.by_id.get_mut(&id) else { continue };
+            if known.names.as_ref().is_none_or(|(a, b)| (a, b) != (&service.name, &backend.name)) {
+                known.names = Some((service.name.clone(), backend.name.clone()));
+            }
+            if entry.weight == 0 && known.entry.weight != 0 {
+                leaving.push((id, key, entry));
+            } else {
+                self.update_backend(id, key, entry)?;
+            }
+        }
+        for family in Family::BOTH {
+            self.write_frontend(stored, family, desired, &ids)?;
+        }
+        leaving.into_iter().try_for_each(|(id, key, entry)| self.update_backend(id, key, entry))?;
+
+        for (destination, id) in std::mem::replace(&mut stored.ids, ids) {
+            if !stored.ids.contains_key(&destination) {
+                self.retire(owner, id);
+            } else if !may_kill_connections(service) {
+                self.backends.aliases.join(id, destination);
+            }
+        }
+        self.backends.aliases.flush(&mut self.maps)
+    }
+
+    /// The id that the backend had under this name, or under the service's last name, or a new one.
+    fn take_id(
+        &mut self,
+        owner: ServiceId,
+        stored: &mut StoredService,
+        key: BackendKey,
+        entry: BackendEntry,
+    ) -> Result<u16> {
+        let held = stored.ids.get(&key.destination).copied().filter(|&id| self.owns(owner, id));
+        let id = match self.backends.id_of(&key).or(held) {
+            Some(id) => id,
+            None => self.backends.insert(key, entry, &mut self.addresses, &mut self.maps)?,
+        };
+        if let Some(superseded) = held.filter(|&held| held != id) {
+            self.retire(owner, superseded);
+        }
+        self.backends.set_owner(id, Some(owner));
+        stored.ids.insert(key.destination, id);
+        Ok(id)
+    }
+
+    fn owns(&self, owner: ServiceId, id: u16) -> bool {
+        self.backends.by_id.get(&id).is_some_and(|stored| stored.owner == Some(owner))
+    }
+
+    /// A service that has taken the name of `owner` may have taken the backend too.
+    fn retire(&mut self, owner: ServiceId, id: u16) {
+        if self.owns(owner, id) {
+            self.backends.set_owner(id, None);
+        }
+    }
+
+    fn write_frontend(
+        &mut self,
+        stored: &mut StoredService,
+        family: Family,
+        desired: &DesiredService,
+        ids: &HashMap<Destination, u16>,
+    ) -> Result<()> {
+        // With no VIP of this family, the last pool stays until the port tables have let go of it.
+        let Some(pool) = &desired.pools[family as usize] else { return Ok(()) };
+        let ids: Vec<_> = pool.members.iter().map(|(destination, _)| ids[destination]).collect();
+        let mut known = stored.frontends.iter().filter_map(|(pool, _)| pool.as_ref());
+        let pool = match known.find(|known| known.is(pool, &ids)) {
+            Some(known) => known.clone(),
+            None => Arc::new(self.pools.store(pool, ids, &mut self.heap, &mut self.maps)?),
+        };
+        let allow = desired.service.allow.as_ref().map(|nets| {
+            let nets = nets.iter().copied().filter(|net| Family::of(net.addr()) == family);
+            self.allow_lists.store(nets.collect(), &mut self.maps)
+        });
+        let new = (Some(pool), allow.transpose()?);
+        let encode = |(pool, allow): &(Option<Arc<StoredPool>>, Option<Arc<u32>>)| Frontend {
+            pool: pool.as_ref().map_or(0, |pool| pool.first_line()),
+            allow_list: allow.as_deref().copied().unwrap_or(0),
+        };
+        let current = &mut stored.frontends[family as usize];
+        if encode(&new) != encode(current) {
+            let id = frontend_id(stored.slot, family == Family::V4);
+            self.maps.write(MapWrite::Frontend { id, frontend: encode(&new) })?;
+            *current = new;
+        }
+        Ok(())
+    }
+
+    /// `None` takes the address out of use, once its connections allow.
+    pub fn set_address(&mut self, address: IpAddr, desired: Option<&DesiredAddress>) -> Result<()> {
+        let listeners = desired.into_iter().flat_map(|desired| &desired.listeners);
+        let frontends =
+            listeners.map(|it| Ok(frontend_id(self.slot_of(it.service)?, address.is_ipv4())));
+        let frontends = frontends.collect::<Result<Vec<_>>>()?;
+        self.addresses.set(address, desired, &frontends, &mut self.heap, &mut self.maps)
+    }
+
+    pub fn set_nat_sources(&mut self, sources: &[IpAddr]) -> Result<()> {
+        self.addresses.set_nat_sources(sources, &mut self.maps)
+    }
+
+    /// No address may lead to the service any more.
+    pub fn remove_service(&mut self, id: ServiceId, now: Instant) {
+        let Some(stored) = self.services.remove(&id) else { return };
+        stored.ids.values().for_each(|&backend| self.retire(id, backend));
+        self.removed.push_back((now + QUARANTINE, stored));
+    }
+
+    /// The addresses of the retired backends, if they have changed since the last call.
+    pub fn take_retired(&mut self) -> Option<Vec<IpAddr>> {
+        let address = |id| self.backends.by_id[id].key.destination.address;
+        let changed = self.backends.retired_changed;
+        let addresses = changed.then(|| self.backends.retired.iter().map(address).collect());
+        self.backends.retired_changed = false;
+        addresses
+    }
+
+    /// Takes the weight from retired backends, and keeps their routes true.
+    pub fn update_retired(
+        &mut self,
+        route_to: impl Fn(IpAddr) -> Option<BackendRoute>,
+    ) -> Result<()> {
+        self.backends.aliases.flush(&mut self.maps)?;
+        for id in self.backends.retired.clone() {
+            let StoredBackend { key, entry, .. } = self.backends.by_id[&id];
+            let route = route_to(key.destination.address).or(route_of(&entry));
+            let entry = self.entry_for(&key, &options_of(&entry).retired(), route)?;
+            self.update_backend(id, key, entry)?;
+        }
+        Ok(())
+    }
+
+    /// Frees what nothing has used for a while. A failure is tried again by the next call.
+    pub fn clean_up(&mut self, now: Instant) -> Result<()> {
+        while let Some((_, stored)) = self.removed.front().filter(|(until, _)| *until <= now) {
+            for v4 in [false, true] {
+                let id = frontend_id(stored.slot, v4);
+                self.maps.write(MapWrite::Frontend { id, frontend: Frontend::default() })?;
+            }
+            self.maps.write(MapWrite::ResetCounts { service: stored.slot })?;
+            self.slots.release(stored.slot);
+            self.removed.pop_front();
+        }
+        self.backends.clean_up(&mut self.addresses, &mut self.maps, now)?;
+        self.addresses.clean_up(&mut self.maps, now)?;
+        self.allow_lists.clean_up(&mut self.maps, now)?;
+        self.pools.clean_up();
+        self.heap.clean_up(&mut self.maps, now)
+    }
+
+    pub fn take_kill_changes(&mut self) -> KillChanges {
+        std::mem::take(&mut self.backends.kill_changes)
+    }
+
+    /// NAT sources that are no longer listed, and that the host must keep for their connections.
+    pub fn draining_nat_sources(&self) -> Vec<IpAddr> {
+        self.addresses.draining_sources()
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.maps.writes
+    }
+
+    pub(crate) fn service_at(&self, protocol: Protocol, vip: SocketAddr) -> Option<&Arc<Service>> {
+        let id = self.addresses.service_at(vip.ip(), protocol, vip.port())?;
+        self.services.get(&id)?.service.as_ref()
+    }
+
+    pub(crate) fn backend(&self, id: u32) -> Option<&StoredBackend> {
+        self.backends.by_id.get(&(id as u16))
+    }
+
+    pub(crate) fn service_slots(&self) -> impl Iterator<Item = (ServiceId, u16)> {
+        self.services.iter().map(|(&id, stored)| (id, stored.slot))
+    }
+
+    /// The id for a replica's backend, which may have any of `destinations`. One that is not listed
+    /// here gets a retired id, and the flag then says that its route must be found.
+    pub(crate) fn id_for_replica(
+        &mut self,
+        service: &Service,
+        destinations: [Destination; 2],
+    ) -> Result<(u16, bool)> {
+        let keys = destinations
+            .map(|destination| BackendKey { service: service_hash(service), destination });
+        if let Some(id) = keys.iter().find_map(|key| self.backends.id_of(key)) {
+            self.backends.keep(id);
+            return Ok((id, false));
+        }
+        let entry = encode(&keys[0], &BackendOptions::idle(service), None, self.loopback);
+        Ok((self.backends.insert(keys[0], entry, &mut self.addresses, &mut self.maps)?, true))
+    }
+}

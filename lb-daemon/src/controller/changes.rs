@@ -1,0 +1,188 @@
+//! Reloads and run-time changes. Each is a transaction: all that can refuse it comes first, and
+//! touches nothing live.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use lb_core::backends::{BackendKey, service_hash};
+use lb_core::limits::MAX_BACKENDS;
+use lb_core::model::Config;
+use lb_core::table::Demand;
+
+use super::Controller;
+use crate::command::{BackendChange, Refusal, Reply, Request};
+use crate::{admin, dns, sync};
+
+/// How long a change waits for the ids that an earlier one has let go of.
+const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE_STEP: Duration = Duration::from_millis(250);
+
+pub enum Change {
+    Reload(Reply<Vec<String>>),
+    Backend { service: String, backend: String, change: BackendChange, reply: Reply<()> },
+}
+
+/// The sockets of a configuration, bound and not yet served.
+pub(super) struct PreparedListeners {
+    admin: admin::Prepared,
+    dns: dns::Prepared,
+    sync: sync::Prepared,
+}
+
+fn unreadable(error: std::io::Error) -> Refusal {
+    Refusal::Failed(format!("cannot read the datapath: {error}"))
+}
+
+impl Controller {
+    /// A client that has gone needs no answer, so no send is checked.
+    pub(super) fn answer(&mut self, request: Request) {
+        match request {
+            Request::Status(reply) => drop(reply.send(self.snapshot().map_err(unreadable))),
+            Request::Trace(query, reply) => {
+                let trace = self.conntrack.trace(query, self.reconciler.table.host());
+                drop(reply.send(trace.map_err(unreadable)));
+            }
+            Request::Flows(filter, reply) => {
+                let conntrack = self.conntrack.clone();
+                tokio::task::spawn_blocking(move || {
+                    reply.send(conntrack.list(&filter).map_err(unreadable))
+                });
+            }
+            Request::Reload(reply) => self.queued.push_back(Change::Reload(reply)),
+            Request::Backend { service, backend, change, reply } => {
+                self.queued.push_back(Change::Backend { service, backend, change, reply });
+            }
+        }
+    }
+
+    pub async fn carry_out(&mut self, change: Change) {
+        match change {
+            Change::Reload(reply) => drop(reply.send(self.reload().await)),
+            Change::Backend { service, backend, change, reply } => {
+                drop(reply.send(self.change_backend(&service, &backend, change).await));
+            }
+        }
+    }
+
+    /// Reads the file again, and returns its warnings.
+    pub async fn reload(&mut self) -> Result<Vec<String>, Refusal> {
+        let (config, listeners, warnings) = self.prepare_reload().await.map_err(|error| {
+            tracing::error!("reload refused, so nothing has changed: {error:#}");
+            Refusal::Invalid(format!("{error:#}"))
+        })?;
+        let committed = self.serve_during(self.datapath.commit()).await;
+        self.network.set_interfaces(config.interfaces.clone());
+        self.reconciler.table.replace_config(config, Instant::now());
+        self.settle().await;
+        self.commit_listeners(listeners);
+        self.disk.release_free_memory();
+
+        for warning in &warnings {
+            tracing::warn!("{}", warning.trim_start_matches("warning: "));
+        }
+        tracing::info!("reloaded {}", self.config_file.display());
+        let mut problems = self.current_problems();
+        problems.extend(committed.err().map(|error| format!("{error:#}")));
+        if problems.is_empty() {
+            return Ok(warnings);
+        }
+        Err(Refusal::Failed(format!(
+            "the file is in force, but this is not in effect yet, and is tried again each second:\n  {}",
+            problems.join("\n  ")
+        )))
+    }
+
+    async fn prepare_reload(&mut self) -> Result<(Arc<Config>, PreparedListeners, Vec<String>)> {
+        self.network.reread_host();
+        let loaded = self.serve_during(self.disk.load_config(self.config_file.clone())).await?;
+        self.serve_during(self.network.flush()).await?;
+        let config = Arc::new(loaded.config);
+        let table = &self.reconciler.table;
+        table.refuse_backends_as_vips(&config)?;
+        self.await_room(&table.demand(&config, &self.reconciler.overrides)).await?;
+        let listeners = self.prepare_listeners(&config).await?;
+        // Last, as it alone leaves something to undo.
+        self.serve_during(self.datapath.prepare(config.clone())).await?;
+        let warnings = loaded.warnings.iter().map(ToString::to_string);
+        let warnings = warnings.chain(self.conntrack.size_warning(config.max_flows)).collect();
+        Ok((config, listeners, warnings))
+    }
+
+    pub(super) async fn prepare_listeners(&self, config: &Config) -> Result<PreparedListeners> {
+        Ok(PreparedListeners {
+            admin: self.admin.prepare(config).await?,
+            dns: self.dns.prepare(config).await?,
+            sync: self.sync.prepare(config).await?,
+        })
+    }
+
+    /// The services must be in the maps by now, as sync stores replicas for them.
+    pub(super) fn commit_listeners(&mut self, listeners: PreparedListeners) {
+        let services = &self.reconciler.table.config().services;
+        if let Some(shortest) = services.iter().map(|service| service.idle_timeout).min() {
+            self.sync.set_idle_timeout(shortest);
+        }
+        self.admin.commit(listeners.admin);
+        self.dns.commit(listeners.dns);
+        self.sync.commit(listeners.sync);
+    }
+
+    async fn await_room(&mut self, demand: &Demand) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let Some(shortage) = self.reconciler.maps.lock().shortage(demand) else {
+                return Ok(());
+            };
+            if Instant::now() >= deadline {
+                bail!(shortage);
+            }
+            self.serve_during(tokio::time::sleep(PATIENCE_STEP)).await;
+        }
+    }
+
+    async fn change_backend(
+        &mut self,
+        name: &str,
+        backend: &str,
+        change: BackendChange,
+    ) -> Result<(), Refusal> {
+        let table = &self.reconciler.table;
+        let (id, entry) = table
+            .find(name)
+            .ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
+        let names: Vec<_> = entry.endpoints.iter().map(|endpoint| endpoint.name.clone()).collect();
+        let overrides =
+            self.reconciler.overrides.with_change(&entry.service, backend, &names, change)?;
+
+        let endpoints = table.preview(&entry.service, &overrides);
+        let added = endpoints.len().saturating_sub(entry.endpoints.len());
+        let total: usize = table.services().map(|(_, entry)| entry.endpoints.len()).sum();
+        if added > 0 && total + added > MAX_BACKENDS {
+            return Err(Refusal::Invalid(format!(
+                "this adds {added} to {total} backends, and the limit is {MAX_BACKENDS}"
+            )));
+        }
+        let service = service_hash(&entry.service);
+        let destinations = endpoints.iter().filter_map(|endpoint| endpoint.destination);
+        let backends =
+            destinations.map(|destination| BackendKey { service, destination }).collect();
+
+        if overrides != self.reconciler.overrides {
+            let unchanged =
+                |error| Refusal::Failed(format!("nothing was changed, because {error:#}"));
+            self.await_room(&Demand { backends, ..Demand::default() }).await.map_err(unchanged)?;
+            self.serve_during(self.disk.save_overrides(overrides.clone()))
+                .await
+                .map_err(unchanged)?;
+            self.reconciler.overrides = overrides;
+        }
+        self.reconciler.table.backends_changed(id);
+        self.settle().await;
+        self.reconciler.error_of(id).map_or(Ok(()), |error| {
+            Err(Refusal::Failed(format!(
+                "the change is saved, but is not in effect yet, and is tried again each second: {error}"
+            )))
+        })
+    }
+}

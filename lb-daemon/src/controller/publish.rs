@@ -1,0 +1,184 @@
+//! After each pass, tells the other threads and the log what it has changed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lb_core::model::BackendState;
+use lb_core::table::{ServiceEntry, ServicePlan, WatchChange};
+
+use super::Controller;
+use super::snapshot::{count_up, min_backends};
+use crate::command::Summary;
+use crate::ha::DesiredVips;
+
+/// The longest that a starting daemon waits for its first checks before it takes a role.
+const FIRST_CHECKS: Duration = Duration::from_secs(6);
+
+impl Controller {
+    pub(super) fn publish(&mut self, plans: &[ServicePlan]) {
+        self.update_watches();
+        plans.iter().for_each(|plan| self.log_transitions(plan));
+        let kills = self.reconciler.maps.lock().take_kill_changes();
+        if kills.ended {
+            self.sync.kill_ended();
+        } else if kills.began {
+            self.sync.kill_began();
+        }
+        if self.gc.is_some() {
+            self.update_problems();
+            self.update_summary(plans);
+            self.update_vips();
+        }
+    }
+
+    fn update_watches(&mut self) {
+        use WatchChange::{Start, Stop};
+        let changes = self.reconciler.table.take_watch_changes();
+        self.names_changed |= !changes.names.is_empty();
+        for change in changes.checks {
+            match change {
+                Start { id, target, known } => self.monitor.watch(id, target, known),
+                Stop { id, .. } => self.monitor.forget(id),
+            }
+        }
+        for change in changes.paths {
+            match change {
+                Start { id, target, known } => self.prober.watch(id, target, known),
+                Stop { id, .. } => self.prober.forget(id),
+            }
+        }
+        for change in changes.names {
+            match change {
+                Start { target, .. } => self.resolver.watch(target),
+                Stop { target, .. } => self.resolver.forget(&target),
+            }
+        }
+        for change in changes.routes {
+            match change {
+                Start { target, known, .. } => {
+                    self.network.track(target, known.and_then(|it| it.route))
+                }
+                Stop { target, .. } => self.network.forget(target),
+            }
+        }
+        for change in changes.neighbours {
+            match change {
+                Start { target, .. } => self.network.set_active(target, true),
+                Stop { target, .. } => self.network.set_active(target, false),
+            }
+        }
+        if self.reconciler.is_settled() && std::mem::take(&mut self.names_changed) {
+            let answered =
+                self.reconciler.table.host_names().filter(|(_, found)| !found.is_empty());
+            self.disk
+                .save_names(answered.map(|(name, found)| (name.clone(), found.into())).collect());
+        }
+    }
+
+    fn log_transitions(&self, plan: &ServicePlan) {
+        for change in &plan.transitions {
+            let from_check = || Some(self.monitor.report(change.check?)?.reason);
+            let reason = change.reason.clone().or_else(from_check).unwrap_or_default();
+            let service = &plan.desired.service.name;
+            let line = format!("{service}/{} is {}: {reason}", change.endpoint, change.state);
+            if change.state == BackendState::Down {
+                tracing::warn!("{line}")
+            } else {
+                tracing::info!("{line}")
+            }
+        }
+    }
+
+    /// All that the kernel does not hold as it should.
+    pub(super) fn current_problems(&self) -> Vec<String> {
+        let others = self.attachments.failures.iter().chain(&self.network_fault).cloned();
+        others.chain(self.reconciler.problems()).collect()
+    }
+
+    fn update_problems(&mut self) {
+        let problems = self.current_problems();
+        for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
+            tracing::error!("{problem}");
+        }
+        if problems.is_empty() && !self.problems.is_empty() {
+            tracing::info!("the datapath is as planned again");
+        }
+        self.problems = problems;
+    }
+
+    /// What `/healthz` and the monitor ports answer from.
+    fn update_summary(&self, plans: &[ServicePlan]) {
+        let table = &self.reconciler.table;
+        let is_new =
+            self.desired_vips.waiting || !Arc::ptr_eq(table.config(), &self.desired_vips.config);
+        let set = |summary: &mut Summary, entry: &ServiceEntry| {
+            if entry.service.monitor_port.is_some() {
+                summary.set_service(
+                    &entry.service,
+                    count_up(entry),
+                    min_backends(table.config(), entry),
+                );
+            }
+        };
+        self.admin.publish(|summary| {
+            let is_attached = |name: &String| {
+                table.host().link(name).is_some_and(|link| self.attachments.mode_of(link).is_some())
+            };
+            summary.attached = self.attachments.listed.iter().all(is_attached);
+            if is_new {
+                summary.retain_services(|_| false);
+                table.services().for_each(|(_, entry)| set(summary, entry));
+            } else {
+                plans
+                    .iter()
+                    .filter_map(|plan| table.get(plan.id))
+                    .for_each(|entry| set(summary, entry));
+            }
+        });
+    }
+
+    fn update_vips(&mut self) {
+        let (fault, waiting) = (self.fault(), self.desired_vips.waiting && self.is_warming_up());
+        let DesiredVips { config, withdrawn, draining_nat_sources, .. } = &mut self.desired_vips;
+        let mut changed = false;
+        // A VIP is announced only once the maps have it.
+        if self.reconciler.is_settled() {
+            let table = &mut self.reconciler.table;
+            if table.gate_vips() || !Arc::ptr_eq(config, table.config()) {
+                (*config, *withdrawn) = (table.config().clone(), table.withdrawn().clone());
+                changed = true;
+            }
+            let draining = self.reconciler.maps.lock().draining_nat_sources();
+            changed |= std::mem::replace(draining_nat_sources, draining) != *draining_nat_sources;
+        }
+        if changed || (&fault, waiting) != (&self.desired_vips.fault, self.desired_vips.waiting) {
+            (self.desired_vips.fault, self.desired_vips.waiting) = (fault, waiting);
+            self.vips.update(self.desired_vips.clone());
+        }
+    }
+
+    /// Whether the flows of peers, or the first checks, are still to come.
+    fn is_warming_up(&self) -> bool {
+        let mut services = self.reconciler.table.services();
+        !*self.inbox.synced.borrow()
+            || !self.reconciler.is_settled()
+            || self.started.elapsed() < FIRST_CHECKS
+                && services.any(|(_, it)| it.awaits_first_verdict())
+    }
+
+    /// Why this node should not attract traffic.
+    fn fault(&self) -> Option<String> {
+        let (table, listed) = (&self.reconciler.table, &self.attachments.listed);
+        let fault = |name: &String| match table.host().link(name) {
+            None => Some(format!("interface {name} does not exist")),
+            Some(link) if !link.up => Some(format!("interface {name} is down")),
+            Some(link) if self.attachments.mode_of(link).is_some() => None,
+            Some(_) => Some(format!("XDP is not attached to {name}")),
+        };
+        let faults: Vec<_> = listed.iter().filter_map(fault).collect();
+        // With no other balancer to take over, half a service is better than none.
+        let has_peers = !table.config().vrrp.is_empty() || table.config().bgp.is_some();
+        (!faults.is_empty() && (has_peers || faults.len() == listed.len()))
+            .then(|| faults.join("; "))
+    }
+}

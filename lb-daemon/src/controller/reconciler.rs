@@ -1,0 +1,157 @@
+//! Carries the service table to the maps. It never waits, and needs no kernel.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Instant;
+
+use anyhow::Result;
+use lb_core::desired::ServiceId;
+use lb_core::table::{ServicePlan, ServiceTable};
+use lb_kernel::SharedServiceMaps;
+
+use crate::sources::overrides::Overrides;
+
+/// The most failures of services that [`Reconciler::problems`] spells out.
+const MAX_PROBLEMS: usize = 8;
+
+pub struct Reconciler {
+    pub table: ServiceTable,
+    pub overrides: Overrides,
+    pub maps: SharedServiceMaps,
+
+    unwritten_addresses: BTreeSet<IpAddr>,
+    /// These stay in the maps until no address leads to them.
+    removed: Vec<ServiceId>,
+    /// The NAT sources, or the retired backends, may not be as they should.
+    has_leftovers: bool,
+
+    failed_services: BTreeMap<ServiceId, String>,
+    failed_addresses: BTreeMap<IpAddr, String>,
+    /// A failure that is no one service's.
+    failure: Option<String>,
+}
+
+fn note<K: Ord>(failures: &mut BTreeMap<K, String>, key: K, outcome: Result<()>) {
+    match outcome {
+        Ok(()) => failures.remove(&key),
+        Err(error) => failures.insert(key, format!("{error:#}")),
+    };
+}
+
+impl Reconciler {
+    pub fn new(table: ServiceTable, overrides: Overrides, maps: SharedServiceMaps) -> Self {
+        Self {
+            table,
+            overrides,
+            maps,
+            unwritten_addresses: BTreeSet::new(),
+            removed: Vec::new(),
+            has_leftovers: true,
+            failed_services: BTreeMap::new(),
+            failed_addresses: BTreeMap::new(),
+            failure: None,
+        }
+    }
+
+    /// Whether every change of the file and of commands has reached the maps, or has failed to.
+    pub fn is_settled(&self) -> bool {
+        self.table.is_settled() && self.unwritten_addresses.is_empty()
+    }
+
+    /// When [`Self::work`] has something to do.
+    pub fn next_due(&self, now: Instant) -> Option<Instant> {
+        if self.is_settled() { self.table.next_due(now) } else { Some(now) }
+    }
+
+    /// Works until nothing is dirty or it is `out_of_time`, and returns what it planned. A changed
+    /// service is written before any port leads to it, and a removed one goes after its ports.
+    pub fn work(&mut self, now: Instant, out_of_time: impl Fn() -> bool) -> Vec<ServicePlan> {
+        let dirty = self.table.take_dirty_addresses();
+        self.has_leftovers |= !dirty.is_empty();
+        self.unwritten_addresses.extend(dirty);
+        let mut plans = Vec::new();
+        loop {
+            if self.table.is_settled()
+                && let Some(address) = self.unwritten_addresses.pop_first()
+            {
+                let outcome =
+                    self.maps.lock().set_address(address, self.table.desired_address(address));
+                note(&mut self.failed_addresses, address, outcome);
+            } else if let Some(plan) = self.table.plan_next(&self.overrides, now) {
+                let outcome = self.maps.lock().set_service(plan.id, &plan.desired);
+                note(&mut self.failed_services, plan.id, outcome);
+                plans.push(plan);
+            } else {
+                break;
+            }
+            if out_of_time() {
+                break;
+            }
+        }
+        if self.is_settled() {
+            self.finish(now);
+        }
+        plans
+    }
+
+    fn finish(&mut self, now: Instant) {
+        let mut maps = self.maps.lock();
+        self.removed.extend(self.table.take_removed());
+        if self.failed_addresses.is_empty() {
+            for id in self.removed.drain(..) {
+                maps.remove_service(id, now);
+                self.failed_services.remove(&id);
+            }
+        }
+        if let Some(retired) = maps.take_retired() {
+            self.table.watch_retired(retired);
+            self.has_leftovers = true;
+        }
+        if std::mem::take(&mut self.has_leftovers) | self.table.take_retired_rerouted() {
+            let sources = maps.set_nat_sources(&self.table.config().nat_sources);
+            let retired = maps.update_retired(|address| self.table.route_to(address));
+            self.failure = sources.and(retired).err().map(|error| format!("{error:#}"));
+        }
+    }
+
+    /// Each second: has whatever failed tried again, and frees what is no longer used.
+    pub fn tick(&mut self, now: Instant) {
+        self.failed_services.keys().for_each(|&id| self.table.retry(id));
+        self.unwritten_addresses.extend(self.failed_addresses.keys());
+        self.has_leftovers |= self.failure.is_some();
+        // Half of a change may have let go of what its other half takes up.
+        if self.table.is_settled()
+            && let Err(error) = self.maps.lock().clean_up(now)
+        {
+            (self.failure, self.has_leftovers) = (Some(format!("{error:#}")), false);
+        }
+    }
+
+    /// Why the maps do not hold this service as they should.
+    pub fn error_of(&self, id: ServiceId) -> Option<&String> {
+        let mut vips = self.table.get(id)?.service.vips.iter();
+        self.failed_services
+            .get(&id)
+            .or_else(|| vips.find_map(|vip| self.failed_addresses.get(vip)))
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        let services = self.failed_services.iter().filter_map(|(&id, error)| {
+            Some(format!("service \"{}\": {error}", self.table.get(id)?.service.name))
+        });
+        let addresses = self
+            .failed_addresses
+            .iter()
+            .map(|(address, error)| format!("address {address}: {error}"));
+        let unnamed =
+            (self.failed_services.len() + self.failed_addresses.len()).saturating_sub(MAX_PROBLEMS);
+        let unnamed =
+            (unnamed > 0).then(|| format!("{unnamed} more services or addresses have an error"));
+        services
+            .chain(addresses)
+            .take(MAX_PROBLEMS)
+            .chain(unnamed)
+            .chain(self.failure.clone())
+            .collect()
+    }
+}

@@ -1,0 +1,153 @@
+//! Starting: adopts or makes the datapath, fills its maps, and only then attaches it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use lb_core::model::Config;
+use lb_core::table::{Inheritance, ServiceTable};
+use lb_kernel::{Attachments, ConntrackGc, Datapath, Notice};
+use tokio::sync::mpsc;
+
+use super::Controller;
+use super::datapath_thread::DatapathThread;
+use super::events::{Event, Inbox};
+use super::reconciler::Reconciler;
+use crate::command::Handle;
+use crate::ha::{DesiredVips, Shutdown, VipManager};
+use crate::health::{Monitor, PathProber};
+use crate::netlink::RouteTracker;
+use crate::runtime::DaemonPaths;
+use crate::sources::disk::Disk;
+use crate::sources::resolver::Resolver;
+use crate::{admin, dns, sync};
+
+const MAX_NOTICES: usize = 4096;
+
+impl Controller {
+    /// On failure, what an earlier daemon left is still forwarding, and nothing else is left.
+    pub async fn start(paths: &DaemonPaths, config: Config) -> Result<Self> {
+        let (config, started) = (Arc::new(config), Instant::now());
+        let (network, updates) = RouteTracker::start(config.interfaces.clone());
+        let host = network.flush().await?;
+        let datapath = Datapath::open(&paths.pin_dir, config.max_flows, &host)?;
+        let (conntrack, usable) = (datapath.conntrack(), datapath.check_interfaces(&config, &host));
+        let on_failure = if datapath.was_adopted() {
+            tracing::info!("adopting the flows and health that the last daemon left");
+            Shutdown::Restart
+        } else {
+            Shutdown::Stop
+        };
+        let (datapath, attachments) = DatapathThread::start(datapath, host.clone());
+
+        let (handle, requests) = Handle::channel();
+        let parts = usable.and_then(|()| {
+            let (disk, overrides, names) = Disk::open(&paths.state_dir)?;
+            let inherited = Inheritance { names, ..conntrack.services.lock().inheritance() };
+            let table = ServiceTable::new(config.clone(), host, inherited, started);
+            table.refuse_backends_as_vips(&config)?;
+            let reconciler = Reconciler::new(table, overrides, conntrack.services.clone());
+            let admin = admin::Server::start(&paths.socket, handle)?;
+            Ok((
+                disk,
+                reconciler,
+                admin,
+                VipManager::start()?,
+                PathProber::start()?,
+                dns::Server::start()?,
+            ))
+        });
+        let (disk, reconciler, admin, vips, (prober, path_changes), dns) = match parts {
+            Ok(parts) => parts,
+            Err(error) => {
+                let _ = datapath.stop(on_failure).await;
+                return Err(error);
+            }
+        };
+        // A role that a restart left in place must be resumed before its peers give up on it.
+        let desired_vips = DesiredVips {
+            config,
+            withdrawn: Default::default(),
+            fault: None,
+            waiting: true,
+            draining_nat_sources: conntrack.services.lock().draining_nat_sources(),
+        };
+        vips.update(desired_vips.clone());
+
+        let sync = sync::Service::start(conntrack.clone(), vips.held());
+        let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
+        let (notifier, notices) = mpsc::channel(MAX_NOTICES);
+        let mut controller = Self {
+            config_file: std::path::absolute(&paths.config)
+                .unwrap_or_else(|_| paths.config.clone()),
+            started,
+            reconciler,
+            inbox: Inbox {
+                requests,
+                checks,
+                paths: path_changes,
+                names,
+                network: updates,
+                notices,
+                attachments,
+                synced: sync.ready(),
+                next_tick: started,
+            },
+            queued: VecDeque::new(),
+            disk,
+            resolver,
+            monitor,
+            prober,
+            network,
+            datapath,
+            conntrack,
+            gc: None,
+            vips,
+            sync,
+            admin,
+            dns,
+            attachments: Attachments::default(),
+            network_fault: None,
+            names_changed: true,
+            desired_vips,
+            problems: Vec::new(),
+        };
+        match controller.take_over(notifier).await {
+            Ok(()) => Ok(controller),
+            Err(error) => {
+                let _ = controller.stop(on_failure).await;
+                Err(error)
+            }
+        }
+    }
+
+    async fn take_over(&mut self, notifier: mpsc::Sender<Notice>) -> Result<()> {
+        let config = self.reconciler.table.config().clone();
+        if let Some(warning) = self.conntrack.size_warning(config.max_flows) {
+            tracing::warn!("{warning}");
+        }
+        let listeners = self.prepare_listeners(&config).await?;
+        // Not `serve_during`: the old programs read the backends' entries, which a pass writes.
+        self.datapath.prepare(config).await?;
+        self.settle().await;
+        self.reconciler.table.forget_inheritance();
+        self.ensure_no_problem()?;
+        self.serve_during(self.datapath.commit()).await?;
+        self.ensure_no_problem()?;
+
+        let peers = Box::new(self.sync.feed());
+        self.gc = Some(ConntrackGc::start(self.conntrack.clone(), peers, notifier)?);
+        self.commit_listeners(listeners);
+        self.handle(Event::Due);
+        self.disk.release_free_memory();
+        Ok(())
+    }
+
+    fn ensure_no_problem(&self) -> Result<()> {
+        match self.current_problems().into_iter().next() {
+            Some(problem) => bail!(problem),
+            None => Ok(()),
+        }
+    }
+}
