@@ -4,46 +4,12 @@ use bitflags::bitflags;
 use bytemuck::{Contiguous, Pod, Zeroable};
 
 use crate::address::Addr;
+use crate::mode::ForwardingMode;
 
 /// Id 0 is no backend.
 pub const BACKEND_IDS: u32 = 2 * IDS_A_BANK;
 /// The counters of backends are in two maps each: that of layout 1, and one for the ids above it.
 pub const IDS_A_BANK: u32 = 32768;
-
-/// How packets reach a backend: the forwarding mode, and a tunnel's outer family.
-/// The fast path relies on the direct modes being those from `Dsr` on.
-#[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Contiguous)]
-pub enum ForwardingMode {
-    Nat = 1,
-    Dsr = 2,
-    Ipip4 = 3,
-    Ipip6 = 4,
-    Gue4 = 5,
-    Gue6 = 6,
-}
-
-impl ForwardingMode {
-    /// Whether it rewrites addresses, so that replies come back through the balancer.
-    #[inline(always)]
-    pub const fn translates(self) -> bool {
-        match self {
-            Self::Nat => true,
-            Self::Dsr | Self::Ipip4 | Self::Ipip6 | Self::Gue4 | Self::Gue6 => false,
-        }
-    }
-
-    /// The bytes that this mode puts in front of a packet.
-    pub const fn overhead(self) -> u16 {
-        match self {
-            Self::Nat | Self::Dsr => 0,
-            Self::Ipip4 => 20,
-            Self::Ipip6 => 40,
-            Self::Gue4 => 28,
-            Self::Gue6 => 48,
-        }
-    }
-}
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]

@@ -15,6 +15,7 @@ pub mod counters;
 pub mod event;
 pub mod hash;
 pub mod heap;
+pub mod mode;
 pub mod pool;
 pub mod receiver;
 pub mod service;

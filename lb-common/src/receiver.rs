@@ -1,9 +1,9 @@
 //! The maps of the receiver, which runs on a backend.
 
-use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::Addr;
+use crate::mode::Modes;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -38,19 +38,8 @@ pub struct ReceiverService {
     /// The address at which the node's programs get the service's packets.
     pub node: Addr,
     /// The kinds of tunnel to decapsulate for it.
-    pub tunnels: Tunnels,
+    pub tunnels: Modes,
     pub reserved: u32,
-}
-
-#[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Tunnels(u32);
-
-bitflags! {
-    impl Tunnels: u32 {
-        const IPIP = 1;
-        const GUE = 2;
-    }
 }
 
 /// What a reply must be rewritten to. Its key is the tuple that the node's programs see.

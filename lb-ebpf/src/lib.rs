@@ -6,6 +6,7 @@ pub mod frame;
 pub mod machine;
 pub mod parse;
 pub mod translate;
+pub mod tunnel;
 pub mod wire;
 
 #[unsafe(link_section = "license")]

@@ -212,7 +212,7 @@ impl Segment {
     }
 
     /// Undoes [`Self::cut`] and [`Self::isolate`].
-    pub fn mend(&self, host: &Host) {
+    pub fn reconnect(&self, host: &Host) {
         self.switch.ip(&format!("link set {} master br{} up", self.port_of(host), self.network));
     }
 }

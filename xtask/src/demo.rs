@@ -209,7 +209,7 @@ impl Demo {
     }
 
     fn invite(&self) {
-        self.site.lan.mend(&self.site.balancer);
+        self.site.lan.reconnect(&self.site.balancer);
         self.settle();
         heading("The cable is back in, and the lab is yours. In another terminal:");
         // A user who began as root may have no sudo.

@@ -161,7 +161,7 @@ pub enum Command {
     },
     /// Change one backend at run time; changes outlive reloads and restarts
     #[command(subcommand)]
-    Backend(Backend),
+    Backend(BackendCommand),
     /// On a backend: prepare it for dsr, ipip and gue services, or undo that
     #[command(subcommand)]
     Receiver(Receiver),
@@ -225,7 +225,7 @@ pub struct Which {
 }
 
 #[derive(Subcommand)]
-pub enum Backend {
+pub enum BackendCommand {
     /// Add a backend, or bring back one that was removed
     Add {
         #[command(flatten)]

@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::args::{Backend, Which};
+use super::args::{BackendCommand, Which};
 use super::client::Client;
 use super::table::{age, counted};
 use super::{note, print, print_json, status};
@@ -23,9 +23,9 @@ fn path(which: &Which) -> String {
     format!("services/{}/backends/{}", encode(&which.service), encode(&which.backend))
 }
 
-pub fn run(client: &Client, command: Backend) -> anyhow::Result<()> {
+pub fn run(client: &Client, command: BackendCommand) -> anyhow::Result<()> {
     let (which, method, action, body) = match &command {
-        Backend::Add { which, address, port, weight, maxconn, backup } => {
+        BackendCommand::Add { which, address, port, weight, maxconn, backup } => {
             let body = AddBody {
                 address: address.clone(),
                 port: *port,
@@ -35,24 +35,26 @@ pub fn run(client: &Client, command: Backend) -> anyhow::Result<()> {
             };
             (which, "PUT", "", Some(json!(body)))
         }
-        Backend::Set { which, weight, force_up } => {
+        BackendCommand::Set { which, weight, force_up } => {
             (which, "PATCH", "", Some(json!(SetBody { weight: *weight, force_up: *force_up })))
         }
-        Backend::Remove(which) => (which, "DELETE", "", None),
-        Backend::Drain { which, .. } => (which, "POST", "/drain", None),
-        Backend::Disable(which) => (which, "POST", "/disable", None),
-        Backend::Enable(which) => (which, "POST", "/enable", None),
-        Backend::Reset(which) => (which, "POST", "/reset", None),
+        BackendCommand::Remove(which) => (which, "DELETE", "", None),
+        BackendCommand::Drain { which, .. } => (which, "POST", "/drain", None),
+        BackendCommand::Disable(which) => (which, "POST", "/disable", None),
+        BackendCommand::Enable(which) => (which, "POST", "/enable", None),
+        BackendCommand::Reset(which) => (which, "POST", "/reset", None),
     };
     let mut after: Backends = client.send(method, &format!("{}{action}", path(which)), body)?;
-    if matches!(command, Backend::Remove(_) | Backend::Drain { .. } | Backend::Disable(_))
-        && client
-            .get::<ServiceStatus>(&format!("services/{}", encode(&which.service)))
-            .is_ok_and(|service| service.up == 0)
+    if matches!(
+        command,
+        BackendCommand::Remove(_) | BackendCommand::Drain { .. } | BackendCommand::Disable(_)
+    ) && client
+        .get::<ServiceStatus>(&format!("services/{}", encode(&which.service)))
+        .is_ok_and(|service| service.up == 0)
     {
         note(&format!("warning: service \"{}\" now has no backend up", which.service));
     }
-    if let Backend::Drain { wait: true, timeout, .. } = command {
+    if let BackendCommand::Drain { wait: true, timeout, .. } = command {
         after = wait_until_empty(client, which, after, timeout)?;
     }
     if which.json {

@@ -109,10 +109,11 @@ impl Task {
     }
 
     async fn step(&mut self, step: Step) -> Result<()> {
-        let (handle, host) = (&self.netlink.handle()?, &self.host);
+        let (handle, host) = (self.netlink.handle(), &self.host);
         match step {
             Step::Prepare(config) => {
-                self.prepared = Some((self.datapath.prepare(&config, host, handle).await?, config));
+                self.prepared =
+                    Some((self.datapath.prepare(&config, host, &handle?).await?, config));
             }
             Step::Commit => {
                 if self.config.is_none() {
@@ -121,16 +122,17 @@ impl Task {
                 let Some((prepared, config)) = self.prepared.take() else {
                     bail!("nothing is prepared")
                 };
+                // From here, a repair finishes whatever this cannot.
+                let config = self.config.insert(config);
                 self.attachments
-                    .send_replace(self.datapath.commit(prepared, &config, host, handle).await);
-                self.config = Some(config);
+                    .send_replace(self.datapath.commit(prepared, config, host, &handle?).await);
             }
             Step::Stop(shutdown) => {
-                if let Some((prepared, _)) = self.prepared.take() {
+                if let (Some((prepared, _)), Ok(handle)) = (self.prepared.take(), &handle) {
                     self.datapath.abandon(prepared, host, handle).await;
                 }
                 match (shutdown, self.config.take()) {
-                    (Shutdown::Stop, _) => self.datapath.remove(host, handle).await?,
+                    (Shutdown::Stop, _) => self.datapath.remove(host, &handle?).await?,
                     (Shutdown::Restart, Some(_)) => self.datapath.persist_pins()?,
                     // The pins are still the last daemon's.
                     (Shutdown::Restart, None) => {}

@@ -121,7 +121,7 @@ impl Reconciler {
         self.has_leftovers |= self.failure.is_some();
         // Half of a change may have let go of what its other half takes up.
         if self.table.is_settled()
-            && let Err(error) = self.maps.lock().clean_up(now)
+            && let Err(error) = self.maps.lock().clean_up(self.table.host(), now)
         {
             (self.failure, self.has_leftovers) = (Some(format!("{error:#}")), false);
         }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use lb_core::model::Config;
-use lb_core::table::{Inheritance, ServiceTable};
+use lb_core::table::{AdoptedState, ServiceTable};
 use lb_kernel::{Attachments, ConntrackGc, Datapath, Notice};
 use tokio::sync::mpsc;
 
@@ -44,7 +44,7 @@ impl Controller {
         let (handle, requests) = Handle::channel();
         let parts = usable.and_then(|()| {
             let (disk, overrides, names) = Disk::open(&paths.state_dir)?;
-            let inherited = Inheritance { names, ..conntrack.services.lock().inheritance() };
+            let inherited = AdoptedState { names, ..conntrack.services.lock().inheritance() };
             let table = ServiceTable::new(config.clone(), host, inherited, started);
             table.refuse_backends_as_vips(&config)?;
             let reconciler = Reconciler::new(table, overrides, conntrack.services.clone());

@@ -3,7 +3,7 @@
 use super::{Findings, Level, Subject, tools};
 use crate::netlink::HostView;
 use lb_core::diagnostic::nearest;
-use lb_core::model::{Forward, XdpChoice};
+use lb_core::model::XdpChoice;
 use lb_core::topology::Link;
 use lb_kernel::features::program_name;
 
@@ -179,10 +179,7 @@ fn mtu(findings: &mut Findings, subject: &Subject<'_>, link: &Link) {
     let native = subject.status.is_some_and(|status| {
         status.interfaces.iter().any(|i| i.name == *name && i.xdp == "native")
     });
-    let tunnels = config.services.iter().any(|service| match service.forward {
-        Forward::Ipip | Forward::Gue => true,
-        Forward::Nat | Forward::Dsr => false,
-    });
+    let tunnels = config.services.iter().any(|service| service.forward.tunnel().is_some());
     if *mtu > ONE_PAGE_MTU && config.xdp != XdpChoice::Generic && !native {
         let message = format!("{name} has MTU {mtu}, at which many drivers refuse native XDP");
         findings.add(

@@ -11,7 +11,7 @@ use super::wire::{self, Answers};
 use super::{Findings, Level, Subject};
 use crate::netlink::HostView;
 use crate::netlink::query::{KernelRoute, Unanswered};
-use lb_core::model::{Config, Forward};
+use lb_core::model::Config;
 use lb_core::topology::{Link, Mac, mac_text};
 
 /// Each costs a few frames.
@@ -105,10 +105,7 @@ fn check_routes(
         };
         let name = host.link_name(route.link);
         let on_vlan = host.links.get(&route.link).is_some_and(|link| link.vlan.is_some());
-        let needs_shared_segment = match endpoint.service.forward {
-            Forward::Dsr => true,
-            Forward::Nat | Forward::Ipip | Forward::Gue => false,
-        };
+        let needs_shared_segment = endpoint.service.forward.needs_shared_segment();
         if !config.interfaces.iter().any(|listed| listed == name) && !on_vlan {
             if told.insert(route.link) {
                 let message =
@@ -225,10 +222,7 @@ fn hidden_sources(
     answers: &Answers,
 ) -> std::io::Result<()> {
     let mut suspects = BTreeMap::new();
-    let rewrites_source = |endpoint: &&Endpoint<'_>| match endpoint.service.forward {
-        Forward::Nat => true,
-        Forward::Dsr | Forward::Ipip | Forward::Gue => false,
-    };
+    let rewrites_source = |endpoint: &&Endpoint<'_>| !endpoint.service.forward.is_direct();
     for endpoint in endpoints.iter().filter(rewrites_source) {
         let Some((backend, route)) =
             endpoint.address.and_then(|address| routes.get_key_value(&address))

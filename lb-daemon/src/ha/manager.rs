@@ -14,9 +14,9 @@ use tracing::warn;
 use super::announce::{Announcer, Claim};
 use super::leases::Leases;
 use super::plan::{Role, VipPlan};
-use super::reconcile::{Priority, Reconciler, VRRP_LIFETIME};
+use super::reconcile::{HostReconciler, Priority, VRRP_LIFETIME};
 use super::vips::{DesiredVips, VipIndex};
-use super::{Report, Shutdown, bgp, publish, vrrp};
+use super::{Shutdown, VipReport, bgp, publish, vrrp};
 use crate::netlink::{HostChange, HostMonitor, LOOPBACK, Watched};
 use lb_core::model::Config;
 
@@ -46,7 +46,7 @@ pub struct Manager {
     read_error: Option<String>,
     /// `None` until the first update has come and the host has been read.
     planned: Option<Planned>,
-    reconciler: Reconciler,
+    reconciler: HostReconciler,
     leases: Leases,
     announcer: Announcer,
     groups: vrrp::Groups,
@@ -55,7 +55,7 @@ pub struct Manager {
     session_changed: Arc<Notify>,
     /// When the plan's progress is to be published, if the queue is not empty by then.
     publish_at: Instant,
-    report: watch::Sender<Report>,
+    report: watch::Sender<VipReport>,
     held: watch::Sender<BTreeSet<IpAddr>>,
 }
 
@@ -64,7 +64,7 @@ impl Manager {
     pub fn new(
         timers: Handle,
         sessions: Handle,
-        report: watch::Sender<Report>,
+        report: watch::Sender<VipReport>,
         held: watch::Sender<BTreeSet<IpAddr>>,
     ) -> io::Result<Self> {
         let (role_changed, session_changed) = (Arc::new(Notify::new()), Arc::new(Notify::new()));
@@ -72,7 +72,7 @@ impl Manager {
             monitor: HostMonitor::open()?,
             read_error: None,
             planned: None,
-            reconciler: Reconciler::default(),
+            reconciler: HostReconciler::default(),
             leases: Leases::new(),
             announcer: Announcer::open()?,
             groups: vrrp::Groups::new(timers.clone(), role_changed.clone()),
@@ -204,7 +204,7 @@ impl Manager {
     }
 
     fn publish_report(&mut self) {
-        let mut report = Report::default();
+        let mut report = VipReport::default();
         if let Some(Planned { plan, .. }) = &self.planned {
             report.vips.clone_from(&plan.vips);
             for vip in &mut report.vips {

@@ -29,7 +29,7 @@ use manager::{Manager, ShutdownRequest};
 pub use vips::DesiredVips;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Report {
+pub struct VipReport {
     pub vips: Vec<VipStatus>,
     pub vrrp: Vec<VrrpStatus>,
     pub bgp: Vec<NeighborStatus>,
@@ -47,7 +47,7 @@ pub enum Shutdown {
 /// Dropping this without [`VipManager::stop`] is as a crash: VRRP addresses expire, the rest stays.
 pub struct VipManager {
     desired: watch::Sender<Option<Arc<DesiredVips>>>,
-    report: watch::Receiver<Report>,
+    report: watch::Receiver<VipReport>,
     held: watch::Receiver<BTreeSet<IpAddr>>,
     shutdown: mpsc::Sender<ShutdownRequest>,
 }
@@ -56,7 +56,7 @@ impl VipManager {
     /// Changes nothing until the first [`VipManager::update`].
     pub fn start() -> anyhow::Result<Self> {
         let (desired, updates) = watch::channel(None);
-        let (reports, report) = watch::channel(Report::default());
+        let (reports, report) = watch::channel(VipReport::default());
         let (holdings, held) = watch::channel(BTreeSet::new());
         let (shutdown, shutdowns) = mpsc::channel(1);
 
@@ -83,7 +83,7 @@ impl VipManager {
         publish(&self.desired, Some(Arc::new(desired)));
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> VipReport {
         let mut report = self.report.borrow().clone();
         if self.shutdown.is_closed() {
             report.problems.push("the thread that keeps the VIPs has ended".into());

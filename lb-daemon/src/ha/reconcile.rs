@@ -90,7 +90,7 @@ fn addition(planned: &PlannedAddress) -> HostChange {
 }
 
 #[derive(Default)]
-pub struct Reconciler {
+pub struct HostReconciler {
     queue: VecDeque<(Priority, HostChange)>,
     /// Each stays until its change succeeds or is no longer needed.
     failures: BTreeMap<HostChange, String>,
@@ -98,7 +98,7 @@ pub struct Reconciler {
     promoting: BTreeSet<u32>,
 }
 
-impl Reconciler {
+impl HostReconciler {
     /// Replaces the queue.
     pub fn schedule(&mut self, plan: &VipPlan, host: &HostView) {
         // Linux deletes an IPv4 subnet's other addresses with its first, unless it promotes them.

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 pub use path_probe::{PathChange, PathProber};
-pub use state::Report;
+pub use state::CheckReport;
 use state::{CheckState, Finding};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::AbortHandle;
@@ -110,7 +110,7 @@ impl Monitor {
         }
     }
 
-    pub fn report(&self, id: ProbeId) -> Option<Report> {
+    pub fn report(&self, id: ProbeId) -> Option<CheckReport> {
         let targets = self.shared.targets();
         targets
             .by_id

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use etherparse::{EtherType, IpHeaders, IpNumber, PacketBuilder, PacketBuilderStep};
 use lb_common::PROBE_PORT;
-use lb_core::model::{Forward, Protocol};
+use lb_core::model::{Protocol, Tunnel};
 use lb_core::probe::PathTarget;
 use lb_core::topology::Mac;
 
@@ -36,26 +36,24 @@ pub fn frame(target: &PathTarget, port: u16, sequence: u32, reset: bool) -> Opti
             header.icmpv6_echo_request(PROBE_PORT, sequence as u16).write(&mut probe, &[]).ok()?
         }
     }
-    let outermost = match target.forward {
-        Forward::Dsr | Forward::Nat => target.vip,
-        Forward::Ipip | Forward::Gue => target.backend,
-    };
+    let tunnel = target.forward.tunnel();
+    let outermost = if tunnel.is_some() { target.backend } else { target.vip };
     let kind = if outermost.is_ipv4() { EtherType::IPV4 } else { EtherType::IPV6 };
     let macs: [Mac; 2] = [target.egress.next_mac?, target.egress.own_mac];
     let mut frame = [macs.as_flattened(), &kind.0.to_be_bytes()].concat();
     let outer = ip(target.tunnel_source, target.backend, 64)?;
-    match target.forward {
-        Forward::Ipip => outer
+    match tunnel {
+        Some(Tunnel::Ip) => outer
             .write(
                 &mut frame,
                 if target.vip.is_ipv4() { IpNumber::IPV4 } else { IpNumber::IPV6 },
                 &probe,
             )
             .ok()?,
-        Forward::Gue => {
+        Some(Tunnel::Udp) => {
             outer.udp(0xc000 | sequence as u16, target.gue_port).write(&mut frame, &probe).ok()?
         }
-        Forward::Dsr | Forward::Nat => frame.extend(probe),
+        None => frame.extend(probe),
     }
     Some(frame)
 }

@@ -172,12 +172,12 @@ pub async fn fetch(
             .ignore_invalid_headers_in_responses(true)
             .handshake(TokioIo::new(stream))
             .await?;
-        let mut judged = pin!(async {
-            judge(sender.send_request(request).await?, &target.check, deadline).await
+        let mut exchange = pin!(async {
+            read_reply(sender.send_request(request).await?, &target.check, deadline).await
         });
         tokio::select! {
-            finding = &mut judged => finding,
-            _ = connection => judged.await,
+            finding = &mut exchange => finding,
+            _ = connection => exchange.await,
         }
     };
     match timeout_at(deadline, exchange).await {
@@ -201,7 +201,7 @@ fn explain(error: &hyper::Error) -> String {
     }
 }
 
-async fn judge(
+async fn read_reply(
     response: hyper::Response<Incoming>,
     check: &Check,
     deadline: Instant,

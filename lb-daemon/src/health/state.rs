@@ -26,7 +26,7 @@ impl Finding {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Report {
+pub struct CheckReport {
     pub reason: String,
     pub checks: CheckStatus,
 }
@@ -114,7 +114,7 @@ impl CheckState {
             + self.down_since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
-    pub fn report(&self, check: &Check, now: Instant) -> Report {
+    pub fn report(&self, check: &Check, now: Instant) -> CheckReport {
         let reason = match (&self.local_error, &self.last) {
             (Some(cause), _) => format!("not checked: {cause}"),
             (None, None) => "not checked yet".into(),
@@ -134,6 +134,6 @@ impl CheckState {
             downs: self.downs,
             downtime_seconds: self.downtime(now).as_secs(),
         };
-        Report { reason, checks }
+        CheckReport { reason, checks }
     }
 }

@@ -15,7 +15,7 @@ use super::query::KernelRoute;
 const PATH_MTU_LIFETIME: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub struct NextHops {
+pub struct BackendRoutes {
     backends: BTreeMap<IpAddr, Tracked>,
     /// Those that packets may be sent to now.
     active: HashSet<IpAddr>,
@@ -36,7 +36,7 @@ struct Tracked {
     reported: bool,
 }
 
-impl NextHops {
+impl BackendRoutes {
     /// `last` is the route that an earlier daemon left in the maps.
     pub fn track(&mut self, address: IpAddr, last: Option<BackendRoute>) {
         let reachability = Reachability { route: last, fault: None };

@@ -18,7 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::events::{Event, EventSocket};
 use super::mark::is_ours;
-use super::next_hops::NextHops;
+use super::next_hops::BackendRoutes;
 use super::{Connection, is_link_local, parse, query};
 use crate::runtime::worker::Worker;
 
@@ -114,7 +114,7 @@ struct Task {
     connection: Connection,
     host: Arc<Host>,
     interfaces: Vec<String>,
-    next_hops: NextHops,
+    next_hops: BackendRoutes,
     host_is_stale: bool,
     neighbours_are_stale: bool,
     /// Backends whose route may have changed.
@@ -137,7 +137,7 @@ impl Task {
             connection: Connection::default(),
             host: Arc::default(),
             interfaces,
-            next_hops: NextHops::default(),
+            next_hops: BackendRoutes::default(),
             host_is_stale: true,
             neighbours_are_stale: true,
             suspects: BTreeSet::new(),
@@ -338,11 +338,11 @@ impl Task {
                     (self.host_is_stale, self.all_are_suspect) = (true, true);
                 }
             }
-            Message::NewLink(link) | Message::DelLink(link) => {
-                // IPv4 routes go with their link, and raise no event of their own.
-                if self.matters(&parse::link(&link)) {
-                    self.distrust_everything();
-                }
+            // IPv4 routes go with their link, and raise no event of their own.
+            Message::NewLink(link) | Message::DelLink(link)
+                if self.matters(&parse::link(&link)) =>
+            {
+                self.distrust_everything();
             }
             Message::NewRule(_) | Message::DelRule(_) => self.all_are_suspect = true,
             Message::NewTrafficFilter(tc)

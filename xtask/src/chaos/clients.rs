@@ -66,7 +66,7 @@ struct Open {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Tally {
     totals: Totals,
     /// The connections that have had a reply.
     open: HashMap<Ends, Open>,
@@ -76,13 +76,13 @@ struct Ledger {
 
 #[derive(Default)]
 struct Shared {
-    ledger: Mutex<Ledger>,
+    tally: Mutex<Tally>,
     closing: AtomicBool,
 }
 
 impl Shared {
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().expect("no client panics")
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().expect("no client panics")
     }
 }
 
@@ -102,7 +102,7 @@ impl Clients {
             threads.push(host.enter(|| thread::spawn(|| client.run())));
         }
         wait_until("the clients have connected", || {
-            shared.ledger().totals.opened >= threads.len() as u64
+            shared.tally().totals.opened >= threads.len() as u64
         });
         Self { shared, threads }
     }
@@ -116,12 +116,12 @@ impl Clients {
             }
             (*ends, open.replies)
         };
-        let mut awaited: HashMap<_, _> = self.shared.ledger().open.iter().map(wake).collect();
+        let mut awaited: HashMap<_, _> = self.shared.tally().open.iter().map(wake).collect();
         let deadline = Instant::now() + SYNC_TIME;
         while !awaited.is_empty() {
             let (late, known) = (Instant::now() > deadline, synced());
-            let mut ledger = self.shared.ledger();
-            let Ledger { totals, open, .. } = &mut *ledger;
+            let mut tally = self.shared.tally();
+            let Tally { totals, open, .. } = &mut *tally;
             awaited.retain(|ends, replies| match open.get_mut(ends) {
                 None => false,
                 Some(open) if known.contains(ends) && (open.synced || open.replies > *replies) => {
@@ -136,7 +136,7 @@ impl Clients {
                 }
                 Some(_) => true,
             });
-            drop(ledger);
+            drop(tally);
             thread::sleep(Duration::from_millis(20));
         }
     }
@@ -144,11 +144,11 @@ impl Clients {
     /// Applies to the connections that are open or opening now, and to those opened until the
     /// next call.
     pub fn put_young_at_risk(&self, at_risk: bool) {
-        self.shared.ledger().young_are_at_risk = at_risk;
+        self.shared.tally().young_are_at_risk = at_risk;
     }
 
     pub fn totals(&self) -> Totals {
-        self.shared.ledger().totals.clone()
+        self.shared.tally().totals.clone()
     }
 
     /// Each makes one last request, and closes.
@@ -156,7 +156,7 @@ impl Clients {
         self.shared.closing.store(true, Ordering::Relaxed);
         self.threads.iter().for_each(|client| client.thread().unpark());
         self.threads.into_iter().for_each(|client| client.join().expect("no client panics"));
-        self.shared.ledger().totals.clone()
+        self.shared.tally().totals.clone()
     }
 }
 
@@ -170,19 +170,19 @@ struct Client {
 impl Client {
     fn run(mut self) {
         while !self.is_closing() {
-            let was_at_risk = self.shared.ledger().young_are_at_risk;
+            let was_at_risk = self.shared.tally().young_are_at_risk;
             let connected = std::net::TcpStream::connect_timeout(&self.to, SILENCE);
             let (from, outcome) = match connected.and_then(Connection::over) {
                 Ok(connection) => (Some(connection.local_addr()), self.converse(connection)),
                 Err(error) => (None, Err(error)),
             };
-            let mut ledger = self.shared.ledger();
+            let mut tally = self.shared.tally();
             let synced = from
-                .and_then(|from| ledger.open.remove(&(from, self.to)))
+                .and_then(|from| tally.open.remove(&(from, self.to)))
                 .is_some_and(|it| it.synced);
             let Err(error) = outcome else { continue };
-            let excused = !synced && (was_at_risk || ledger.young_are_at_risk);
-            let totals = &mut ledger.totals;
+            let excused = !synced && (was_at_risk || tally.young_are_at_risk);
+            let totals = &mut tally.totals;
             let (count, what) = match from {
                 None => (&mut totals.failed_attempts, "an attempt to connect".into()),
                 Some(from) if synced => (&mut totals.broken, format!("synced connection {from}")),
@@ -192,7 +192,7 @@ impl Client {
             if !excused {
                 totals.failures.push(format!("{what} to {} failed: {error}", self.to));
             }
-            drop(ledger);
+            drop(tally);
             thread::park_timeout(Duration::from_millis(100));
         }
     }
@@ -202,7 +202,7 @@ impl Client {
     }
 
     fn converse(&mut self, mut connection: Connection) -> io::Result<()> {
-        self.shared.ledger().totals.opened += 1;
+        self.shared.tally().totals.opened += 1;
         self.echo(&mut connection)?;
         for _ in 0..self.dice.u32(1..=self.habit.requests) {
             thread::park_timeout(self.habit.pause.mul_f64(0.5 + self.dice.f64()));
@@ -212,7 +212,7 @@ impl Client {
             }
         }
         // A reset is never sent again, so one that a fault swallowed would be an end that nobody saw.
-        if self.dice.u8(..4) == 0 && !self.shared.ledger().young_are_at_risk {
+        if self.dice.u8(..4) == 0 && !self.shared.tally().young_are_at_risk {
             connection.reset();
         }
         Ok(())
@@ -222,11 +222,11 @@ impl Client {
         let mut data = vec![0; self.dice.usize(1..=LARGEST_REQUEST)];
         self.dice.fill(&mut data);
         let ends = (connection.local_addr(), self.to);
-        let synced = self.shared.ledger().open.get(&ends).is_some_and(|open| open.synced);
+        let synced = self.shared.tally().open.get(&ends).is_some_and(|open| open.synced);
         connection.set_timeout(if synced { SILENCE } else { YOUNG_SILENCE });
         let asked = Instant::now();
         let reply = connection.echo(&data)?;
-        let Ledger { totals, open, .. } = &mut *self.shared.ledger();
+        let Tally { totals, open, .. } = &mut *self.shared.tally();
         let first = || Open { synced: false, replies: 0, client: thread::current() };
         open.entry(ends).or_insert_with(first).replies += 1;
         totals.longest_wait = totals.longest_wait.max(asked.elapsed());

@@ -138,7 +138,7 @@ impl Fault {
         meanwhile();
         match self {
             Self::Freeze => victim.signal(Signal::SIGCONT),
-            _ => pair.site.lan.mend(&victim.host),
+            _ => pair.site.lan.reconnect(&victim.host),
         }
     }
 

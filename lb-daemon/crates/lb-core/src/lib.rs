@@ -1,9 +1,11 @@
 //! The model and the decisions of the control plane, with no socket, map or file.
 
 pub mod backends;
+mod choice;
 pub mod desired;
 pub mod diagnostic;
 pub mod flow;
+mod forward;
 pub mod limits;
 pub mod maglev;
 pub mod model;

@@ -7,7 +7,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+
+pub use crate::choice::Choice;
+use crate::choice::choice;
+pub use crate::forward::{Forward, Tunnel};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -103,66 +106,13 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Declares a choice with the words that the configuration and every output use for it.
-macro_rules! choice {
-    ($name:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-        #[derive(schemars::JsonSchema)]
-        #[schemars(inline)]
-        pub enum $name {
-            $(#[serde(rename = $word)] $variant),+
-        }
-
-        impl Choice for $name {
-            const ALL: &[Self] = &[$(Self::$variant),+];
-
-            fn word(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word),+
-                }
-            }
-        }
-
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(self.word())
-            }
-        }
-    };
-}
-
-pub trait Choice: Copy + 'static {
-    const ALL: &[Self];
-
-    fn word(self) -> &'static str;
-}
-
 choice!(XdpChoice { Auto = "auto", Native = "native", Generic = "generic" });
 choice!(VipGate { Any = "any", All = "all" });
 choice!(Protocol { Tcp = "tcp", Udp = "udp" });
-choice!(Forward { Nat = "nat", Dsr = "dsr", Ipip = "ipip", Gue = "gue" });
 choice!(Balance { Hash = "hash", Source = "source", RoundRobin = "roundrobin", LeastConn = "leastconn" });
 choice!(OnDown { Keep = "keep", Reset = "reset" });
 choice!(CheckKind { Tcp = "tcp", Tls = "tls", Http = "http", Https = "https", None = "none" });
 choice!(BackendState { Unknown = "unknown", Up = "up", Down = "down", Draining = "draining", Disabled = "disabled" });
-
-impl Forward {
-    /// Whether the backend gets the client's packet unchanged, and replies to the client itself.
-    pub fn is_direct(self) -> bool {
-        match self {
-            Self::Nat => false,
-            Self::Dsr | Self::Ipip | Self::Gue => true,
-        }
-    }
-
-    /// Whether a backend may listen on another port than the VIP's.
-    pub fn can_change_port(self) -> bool {
-        match self {
-            Self::Nat => true,
-            Self::Dsr | Self::Ipip | Self::Gue => false,
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Http {

@@ -1,6 +1,6 @@
 //! What each `backend` command does to a service's stored entries.
 
-use super::store::{Added, Entries, Entry, Mode};
+use super::store::{Added, Mode, Override, ServiceOverrides};
 use super::{build, merge, target};
 use crate::command::{BackendChange, Refusal};
 use lb_config::values::{self, quote, show_location};
@@ -10,7 +10,7 @@ use lb_core::limits::{MAX_SERVICE_BACKENDS, MAX_WEIGHT};
 use lb_core::model::{Backend, CheckKind, Service};
 
 pub fn apply(
-    entries: &mut Entries,
+    entries: &mut ServiceOverrides,
     service: &Service,
     backend: &str,
     endpoints: &[String],
@@ -25,7 +25,7 @@ pub fn apply(
         )));
     }
     let current = merge(service, entries);
-    let found = if entries.get(backend).is_some_and(Entry::is_gone) {
+    let found = if entries.get(backend).is_some_and(Override::is_gone) {
         Err(Refusal::NotFound(format!(
             "backend {} was removed from service {}; `fairlead backend add` brings it back",
             quote(backend),
@@ -57,13 +57,13 @@ pub fn apply(
                 }
             }
         }
-        BackendChange::Remove if entries.get(backend).is_some_and(Entry::is_gone) => {}
+        BackendChange::Remove if entries.get(backend).is_some_and(Override::is_gone) => {}
         BackendChange::Remove => {
             let name = found?;
             let removed =
                 name.contains('@') || service.backends.iter().any(|known| known.name == name);
             forget(entries, &name);
-            entries.insert(name, Entry { removed, ..Entry::default() });
+            entries.insert(name, Override { removed, ..Override::default() });
         }
         BackendChange::Reset if entries.contains_key(backend) => forget(entries, backend),
         BackendChange::Reset => {
@@ -106,15 +106,15 @@ fn belongs_to(key: &str, name: &str) -> bool {
     key.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
 }
 
-fn forget(entries: &mut Entries, name: &str) {
+fn forget(entries: &mut ServiceOverrides, name: &str) {
     entries.retain(|key, _| !belongs_to(key, name));
 }
 
 /// A change to a subnet or host name replaces those made to its addresses.
 fn set<T: Copy + PartialEq>(
-    entries: &mut Entries,
+    entries: &mut ServiceOverrides,
     name: &str,
-    field: fn(&mut Entry) -> &mut Option<T>,
+    field: fn(&mut Override) -> &mut Option<T>,
     value: T,
     usual: Option<T>,
 ) {
@@ -174,7 +174,7 @@ fn find(
 }
 
 fn add(
-    entries: &mut Entries,
+    entries: &mut ServiceOverrides,
     service: &Service,
     current: &[Backend],
     name: &str,
@@ -210,6 +210,6 @@ fn add(
     }
     let removed = service.backends.iter().any(|known| known.name == name);
     forget(entries, name);
-    entries.insert(name.into(), Entry { removed, added: Some(added), ..Entry::default() });
+    entries.insert(name.into(), Override { removed, added: Some(added), ..Override::default() });
     Ok(())
 }

@@ -9,7 +9,7 @@ mod tests;
 use std::collections::HashSet;
 use std::path::Path;
 
-use store::{Added, Entries, Entry, Mode, Services};
+use store::{Added, Mode, Override, ServiceOverrides, StoredOverrides};
 
 use super::state_file::StateFile;
 use crate::command::{BackendChange, Refusal};
@@ -19,7 +19,7 @@ use lb_core::model::{Backend, Service};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Overrides {
-    services: Services,
+    services: StoredOverrides,
 }
 
 impl Overrides {
@@ -52,7 +52,7 @@ impl Overrides {
         let mut services = self.services.clone();
         let entries = services.entry(service.name.clone()).or_default();
         edit::apply(entries, service, backend, endpoints, change)?;
-        entries.retain(|_, entry| *entry != Entry::default());
+        entries.retain(|_, entry| *entry != Override::default());
         services.retain(|_, entries| !entries.is_empty());
         Ok(Self { services })
     }
@@ -82,7 +82,7 @@ impl RuntimeChanges for Overrides {
             [(added, "added"), (drain, "drain"), (disable, "disable"), (force_up, "force-up")];
         let labels = flags.into_iter().filter(|(set, _)| *set).map(|(_, label)| label.to_owned());
         Adjustment {
-            removed: layers().any(Entry::is_gone),
+            removed: layers().any(Override::is_gone),
             labels: labels.chain(weight.map(|weight| format!("weight={weight}"))).collect(),
             drain,
             disable,
@@ -93,7 +93,7 @@ impl RuntimeChanges for Overrides {
 }
 
 /// An added backend gives way once the file has its name or address.
-fn merge(service: &Service, entries: &Entries) -> Vec<Backend> {
+fn merge(service: &Service, entries: &ServiceOverrides) -> Vec<Backend> {
     let kept = |backend: &&Backend| !entries.get(&backend.name).is_some_and(|entry| entry.removed);
     let mut backends: Vec<_> = service.backends.iter().filter(kept).cloned().collect();
     let names: HashSet<_> = backends.iter().map(|backend| backend.name.clone()).collect();

@@ -14,8 +14,8 @@ use lb_core::limits::MAX_WEIGHT;
 const VERSION: u64 = 1;
 
 /// By a backend's configured name, or by `NAME@ADDRESS` for one of its addresses.
-pub type Entries = BTreeMap<String, Entry>;
-pub type Services = BTreeMap<String, Entries>;
+pub type ServiceOverrides = BTreeMap<String, Override>;
+pub type StoredOverrides = BTreeMap<String, ServiceOverrides>;
 
 #[derive(Serialize, Deserialize)]
 struct Document<S> {
@@ -25,7 +25,7 @@ struct Document<S> {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Entry {
+pub struct Override {
     /// Hides what the configuration has under this name.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub removed: bool,
@@ -39,7 +39,7 @@ pub struct Entry {
     pub force_up: Option<bool>,
 }
 
-impl Entry {
+impl Override {
     /// Removed, with nothing added in its place.
     pub fn is_gone(&self) -> bool {
         self.removed && self.added.is_none()
@@ -72,21 +72,22 @@ pub enum Fault {
 
 /// Someone may have edited the file, so it is read as editors save it, and trusted no further
 /// than a request is.
-pub fn decode(bytes: &[u8]) -> Result<Services, Fault> {
+pub fn decode(bytes: &[u8]) -> Result<StoredOverrides, Fault> {
     let text = file::decode(bytes).map_err(|problem| Fault::Damaged(problem.message))?;
     let damaged = |fault: serde_json::Error| Fault::Damaged(fault.to_string());
     let value: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
     if let Some(version) = value["version"].as_u64().filter(|version| *version > VERSION) {
         return Err(Fault::Newer(version));
     }
-    let Document::<Services> { services, .. } = serde_json::from_value(value).map_err(damaged)?;
+    let Document::<StoredOverrides> { services, .. } =
+        serde_json::from_value(value).map_err(damaged)?;
     match services.values().flatten().find(|(name, entry)| !entry.is_sound(name)) {
         Some((name, _)) => Err(Fault::Damaged(format!("{} has a wrong value", quote(name)))),
         None => Ok(services),
     }
 }
 
-impl Entry {
+impl Override {
     fn is_sound(&self, name: &str) -> bool {
         let fits = |weight: Option<u16>| weight <= Some(MAX_WEIGHT);
         let sound = |added: &Added| {
@@ -99,9 +100,9 @@ impl Entry {
     }
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Services> {
+pub fn read(path: &Path) -> anyhow::Result<StoredOverrides> {
     let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Services::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(StoredOverrides::new()),
         other => other.with_context(|| format!("cannot read {}", path.display()))?,
     };
     let fault = match decode(&bytes) {
@@ -123,10 +124,10 @@ pub fn read(path: &Path) -> anyhow::Result<Services> {
         "{} is damaged ({fault}), so earlier run-time backend changes do not apply; {fate}",
         path.display()
     );
-    Ok(Services::new())
+    Ok(StoredOverrides::new())
 }
 
-pub fn encode(services: &Services) -> Vec<u8> {
+pub fn encode(services: &StoredOverrides) -> Vec<u8> {
     let document = Document { version: VERSION, services };
     let text = serde_json::to_string_pretty(&document).expect("every key is a string");
     (text + "\n").into()

@@ -5,16 +5,17 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use lb_common::address::{Ports, Tuple};
-use lb_common::backend::ForwardingMode;
 use lb_common::checksum::Sum;
 use lb_common::conntrack::{IndexFlags, Slot, TcpFlags};
 use lb_common::counters::{Counter, Reason};
+use lb_common::mode::ForwardingMode;
 use lb_common::pool::PoolFlags;
 use lb_common::service::RoleFlags;
 use lb_common::{TCP, UDP, hash};
 use lb_ebpf::frame::{Frame, Window, Xdp, checked};
 use lb_ebpf::machine::Entries;
 use lb_ebpf::translate::{address_change, port_change};
+use lb_ebpf::tunnel::{InnerPacket, encapsulate};
 use lb_ebpf::wire::{
     IPV4_FRAGMENT_OFFSET, IPV4_MORE_FRAGMENTS, IPV4_NO_OPTIONS, TCP_DATA_OFFSET, TCP_FLAGS,
     ip_header_len,
@@ -27,7 +28,6 @@ use network_types::udp::UdpHdr;
 use crate::conntrack::reverse_nat::{self, Pair};
 use crate::conntrack::{flood, index, lifecycle};
 use crate::maps::{ADDRESSES, settings};
-use crate::output::direct::{self, InnerPacket};
 use crate::output::link;
 use crate::select::backend::{alias_of, maglev};
 use crate::select::frontend;
@@ -185,7 +185,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             return None;
         }
         // With no checksum to go by, the sum of the packet has to be read from all of it.
-        if mode == ForwardingMode::Gue6 as u8
+        if ForwardingMode::needs_sum(mode)
             && self.protocol() == UDP
             && self.head.get::<u16>(Self::TRANSPORT + offset_of!(UdpHdr, check)) == 0
         {
@@ -197,7 +197,9 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             (u16::from_be(self.head.get(IP)) >> 4) as u8
         };
         let inner = InnerPacket { v4: V4, length: self.length, dscp: dscp & 0xfc, entropy };
-        if direct::forward(self.frame, backend, mode, &inner, || self.sum()).is_none() {
+        if encapsulate(self.frame, backend, mode, &inner, &settings().gue_port, || self.sum())
+            .is_none()
+        {
             stats::count_drop(Reason::NoRoom);
             return Some(XDP_DROP);
         }

@@ -9,9 +9,9 @@ use lb_common::service::RoleFlags;
 use lb_common::{PROBE_PORT, PROBE_PORTS};
 use lb_ebpf::frame::{Frame, Skb};
 use lb_ebpf::parse::{Packet, parse, parse_pulling};
-use lb_ebpf::wire::{IcmpKind, icmp_protocol, is_ip_in_ip};
+use lb_ebpf::tunnel;
+use lb_ebpf::wire::{IcmpKind, icmp_protocol};
 use network_types::eth::EthHdr;
-use network_types::ip::IpProto;
 
 use crate::conntrack::reverse_nat::{self, Pair};
 use crate::context::PacketContext;
@@ -66,10 +66,8 @@ fn tunnel_too_big(packet: &Packet) -> Option<u32> {
     if !packet.is_icmp_error() || packet.icmp_kind != IcmpKind::too_big(v4) {
         return None;
     }
-    let protocol = packet.quote.protocol;
-    let tunnelled = is_ip_in_ip(protocol)
-        || protocol == IpProto::Udp as u8 && packet.tuple.ports.source() == settings().gue_port;
-    tunnelled.then_some(if v4 { packet.sequence & 0xffff } else { packet.sequence })
+    tunnel::recognize(packet.quote.protocol, packet.tuple.ports.source(), settings().gue_port)?;
+    Some(if v4 { packet.sequence & 0xffff } else { packet.sequence })
 }
 
 #[inline(always)]

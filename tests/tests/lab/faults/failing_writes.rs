@@ -8,8 +8,8 @@ use lb_tests::{Signal, wait_until};
 use super::{Running, has_no_problems, inject};
 use crate::cases::{Case, cases, failure, used};
 
-/// One call in this many fails: from so often that no program loads, to so seldom that a reload
-/// gets far before it fails, or succeeds.
+/// One call in this many fails: from so often that no service can be written, to so seldom that a
+/// reload gets far before it fails, or succeeds.
 const PERIODS: [u32; 4] = [2, 5, 31, 97];
 const EVENTS: usize = 6;
 
@@ -54,7 +54,8 @@ impl Model {
                 let mut file = File { has_api: dice.bool(), listed: [true; 3] };
                 file.listed[at] = dice.bool();
                 run.daemon.write_config(&file.text(run));
-                if run.daemon.cli("reload").succeeded() {
+                let outcome = run.daemon.cli("reload");
+                if outcome.succeeded() || outcome.stderr.contains("the file is in force") {
                     self.file = file;
                 }
             }

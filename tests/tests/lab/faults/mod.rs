@@ -14,7 +14,7 @@ use lb_tests::{Connections, Daemon, Process, Site, Status, wait_until, wait_unti
 use crate::cases::{Case, used};
 
 /// Well under the 30 s after which the daemon reads everything anew, so that this cannot be what
-/// mends a fault that should be noticed at once.
+/// repairs a fault that should be noticed at once.
 const PROMPTLY: Duration = Duration::from_secs(15);
 
 /// A balancer with open connections. Round robin, so that a lost flow would go astray.
@@ -54,7 +54,7 @@ fn config(case: Case, site: &Site) -> String {
     format!("max_flows: 4096\n{}", case.config(site, "balance: roundrobin"))
 }
 
-/// The same with one more service, which needs a new program.
+/// The same with one more service.
 fn config_with_api(case: Case, site: &Site) -> String {
     config(case, site) + "  - {name: api, port: 6443}\n"
 }

@@ -99,7 +99,7 @@ fn route_to_the_backends_is_deleted_and_blackholed(case: Case) {
     run.assert_recovers("a blackhole");
 }
 
-// With no checks, nothing but the daemon's own prodding makes the kernel resolve a backend.
+// With no checks, nothing but the daemon's neighbour refresh makes the kernel resolve a backend.
 cases!(neighbours_are_flushed_and_made_wrong: dsr_v4 nat_v6);
 fn neighbours_are_flushed_and_made_wrong(case: Case) {
     let (site, daemon) = case.start("balance: roundrobin, check: {type: none}");

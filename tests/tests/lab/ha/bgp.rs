@@ -77,7 +77,7 @@ fn bfd_notices_a_dead_path(site: &Site, daemon: &Daemon) {
     site.lan.isolate(&site.balancer);
     wait_paths(site, 0);
     daemon.wait_log("BFD found the path down");
-    site.lan.mend(&site.balancer);
+    site.lan.reconnect(&site.balancer);
     wait_paths(site, 1);
 }
 

@@ -38,7 +38,7 @@ fn thousand_nat_connections_survive_a_cut_link_and_the_masters_return() {
     let open = held.count();
     backup.wait_flows("web", open as u64);
 
-    site.lan.mend(&master.host);
+    site.lan.reconnect(&master.host);
     wait_vip_moves(Family::V4, &master.host, &backup.host);
     assert_eq!(held.survivors(), open);
     [&master, &backup].iter().for_each(|daemon| daemon.wait_flows("web", open as u64));
@@ -58,7 +58,7 @@ fn connections_opened_during_a_partition_survive_its_healing() {
     drop(held.take("b1"));
     held.0.extend(site.client.hold((vip, 80), 30).0);
 
-    site.lan.mend(&master.host);
+    site.lan.reconnect(&master.host);
     let mac = master.host.interface(0).mac_text();
     wait_until("traffic is back on the first node", || {
         assert_eq!(held.survivors(), 50);
@@ -83,7 +83,7 @@ fn isolated_master_that_cut_its_idle_connections_gets_them_back() {
     // Loses the packets that tell the clients of the cut, which may be waiting for ARP.
     master.host.ip("neighbour flush dev eth0");
 
-    site.lan.mend(&master.host);
+    site.lan.reconnect(&master.host);
     master.wait_backends_up();
     master.wait_flows("web", 30);
     let mac = master.host.interface(0).mac_text();
@@ -102,7 +102,7 @@ fn returning_master_resets_no_idle_connection_and_refuses_no_new_one() {
     site.lan.cut(&master.host);
     master.wait_flows("web", 0);
 
-    site.lan.mend(&master.host);
+    site.lan.reconnect(&master.host);
     wait_until("the VIP is back", || {
         // A handshake that is under way as the VIP moves may be reset.
         let error = site.client.ask(vip).err().map(|error| error.kind());
@@ -294,7 +294,7 @@ fn thousand_connections_survive_the_loss_and_return_of_a_balancer_under_ecmp_and
     let fresh = client.hold((vip, 80), 100);
     assert!(fresh.spread().contains_key("b4"));
     held.0.extend(fresh.0);
-    racks[0].0.mend(&balancers[0]);
+    racks[0].0.reconnect(&balancers[0]);
     wait_until("the spine has three paths again", || paths(&spine, vip) == 3);
     assert_eq!(held.survivors(), held.count());
     for daemon in &daemons {

@@ -163,7 +163,7 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
     site.lan.isolate(first);
     wait_until("both hold everything", || (on(first), on(&second)) == ([true; 3], [true; 3]));
     vips.iter().for_each(|vip| drop(site.client.ask((*vip, 80)).unwrap()));
-    site.lan.mend(first);
+    site.lan.reconnect(first);
     wait_until("each node has its group again", shared);
     let mac = first.interface(0).mac_text();
     wait_until("the router is told", || {

@@ -161,7 +161,7 @@ impl Rig {
         let mut failures = Vec::new();
         for row in rows {
             let ((verdict, output), counted) = self.counting_drops(|| self.run(&row.input));
-            if let Err(error) = self.judge(&row, verdict, &output, &counted) {
+            if let Err(error) = self.compare(&row, verdict, &output, &counted) {
                 failures
                     .push(format!("{}: {error:#}\n  {verdict:?}, counted {counted:?}", row.name));
             }
@@ -169,7 +169,7 @@ impl Rig {
         assert!(failures.is_empty(), "\n{}", failures.join("\n"));
     }
 
-    fn judge(&self, row: &Row, verdict: Verdict, output: &[u8], counted: &[&str]) -> Result<()> {
+    fn compare(&self, row: &Row, verdict: Verdict, output: &[u8], counted: &[&str]) -> Result<()> {
         let (expected, reason) = match row.expect {
             Expect::Pass => (Verdict::Pass, None),
             Expect::Drop(reason) => (Verdict::Drop, Some(reason)),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::{Adjustment, Destination, Family};
-use crate::model::{Backend, BackendState, CheckKind, Forward, Service};
+use crate::model::{Backend, BackendState, CheckKind, Forward, Service, Tunnel};
 use crate::next_hop::Reachability;
 use crate::probe::{Health, ProbeId};
 
@@ -206,9 +206,10 @@ impl Endpoint {
             _ => {}
         }
         if let Some(egress) = route.egress {
-            if let (Forward::Dsr, Some(gateway)) = (to.forward, egress.gateway) {
+            if let Some(gateway) = egress.gateway.filter(|_| to.forward.needs_shared_segment()) {
                 return down(format!(
-                    "not on this segment (it is behind {gateway}), which `forward: dsr` needs"
+                    "not on this segment (it is behind {gateway}), which `forward: {}` needs",
+                    to.forward
                 ));
             }
             if egress.next_mac.is_none() {
@@ -236,10 +237,10 @@ impl Endpoint {
 }
 
 fn unreached(forward: Forward) -> String {
-    let filter = match forward {
-        Forward::Ipip => ", and let the tunnel (IP protocols 4 and 41) through",
-        Forward::Gue => ", and let the tunnel (UDP to gue_port) through",
-        Forward::Nat | Forward::Dsr => "",
+    let filter = match forward.tunnel() {
+        Some(Tunnel::Ip) => ", and let the tunnel (IP protocols 4 and 41) through",
+        Some(Tunnel::Udp) => ", and let the tunnel (UDP to gue_port) through",
+        None => "",
     };
     format!(
         "passes its check but does not answer packets forwarded by {forward}: run `fairlead receiver up` on it{filter}"

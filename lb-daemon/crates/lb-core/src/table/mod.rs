@@ -41,7 +41,7 @@ enum Priority {
 
 /// What an earlier daemon left.
 #[derive(Default)]
-pub struct Inheritance {
+pub struct AdoptedState {
     pub health: HashMap<BackendKey, Health>,
     pub routes: HashMap<IpAddr, BackendRoute>,
     pub names: BTreeMap<String, Vec<IpAddr>>,
@@ -75,8 +75,13 @@ pub struct ServiceTable {
 }
 
 impl ServiceTable {
-    pub fn new(config: Arc<Config>, host: Arc<Host>, inherited: Inheritance, now: Instant) -> Self {
-        let Inheritance { health, routes: inherited_routes, names: inherited_names } = inherited;
+    pub fn new(
+        config: Arc<Config>,
+        host: Arc<Host>,
+        inherited: AdoptedState,
+        now: Instant,
+    ) -> Self {
+        let AdoptedState { health, routes: inherited_routes, names: inherited_names } = inherited;
         let mut table = Self {
             config: config.clone(),
             host,

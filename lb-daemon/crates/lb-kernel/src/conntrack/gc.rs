@@ -19,7 +19,7 @@ use lb_core::model::Protocol;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::mpsc;
 
-use super::table::{Connection, Conntrack};
+use super::table::{Conntrack, TrackedFlow};
 
 const SECOND: Duration = Duration::from_secs(1);
 /// How soon the thread notices a request, or that it must stop.
@@ -155,7 +155,7 @@ impl Thread {
             (event.index_entry.state(), ConnectionState::from_bits(event.state.into()));
         let index = event.index_entry.without(IndexFlags::REPLICA).with_state(after).with_age(0);
         let services = self.conntrack.services.lock();
-        let Some(mut connection) = Connection::new(&services, index, event.entry) else { return };
+        let Some(mut connection) = TrackedFlow::new(&services, index, event.entry) else { return };
         connection.vip.set_ip(event.vip.into());
         if let Some(source) = &mut connection.nat_source {
             source.set_ip(event.nat_source.into());
@@ -200,7 +200,7 @@ fn ending(before: ConnectionState, cause: Cause, protocol: Protocol) -> &'static
     }
 }
 
-fn log_connection(service: &str, backend: &str, connection: &Connection, ended: &str) {
+fn log_connection(service: &str, backend: &str, connection: &TrackedFlow, ended: &str) {
     tracing::info!(
         target: "connection",
         service,

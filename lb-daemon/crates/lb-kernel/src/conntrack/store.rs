@@ -13,9 +13,9 @@ use lb_common::conntrack::{
 use lb_core::backends::Destination;
 use lb_core::flow::{Flow, FlowKey, FlowStore};
 
-use super::table::{self, Connection, Conntrack};
+use super::table::{self, Conntrack, TrackedFlow};
 
-impl Connection {
+impl TrackedFlow {
     pub fn key(&self) -> FlowKey {
         FlowKey { protocol: self.protocol, client: self.client, vip: self.vip }
     }
@@ -26,15 +26,16 @@ fn not_found(what: &str) -> io::Error {
 }
 
 impl Conntrack {
-    fn find(&self, key: &FlowKey) -> io::Result<Option<Connection>> {
+    fn find(&self, key: &FlowKey) -> io::Result<Option<TrackedFlow>> {
         let mut command = table::command(Operation::Get, key.protocol, key.client, key.vip);
         let found = self.run(&mut command)? == CommandOutcome::Existing;
-        let look_up = || Connection::new(&self.services.lock(), command.index_entry, command.entry);
+        let look_up =
+            || TrackedFlow::new(&self.services.lock(), command.index_entry, command.entry);
         Ok(found.then(look_up).flatten())
     }
 
-    fn flow(&self, connection: &Connection) -> Flow {
-        let Connection { entry, index, .. } = connection;
+    fn flow(&self, connection: &TrackedFlow) -> Flow {
+        let TrackedFlow { entry, index, .. } = connection;
         let position = self.program().interface_slots.iter().position(|&it| it == entry.interface);
         Flow {
             key: connection.key(),
@@ -50,7 +51,7 @@ impl Conntrack {
     }
 
     /// `None` for a flow that no other balancer could carry on. The flag is true for a replica.
-    pub(super) fn shared(&self, connection: &Connection) -> Option<(Flow, bool)> {
+    pub(super) fn shared(&self, connection: &TrackedFlow) -> Option<(Flow, bool)> {
         (connection.index.state().is_shared() && connection.entry.interface != LOCAL_INTERFACE)
             .then(|| (self.flow(connection), connection.index.has(IndexFlags::REPLICA)))
     }
@@ -105,7 +106,7 @@ impl FlowStore for Conntrack {
 
     fn ending(&self, key: &FlowKey) -> io::Result<Option<(Flow, bool)>> {
         use ConnectionState::{Closed, Established, HalfOpen};
-        let is_ending = |Connection { index, .. }: &Connection| {
+        let is_ending = |TrackedFlow { index, .. }: &TrackedFlow| {
             !index.has(IndexFlags::REPLICA) && !matches!(index.state(), HalfOpen | Established)
         };
         let ending = self.find(key)?.filter(is_ending);

@@ -39,7 +39,7 @@ pub(super) struct ControlProgram {
 
 /// A flow with its ids and slots looked up.
 #[derive(Clone, Debug)]
-pub struct Connection {
+pub struct TrackedFlow {
     pub index: IndexEntry,
     pub entry: ConntrackEntry,
     pub protocol: Protocol,
@@ -67,7 +67,7 @@ pub fn command(
     command
 }
 
-impl Connection {
+impl TrackedFlow {
     pub fn new(services: &ServiceMaps, index: IndexEntry, entry: ConntrackEntry) -> Option<Self> {
         let to = services.backend(index.backend())?.key.destination;
         let at = |slot, port| SocketAddr::new(services.addresses.at(slot), u16::from_be(port));
@@ -148,7 +148,7 @@ impl Conntrack {
     pub(super) fn each(
         &self,
         wanted: impl Fn(IndexEntry) -> bool,
-        mut visit: impl FnMut(Connection),
+        mut visit: impl FnMut(TrackedFlow),
     ) -> io::Result<()> {
         const BATCH: u32 = 256;
         for first in (0..self.maps.index.entries()).step_by(BATCH as usize) {
@@ -175,7 +175,7 @@ impl Conntrack {
                     let (_, index) =
                         after[after.binary_search_by_key(&slot.0, |(slot, _)| slot.0).ok()?];
                     let is_same = index.has_tag_of(old.0) && index.backend() == old.backend();
-                    Connection::new(&services, index, entry).filter(|_| is_same)
+                    TrackedFlow::new(&services, index, entry).filter(|_| is_same)
                 };
                 before.into_iter().zip(entries).filter_map(unchanged).collect()
             };

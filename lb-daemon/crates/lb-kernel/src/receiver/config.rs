@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
-use lb_common::receiver::{ReceiverService, ServiceKey, Tunnels};
+use lb_common::mode::Modes;
+use lb_common::receiver::{ReceiverService, ServiceKey};
 use lb_common::{TCP, UDP};
 
 use crate::object::Prefix;
-use lb_core::model::{Config, Forward, Location, PortRange, Protocol, Service};
+use lb_core::model::{Config, Location, PortRange, Protocol, Service};
 use lb_core::topology::{Host, Link};
 
 pub fn direct_services(config: &Config) -> Result<Vec<&Service>> {
@@ -64,15 +65,11 @@ pub struct ReceiverConfig {
 impl ReceiverConfig {
     pub fn new(services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
         // By address, protocol, first port and the number of port bits that are free.
-        let mut entries: BTreeMap<_, (IpAddr, Tunnels)> = BTreeMap::new();
+        let mut entries: BTreeMap<_, (IpAddr, Modes)> = BTreeMap::new();
         let mut summary = Vec::new();
         for service in services {
             let protocol = if service.protocol == Protocol::Tcp { TCP } else { UDP };
-            let tunnel = match service.forward {
-                Forward::Ipip => Tunnels::IPIP,
-                Forward::Gue => Tunnels::GUE,
-                Forward::Nat | Forward::Dsr => Tunnels::empty(),
-            };
+            let tunnel = Modes::of(service.forward.datapath_modes());
             let is_listed = host.own_addresses().into_iter().any(|own| lists(service, own))
                 || service.backends.iter().any(|it| matches!(it.location, Location::Host(_)));
             for &vip in &service.vips {
@@ -98,15 +95,16 @@ impl ReceiverConfig {
                 summary.push(format!("{place} arrives at {node}{note}"));
                 for (port, free) in blocks(service.ports) {
                     entries.insert((vip, protocol, port, free), (node, tunnel));
-                    entries.entry((node, protocol, port, free)).or_insert((node, Tunnels::empty()));
+                    entries.entry((node, protocol, port, free)).or_insert((node, Modes::default()));
                 }
-                entries.entry((vip, 0, 0, 16)).or_insert((node, Tunnels::empty())).1 |= tunnel;
+                let (_, pings) = entries.entry((vip, 0, 0, 16)).or_insert((node, Modes::default()));
+                *pings = pings.union(tunnel);
             }
         }
         ensure!(!entries.is_empty(), "interface {} has no address of any VIP's family", link.name);
         let entry = |((address, protocol, port, free), (node, tunnels)): (
             (IpAddr, u8, u16, u32),
-            (IpAddr, Tunnels),
+            (IpAddr, Modes),
         )| {
             let key = Prefix {
                 bits: size_of::<ServiceKey>() as u32 * 8 - free,

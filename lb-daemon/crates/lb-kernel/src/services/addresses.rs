@@ -10,6 +10,7 @@ use lb_common::address::{ADDRESS_SLOTS, Addr};
 use lb_common::service::{NatSources, Role, RoleFlags, ServicePorts};
 use lb_core::desired::{DesiredAddress, Listener, ServiceId};
 use lb_core::model::Protocol;
+use lb_core::topology::Host;
 
 use super::address_index::AddressIndex;
 use super::heap::{Block, Heap};
@@ -31,7 +32,8 @@ pub struct Addresses {
     known: HashMap<IpAddr, StoredAddress>,
     by_slot: HashMap<u16, IpAddr>,
     pub allocator: IdAllocator,
-    quarantined: VecDeque<(Instant, u16)>,
+    /// Slots that are free after a time, and after a sweep for orphans.
+    quarantined: VecDeque<(Instant, u64, u16)>,
     index: AddressIndex,
     /// Those that may be wanted no more.
     draining: BTreeMap<IpAddr, Drain>,
@@ -224,7 +226,7 @@ impl Addresses {
         Ok(())
     }
 
-    pub fn clean_up(&mut self, maps: &mut CountedMaps, now: Instant) -> Result<()> {
+    pub fn clean_up(&mut self, host: &Host, maps: &mut CountedMaps, now: Instant) -> Result<()> {
         if self.ports_are_stale {
             let mut ports: Box<ServicePorts> = bytemuck::zeroed_box();
             let desired = self.known.values().filter_map(|known| known.desired.as_ref());
@@ -234,13 +236,15 @@ impl Addresses {
             maps.write(MapWrite::ServicePorts(&ports))?;
             (self.ports, self.ports_are_stale) = (ports, false);
         }
-        while let Some((_, slot)) = self.quarantined.pop_front_if(|(until, _)| *until <= now) {
+        let is_over = |&mut (until, sweep, _): &mut _| until <= now && sweep <= self.sweeps.done;
+        while let Some((.., slot)) = self.quarantined.pop_front_if(is_over) {
             self.allocator.release(slot);
         }
         self.draining
             .retain(|address, _| self.known.get(address).is_some_and(|it| !it.is_wanted()));
+        let own = host.own_addresses();
         for (address, drain) in self.draining.clone() {
-            match self.drain(address, drain, maps, now)? {
+            match self.drain(address, drain, own.contains(&address), maps, now)? {
                 Some(next) => self.draining.insert(address, next),
                 None => self.draining.remove(&address),
             };
@@ -254,6 +258,7 @@ impl Addresses {
         &mut self,
         address: IpAddr,
         drain: Drain,
+        is_hosts_own: bool,
         maps: &mut CountedMaps,
         now: Instant,
     ) -> Result<Option<Drain>> {
@@ -266,7 +271,9 @@ impl Addresses {
                 Ok(Some(Drain::AwaitSweep(self.sweeps.asked)))
             }
             Drain::AwaitSweep(sweep) if sweep <= self.sweeps.done => {
-                if maps.read(|maps| maps.role(slot))?.has_nat_flows != 0 {
+                // No reply reaches an address that the host has lost.
+                let is_reachable = is_hosts_own || known.stays_on_host;
+                if is_reachable && maps.read(|maps| maps.role(slot))?.has_nat_flows != 0 {
                     return Ok(Some(Drain::CountAt(Some(now + RECOUNT))));
                 }
                 self.index.remove(address, maps)?;
@@ -274,9 +281,9 @@ impl Addresses {
                 maps.write(MapWrite::Address { slot, address: Addr::NONE })?;
                 self.known.remove(&address);
                 self.by_slot.remove(&slot);
-                // For a replica that came after the count.
+                // This removes any connection that still has it as its source.
                 self.sweeps.asked += 1;
-                self.quarantined.push_back((now + QUARANTINE, slot));
+                self.quarantined.push_back((now + QUARANTINE, self.sweeps.asked, slot));
                 Ok(None)
             }
             Drain::CountAt(_) | Drain::AwaitSweep(_) => Ok(Some(drain)),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use lb_common::address::{Addr, MAC_MASK, mac, mac_bytes};
-use lb_common::backend::{BackendEntry, BackendFlags, ForwardingMode, NextHop};
+use lb_common::backend::{BackendEntry, BackendFlags, NextHop};
 use lb_common::checksum::Sum;
 use lb_common::conntrack::{age_of, seconds_of};
 use lb_core::backends::{BackendKey, Destination};
@@ -31,17 +31,6 @@ fn decode_health(byte: u8) -> Health {
     Health { check, paths: [v4, v6] }
 }
 
-fn mode_of(to: &Destination) -> ForwardingMode {
-    match (to.forward, to.address.is_ipv4()) {
-        (Forward::Nat, _) => ForwardingMode::Nat,
-        (Forward::Dsr, _) => ForwardingMode::Dsr,
-        (Forward::Ipip, true) => ForwardingMode::Ipip4,
-        (Forward::Ipip, false) => ForwardingMode::Ipip6,
-        (Forward::Gue, true) => ForwardingMode::Gue4,
-        (Forward::Gue, false) => ForwardingMode::Gue6,
-    }
-}
-
 /// A route comes with the slot of its source in the address table.
 pub fn encode(
     key: &BackendKey,
@@ -49,7 +38,8 @@ pub fn encode(
     route: Option<(BackendRoute, u16)>,
     loopback: Loopback,
 ) -> BackendEntry {
-    let (to, mode) = (&key.destination, mode_of(&key.destination));
+    let to = &key.destination;
+    let mode = to.forward.datapath_mode(to.address);
     let mut flags = BackendFlags::empty();
     flags.set(BackendFlags::UDP, options.protocol == Protocol::Udp);
     flags.set(BackendFlags::LOG_CONNECTIONS, options.log_connections);
@@ -91,12 +81,7 @@ pub fn encode(
 
 /// `None` for a free id.
 pub fn key_of(entry: &BackendEntry) -> Option<BackendKey> {
-    let forward = match entry.mode().filter(|_| entry.service != 0)? {
-        ForwardingMode::Nat => Forward::Nat,
-        ForwardingMode::Dsr => Forward::Dsr,
-        ForwardingMode::Ipip4 | ForwardingMode::Ipip6 => Forward::Ipip,
-        ForwardingMode::Gue4 | ForwardingMode::Gue6 => Forward::Gue,
-    };
+    let forward = Forward::of_datapath_mode(entry.mode().filter(|_| entry.service != 0)?)?;
     let port = Some(u16::from_be(entry.port)).filter(|&port| port != 0);
     let destination = Destination { forward, address: entry.address.into(), port };
     Some(BackendKey { service: entry.service, destination })

@@ -1,6 +1,7 @@
 //! Which backend has which id. It mirrors a pinned map, is changed only after a write has
 //! succeeded, and is read back from that map by the next daemon.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::time::Instant;
@@ -40,7 +41,7 @@ pub struct KillChanges {
     pub ended: bool,
 }
 
-pub struct Backends {
+pub struct BackendIds {
     pub by_id: BTreeMap<u16, StoredBackend>,
     ids: HashMap<BackendKey, u16>,
     pub allocator: IdAllocator,
@@ -54,7 +55,7 @@ pub struct Backends {
     pub has_kills_to_sweep: bool,
 }
 
-impl Backends {
+impl BackendIds {
     /// `stored` is what an earlier daemon left. All of it is retired until a service lists it.
     pub fn new(
         stored: Vec<(u16, BackendEntry)>,
@@ -87,9 +88,9 @@ impl Backends {
     }
 
     fn add_host(&mut self, address: IpAddr, maps: &mut CountedMaps) -> Result<()> {
-        if !self.hosts.contains_key(&address) {
+        if let Entry::Vacant(count) = self.hosts.entry(address) {
             maps.write(MapWrite::BackendHost { address: address.into(), present: true })?;
-            self.hosts.insert(address, 0);
+            count.insert(0);
         }
         Ok(())
     }

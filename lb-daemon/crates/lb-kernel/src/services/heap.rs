@@ -1,13 +1,14 @@
 //! Memory in the kernel for tables of any size. A block is never changed: a new one is written,
 //! one word is pointed at it, and the old one is freed once no packet can be reading it.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::mpsc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use lb_common::heap::{LINES_A_SEGMENT, Line, MAX_SEGMENTS, WORDS_A_LINE};
+use lb_common::heap::{EMPTY_LINES, LINES_A_SEGMENT, Line, MAX_SEGMENTS, WORDS_A_LINE};
 use range_alloc::RangeAllocator;
 
 use super::ids::QUARANTINE;
@@ -53,10 +54,8 @@ impl Heap {
         maps.write(MapWrite::Segment { number: 0, present: true })?;
         Ok(Self {
             // The first lines stay zero, and read as an empty table of any kind.
-            allocator: RangeAllocator::new(
-                lb_common::heap::EMPTY_LINES..MAX_SEGMENTS * LINES_A_SEGMENT,
-            ),
-            segments: BTreeMap::from([(0, lb_common::heap::EMPTY_LINES)]),
+            allocator: RangeAllocator::new(EMPTY_LINES..MAX_SEGMENTS * LINES_A_SEGMENT),
+            segments: BTreeMap::from([(0, EMPTY_LINES)]),
             dropped: mpsc::channel(),
             quarantined: VecDeque::new(),
         })
@@ -69,9 +68,9 @@ impl Heap {
         let lines = self.allocator.allocate_range(content.len() as u32);
         let lines = lines.map_err(|_| anyhow!("the pools have no memory left"))?;
         let written = pieces(lines.clone()).try_for_each(|(number, piece)| {
-            if !self.segments.contains_key(&number) {
+            if let Entry::Vacant(used) = self.segments.entry(number) {
                 maps.write(MapWrite::Segment { number, present: true })?;
-                self.segments.insert(number, 0);
+                used.insert(0);
             }
             let part = &content[(piece.start - lines.start) as usize..][..piece.len()];
             maps.write(MapWrite::Lines { first: piece.start, lines: part })

@@ -22,7 +22,7 @@ use allow::AllowLists;
 use anyhow::Result;
 pub use backend_entry::Loopback;
 use backend_entry::{encode, options_of, route_of};
-use backends::Backends;
+use backends::BackendIds;
 pub use backends::{KillChanges, StoredBackend};
 use heap::Heap;
 use ids::{IdAllocator, QUARANTINE};
@@ -34,7 +34,8 @@ use lb_core::desired::{
 };
 use lb_core::model::{Protocol, Service};
 use lb_core::next_hop::BackendRoute;
-use lb_core::table::{Demand, Inheritance};
+use lb_core::table::{AdoptedState, Demand};
+use lb_core::topology::Host;
 use pools::{Pools, StoredPool};
 
 use crate::maps::{CountedMaps, MapWrite, Maps};
@@ -62,7 +63,7 @@ pub struct ServiceMaps {
     services: HashMap<ServiceId, StoredService>,
     slots: IdAllocator,
     removed: VecDeque<(Instant, StoredService)>,
-    pub(crate) backends: Backends,
+    pub(crate) backends: BackendIds,
     pub(crate) addresses: Addresses,
     pools: Pools,
     allow_lists: AllowLists,
@@ -74,8 +75,24 @@ struct StoredService {
     slot: u16,
     service: Option<Arc<Service>>,
     ids: HashMap<Destination, u16>,
-    /// For each family of VIP: its pool, and the id of its allow list.
-    frontends: [(Option<Arc<StoredPool>>, Option<Arc<u32>>); 2],
+    /// For each family of VIP.
+    frontends: [StoredFrontend; 2],
+}
+
+/// Holding these keeps them in the maps.
+#[derive(Default)]
+struct StoredFrontend {
+    pool: Option<Arc<StoredPool>>,
+    allow_list: Option<Arc<u32>>,
+}
+
+impl StoredFrontend {
+    fn entry(&self) -> Frontend {
+        Frontend {
+            pool: self.pool.as_ref().map_or(0, |pool| pool.first_line()),
+            allow_list: self.allow_list.as_deref().copied().unwrap_or(0),
+        }
+    }
 }
 
 impl ServiceMaps {
@@ -92,7 +109,7 @@ impl ServiceMaps {
             // Slot 0 has the frontends of no service.
             slots: IdAllocator::new(1, SERVICE_SLOTS, |_| false),
             removed: VecDeque::new(),
-            backends: Backends::new(adopted.backends, &mut addresses, &mut maps)?,
+            backends: BackendIds::new(adopted.backends, &mut addresses, &mut maps)?,
             addresses,
             pools: Pools::default(),
             allow_lists: AllowLists::default(),
@@ -102,13 +119,13 @@ impl ServiceMaps {
     }
 
     /// The health and the routes that an earlier daemon stored.
-    pub fn inheritance(&self) -> Inheritance {
+    pub fn inheritance(&self) -> AdoptedState {
         let stored = || self.backends.by_id.values();
         let route = |it: &StoredBackend| Some((it.key.destination.address, route_of(&it.entry)?));
-        Inheritance {
+        AdoptedState {
             health: stored().map(|it| (it.key, options_of(&it.entry).health)).collect(),
             routes: stored().filter_map(route).collect(),
-            ..Inheritance::default()
+            ..AdoptedState::default()
         }
     }
 
@@ -247,7 +264,7 @@ impl ServiceMaps {
         // With no VIP of this family, the last pool stays until the port tables have let go of it.
         let Some(pool) = &desired.pools[family as usize] else { return Ok(()) };
         let ids: Vec<_> = pool.members.iter().map(|(destination, _)| ids[destination]).collect();
-        let mut known = stored.frontends.iter().filter_map(|(pool, _)| pool.as_ref());
+        let mut known = stored.frontends.iter().filter_map(|frontend| frontend.pool.as_ref());
         let pool = match known.find(|known| known.is(pool, &ids)) {
             Some(known) => known.clone(),
             None => Arc::new(self.pools.store(pool, ids, &mut self.heap, &mut self.maps)?),
@@ -256,15 +273,11 @@ impl ServiceMaps {
             let nets = nets.iter().copied().filter(|net| Family::of(net.addr()) == family);
             self.allow_lists.store(nets.collect(), &mut self.maps)
         });
-        let new = (Some(pool), allow.transpose()?);
-        let encode = |(pool, allow): &(Option<Arc<StoredPool>>, Option<Arc<u32>>)| Frontend {
-            pool: pool.as_ref().map_or(0, |pool| pool.first_line()),
-            allow_list: allow.as_deref().copied().unwrap_or(0),
-        };
+        let new = StoredFrontend { pool: Some(pool), allow_list: allow.transpose()? };
         let current = &mut stored.frontends[family as usize];
-        if encode(&new) != encode(current) {
+        if new.entry() != current.entry() {
             let id = frontend_id(stored.slot, family == Family::V4);
-            self.maps.write(MapWrite::Frontend { id, frontend: encode(&new) })?;
+            self.maps.write(MapWrite::Frontend { id, frontend: new.entry() })?;
             *current = new;
         }
         Ok(())
@@ -315,7 +328,7 @@ impl ServiceMaps {
     }
 
     /// Frees what nothing has used for a while. A failure is tried again by the next call.
-    pub fn clean_up(&mut self, now: Instant) -> Result<()> {
+    pub fn clean_up(&mut self, host: &Host, now: Instant) -> Result<()> {
         while let Some((_, stored)) = self.removed.front().filter(|(until, _)| *until <= now) {
             for v4 in [false, true] {
                 let id = frontend_id(stored.slot, v4);
@@ -326,7 +339,7 @@ impl ServiceMaps {
             self.removed.pop_front();
         }
         self.backends.clean_up(&mut self.addresses, &mut self.maps, now)?;
-        self.addresses.clean_up(&mut self.maps, now)?;
+        self.addresses.clean_up(host, &mut self.maps, now)?;
         self.allow_lists.clean_up(&mut self.maps, now)?;
         self.pools.clean_up();
         self.heap.clean_up(&mut self.maps, now)

@@ -1,11 +1,12 @@
 //! A flow's creation and its changes of state, with the counts that follow them.
 
-use lb_common::backend::{BackendFlags, ForwardingMode};
+use lb_common::backend::BackendFlags;
 use lb_common::conntrack::ConnectionState::{Established, FinWait, HalfOpen};
 use lb_common::conntrack::slot::{self, Atomic};
 use lb_common::conntrack::{IndexEntry, IndexFlags, Progress, Slot, TICK_NANOS, TcpFlags};
 use lb_common::counters::{Counter, Reason};
 use lb_common::event::Cause;
+use lb_common::mode::ForwardingMode;
 use lb_ebpf::machine::{Entries, MapAtomic, copy, nanoseconds, non_null};
 
 use super::events::report_flow;

@@ -3,11 +3,11 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use aya_ebpf::helpers::generated::bpf_get_prandom_u32;
-use lb_common::backend::ForwardingMode;
 use lb_common::conntrack::slot::Atomic;
 use lb_common::conntrack::{CLOSED_SCORE, IndexFlags, ReverseNatEntry};
 use lb_common::counters::Reason;
 use lb_common::event::Cause;
+use lb_common::mode::ForwardingMode;
 use lb_common::service::{Role, RoleFlags};
 use lb_ebpf::machine::{Entries, MapAtomic, item, non_null, repeat};
 

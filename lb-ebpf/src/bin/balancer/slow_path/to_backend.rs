@@ -1,12 +1,13 @@
 //! Classifies a packet from a client to a service.
 
-use lb_common::backend::{BackendFlags, ForwardingMode};
+use lb_common::backend::BackendFlags;
 use lb_common::conntrack::ConnectionState::{ClientClosed, Established, HalfOpen};
 use lb_common::conntrack::{
     ConntrackEntry, IndexEntry, IndexFlags, Progress, TICK_NANOS, TcpFlags,
 };
 use lb_common::counters::{Counter, Reason};
 use lb_common::event::Cause;
+use lb_common::mode::ForwardingMode;
 use lb_common::pool::PoolFlags;
 use lb_ebpf::machine::{Entries, copy, non_null};
 

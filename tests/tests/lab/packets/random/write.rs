@@ -34,7 +34,7 @@ fn transport_sum(frame: &[u8], layer: &Layer, end: usize) -> u32 {
 }
 
 /// Sets the checksum at `at` so that a sum that covers it, and is now `now`, becomes `wanted`.
-fn mend(frame: &mut [u8], at: usize, now: u32, wanted: u32, udp: bool) {
+fn adjust(frame: &mut [u8], at: usize, now: u32, wanted: u32, udp: bool) {
     let value = (u32::from(word(frame, at).unwrap()) + wanted + MODULUS - now) % MODULUS;
     let value = if udp && value == 0 { u16::MAX } else { value as u16 };
     frame[at..at + 2].copy_from_slice(&value.to_be_bytes());
@@ -45,7 +45,7 @@ fn readdress(frame: &mut [u8], old: &[u8], layer: &Layer, end: usize, ends: (IpA
     frame[addresses(layer)].copy_from_slice(&[octets(ends.0), octets(ends.1)].concat());
     if layer.to.is_ipv4() {
         let [now, wanted] = [&*frame, old].map(|it| sum(&it[layer.start..layer.transport]));
-        mend(frame, layer.start + 10, now, wanted, false);
+        adjust(frame, layer.start + 10, now, wanted, false);
     }
     let (offset, udp) = match layer.protocol {
         TCP => (16, false),
@@ -55,7 +55,7 @@ fn readdress(frame: &mut [u8], old: &[u8], layer: &Layer, end: usize, ends: (IpA
     let at = layer.transport + offset;
     if at + 2 <= end && !(udp && word(old, at) == Some(0)) {
         let [now, wanted] = [&*frame, old].map(|it| transport_sum(it, layer, end));
-        mend(frame, at, now, wanted, udp);
+        adjust(frame, at, now, wanted, udp);
     }
 }
 
@@ -105,7 +105,7 @@ impl Tunnel {
             let mut header =
                 [&[0x45, dscp, high, low, 0, 0, 0x40, 0, 64, protocol, 0, 0], &ends[..]].concat();
             let now = sum(&header);
-            mend(&mut header, 10, now, 0, false);
+            adjust(&mut header, 10, now, 0, false);
             header
         } else {
             let class = [0x60 | dscp >> 4, dscp << 4 | chosen(14)[1] & 0xf];
@@ -117,7 +117,7 @@ impl Tunnel {
             let mut udp = [ports.as_flattened(), &length.to_be_bytes(), &[0, 0]].concat();
             if !v4 && has_right_sums(seen) {
                 let now = sum(&ends) + u32::from(UDP) + u32::from(length) + sum(&udp) + sum(inner);
-                mend(&mut udp, 6, now % MODULUS, 0, true);
+                adjust(&mut udp, 6, now % MODULUS, 0, true);
             } else if !v4 {
                 // The program derives this sum from the inner ones, so damage may spoil both.
                 udp[6..].copy_from_slice(&chosen(60));

@@ -61,18 +61,18 @@ impl<'a> Backend<'a> {
         let mut names = HashSet::new();
         for server in &self.servers {
             let Some(mut backend) = pool_entry(server, service.ports, found) else { continue };
-            let twin = |other: &&mut model::Backend| {
+            let duplicate = |other: &&mut model::Backend| {
                 (&other.location, other.port) == (&backend.location, backend.port)
             };
-            if let Some(twin) = service.backends.iter_mut().find(twin) {
-                if twin.backup == backend.backup {
-                    twin.weight = (twin.weight + backend.weight).min(MAX_WEIGHT);
-                } else if twin.backup {
-                    (twin.backup, twin.weight) = (false, backend.weight);
+            if let Some(duplicate) = service.backends.iter_mut().find(duplicate) {
+                if duplicate.backup == backend.backup {
+                    duplicate.weight = (duplicate.weight + backend.weight).min(MAX_WEIGHT);
+                } else if duplicate.backup {
+                    (duplicate.backup, duplicate.weight) = (false, backend.weight);
                 }
                 let text = format!(
                     "this server has the address of {}, and they become one",
-                    quote(&twin.name)
+                    quote(&duplicate.name)
                 );
                 found.notes.push((server.place.clone(), text));
                 continue;
