@@ -71,11 +71,11 @@ pub const ADDRESS_MAX_DISTANCE: u32 = 64;
 /// Left in a freed position, so that searches go on past it. A multicast address is never a VIP.
 pub const VACATED: Addr = Addr { high: 0xff, low: 1 };
 
-/// The slot comes first, so that it is written by the time the address matches.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct AddressIndexEntry {
-    pub slot: u64,
+    /// One more than the slot, or 0. A packet to `Addr::NONE` or `VACATED` matches a free position.
+    pub slot_plus_one: u64,
     pub address: Addr,
 }
 

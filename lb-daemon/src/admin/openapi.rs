@@ -35,7 +35,10 @@ pub fn document(operations: &[Operation], path_parameters: &[(&str, &str)]) -> M
         });
         (name.to_owned(), parameter)
     };
-    let refused = response("Nothing was changed.", responses.subschema_for::<ErrorBody>());
+    let refused = response(
+        "Nothing was changed, unless the error of a 503 says that the change is in force or saved.",
+        responses.subschema_for::<ErrorBody>(),
+    );
     let mut schemas = responses.take_definitions(true);
     schemas.extend(requests.take_definitions(true));
     schemas.sort_keys();

@@ -11,8 +11,8 @@ use lb_core::model::Config;
 use lb_core::table::Demand;
 
 use super::Controller;
+use super::listeners::PreparedListeners;
 use crate::command::{BackendChange, Refusal, Reply, Request};
-use crate::{admin, dns, sync};
 
 /// How long a change waits for the ids that an earlier one has let go of.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -21,13 +21,6 @@ const PATIENCE_STEP: Duration = Duration::from_millis(250);
 pub enum Change {
     Reload(Reply<Vec<String>>),
     Backend { service: String, backend: String, change: BackendChange, reply: Reply<()> },
-}
-
-/// The sockets of a configuration, bound and not yet served.
-pub(super) struct PreparedListeners {
-    admin: admin::Prepared,
-    dns: dns::Prepared,
-    sync: sync::Prepared,
 }
 
 fn unreadable(error: std::io::Error) -> Refusal {
@@ -75,7 +68,7 @@ impl Controller {
         self.network.set_interfaces(config.interfaces.clone());
         self.reconciler.table.replace_config(config, Instant::now());
         self.settle().await;
-        self.commit_listeners(listeners);
+        let listening = self.commit_listeners(listeners).await;
         self.disk.release_free_memory();
 
         for warning in &warnings {
@@ -83,12 +76,12 @@ impl Controller {
         }
         tracing::info!("reloaded {}", self.config_file.display());
         let mut problems = self.current_problems();
-        problems.extend(committed.err().map(|error| format!("{error:#}")));
+        problems.extend(committed.and(listening).err().map(|error| format!("{error:#}")));
         if problems.is_empty() {
             return Ok(warnings);
         }
         Err(Refusal::Failed(format!(
-            "the file is in force, but this is not in effect yet, and is tried again each second:\n  {}",
+            "the file is in force, but this is not in effect yet:\n  {}",
             problems.join("\n  ")
         )))
     }
@@ -107,25 +100,6 @@ impl Controller {
         let warnings = loaded.warnings.iter().map(ToString::to_string);
         let warnings = warnings.chain(self.conntrack.size_warning(config.max_flows)).collect();
         Ok((config, listeners, warnings))
-    }
-
-    pub(super) async fn prepare_listeners(&self, config: &Config) -> Result<PreparedListeners> {
-        Ok(PreparedListeners {
-            admin: self.admin.prepare(config).await?,
-            dns: self.dns.prepare(config).await?,
-            sync: self.sync.prepare(config).await?,
-        })
-    }
-
-    /// The services must be in the maps by now, as sync stores replicas for them.
-    pub(super) fn commit_listeners(&mut self, listeners: PreparedListeners) {
-        let services = &self.reconciler.table.config().services;
-        if let Some(shortest) = services.iter().map(|service| service.idle_timeout).min() {
-            self.sync.set_idle_timeout(shortest);
-        }
-        self.admin.commit(listeners.admin);
-        self.dns.commit(listeners.dns);
-        self.sync.commit(listeners.sync);
     }
 
     async fn await_room(&mut self, demand: &Demand) -> Result<()> {

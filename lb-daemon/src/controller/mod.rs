@@ -6,6 +6,7 @@
 mod changes;
 mod datapath_thread;
 mod events;
+mod listeners;
 mod publish;
 mod reconciler;
 mod snapshot;
@@ -51,7 +52,6 @@ pub struct Controller {
     network: RouteTracker,
     datapath: DatapathThread,
     conntrack: Arc<Conntrack>,
-    /// `None` until this daemon has taken the datapath over.
     gc: Option<ConntrackGc>,
     vips: VipManager,
     sync: sync::Service,
@@ -111,7 +111,7 @@ impl Controller {
 
     async fn next_event(&mut self) -> Event {
         let due = self.reconciler.next_due(Instant::now());
-        self.inbox.next(due, &self.conntrack, self.gc.is_some()).await
+        self.inbox.next(due, &self.conntrack, self.reconciler.has_taken_over()).await
     }
 
     /// Takes in an event and any others that are waiting, so that one pass serves a whole burst.

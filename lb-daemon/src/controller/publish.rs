@@ -1,5 +1,6 @@
 //! After each pass, tells the other threads and the log what it has changed.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ impl Controller {
         } else if kills.began {
             self.sync.kill_began();
         }
-        if self.gc.is_some() {
+        if self.reconciler.has_taken_over() {
             self.update_problems();
             self.update_summary(plans);
             self.update_vips();
@@ -111,12 +112,13 @@ impl Controller {
         let table = &self.reconciler.table;
         let is_new =
             self.desired_vips.waiting || !Arc::ptr_eq(table.config(), &self.desired_vips.config);
+        let placements = LazyCell::new(|| table.config().placements());
         let set = |summary: &mut Summary, entry: &ServiceEntry| {
             if entry.service.monitor_port.is_some() {
                 summary.set_service(
                     &entry.service,
                     count_up(entry),
-                    min_backends(table.config(), entry),
+                    min_backends(entry, &*placements),
                 );
             }
         };
@@ -143,8 +145,9 @@ impl Controller {
         let mut changed = false;
         // A VIP is announced only once the maps have it.
         if self.reconciler.is_settled() {
-            let table = &mut self.reconciler.table;
-            if table.gate_vips() || !Arc::ptr_eq(config, table.config()) {
+            let gated = self.reconciler.gate_vips();
+            let table = &self.reconciler.table;
+            if gated || !Arc::ptr_eq(config, table.config()) {
                 (*config, *withdrawn) = (table.config().clone(), table.withdrawn().clone());
                 changed = true;
             }

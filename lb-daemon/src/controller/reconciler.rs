@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
 use lb_core::desired::ServiceId;
+use lb_core::model::Config;
 use lb_core::table::{ServicePlan, ServiceTable};
 use lb_kernel::SharedServiceMaps;
 
@@ -22,13 +24,24 @@ pub struct Reconciler {
     unwritten_addresses: BTreeSet<IpAddr>,
     /// These stay in the maps until no address leads to them.
     removed: Vec<ServiceId>,
-    /// The NAT sources, or the retired backends, may not be as they should.
+    /// The retired backends may not be as they should.
     has_leftovers: bool,
+    /// The file whose NAT sources are in the maps.
+    nat_sources_of: Option<Arc<Config>>,
+    /// Until then the last daemon's programs run, and their pools may name any backend.
+    has_taken_over: bool,
 
     failed_services: BTreeMap<ServiceId, String>,
     failed_addresses: BTreeMap<IpAddr, String>,
-    /// A failure that is no one service's.
-    failure: Option<String>,
+    failures: BTreeMap<Chore, String>,
+}
+
+/// Work that is no one service's.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Chore {
+    NatSources,
+    RetiredBackends,
+    CleanUp,
 }
 
 fn note<K: Ord>(failures: &mut BTreeMap<K, String>, key: K, outcome: Result<()>) {
@@ -47,10 +60,21 @@ impl Reconciler {
             unwritten_addresses: BTreeSet::new(),
             removed: Vec::new(),
             has_leftovers: true,
+            nat_sources_of: None,
+            has_taken_over: false,
             failed_services: BTreeMap::new(),
             failed_addresses: BTreeMap::new(),
-            failure: None,
+            failures: BTreeMap::new(),
         }
+    }
+
+    /// This daemon's programs now run.
+    pub fn take_over(&mut self) {
+        self.has_taken_over = true;
+    }
+
+    pub fn has_taken_over(&self) -> bool {
+        self.has_taken_over
     }
 
     /// Whether every change of the file and of commands has reached the maps, or has failed to.
@@ -66,9 +90,7 @@ impl Reconciler {
     /// Works until nothing is dirty or it is `out_of_time`, and returns what it planned. A changed
     /// service is written before any port leads to it, and a removed one goes after its ports.
     pub fn work(&mut self, now: Instant, out_of_time: impl Fn() -> bool) -> Vec<ServicePlan> {
-        let dirty = self.table.take_dirty_addresses();
-        self.has_leftovers |= !dirty.is_empty();
-        self.unwritten_addresses.extend(dirty);
+        self.unwritten_addresses.extend(self.table.take_dirty_addresses());
         let mut plans = Vec::new();
         loop {
             if self.table.is_settled()
@@ -78,7 +100,7 @@ impl Reconciler {
                     self.maps.lock().set_address(address, self.table.desired_address(address));
                 note(&mut self.failed_addresses, address, outcome);
             } else if let Some(plan) = self.table.plan_next(&self.overrides, now) {
-                let outcome = self.maps.lock().set_service(plan.id, &plan.desired);
+                let outcome = self.maps.set_service(plan.id, &plan.desired);
                 note(&mut self.failed_services, plan.id, outcome);
                 plans.push(plan);
             } else {
@@ -107,10 +129,15 @@ impl Reconciler {
             self.table.watch_retired(retired);
             self.has_leftovers = true;
         }
-        if std::mem::take(&mut self.has_leftovers) | self.table.take_retired_rerouted() {
-            let sources = maps.set_nat_sources(&self.table.config().nat_sources);
-            let retired = maps.update_retired(|address| self.table.route_to(address));
-            self.failure = sources.and(retired).err().map(|error| format!("{error:#}"));
+        self.has_leftovers |= self.table.take_retired_rerouted();
+        let config = self.table.config();
+        if self.nat_sources_of.as_ref().is_none_or(|written| !Arc::ptr_eq(written, config)) {
+            self.nat_sources_of = Some(config.clone());
+            note(&mut self.failures, Chore::NatSources, maps.set_nat_sources(&config.nat_sources));
+        }
+        if self.has_taken_over && std::mem::take(&mut self.has_leftovers) {
+            let outcome = maps.update_retired(|address| self.table.route_to(address));
+            note(&mut self.failures, Chore::RetiredBackends, outcome);
         }
     }
 
@@ -118,13 +145,19 @@ impl Reconciler {
     pub fn tick(&mut self, now: Instant) {
         self.failed_services.keys().for_each(|&id| self.table.retry(id));
         self.unwritten_addresses.extend(self.failed_addresses.keys());
-        self.has_leftovers |= self.failure.is_some();
+        self.has_leftovers |= self.failures.contains_key(&Chore::RetiredBackends);
+        self.nat_sources_of.take_if(|_| self.failures.contains_key(&Chore::NatSources));
         // Half of a change may have let go of what its other half takes up.
-        if self.table.is_settled()
-            && let Err(error) = self.maps.lock().clean_up(self.table.host(), now)
-        {
-            (self.failure, self.has_leftovers) = (Some(format!("{error:#}")), false);
+        if self.has_taken_over && self.table.is_settled() {
+            let outcome = self.maps.lock().clean_up(self.table.host(), now);
+            note(&mut self.failures, Chore::CleanUp, outcome);
         }
+    }
+
+    /// Returns whether the VIPs to withdraw may have changed.
+    pub fn gate_vips(&mut self) -> bool {
+        let (services, addresses) = (&self.failed_services, &self.failed_addresses);
+        self.table.gate_vips(|id, vip| services.get(&id).or(addresses.get(&vip)))
     }
 
     /// Why the maps do not hold this service as they should.
@@ -151,7 +184,7 @@ impl Reconciler {
             .chain(addresses)
             .take(MAX_PROBLEMS)
             .chain(unnamed)
-            .chain(self.failure.clone())
+            .chain(self.failures.values().cloned())
             .collect()
     }
 }

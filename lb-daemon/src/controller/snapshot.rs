@@ -1,10 +1,11 @@
 //! Gathers the status.
 
 use std::io;
+use std::net::IpAddr;
 
 use lb_core::backends::{Endpoint, WEIGHT_SCALE};
 use lb_core::desired::ServiceId;
-use lb_core::model::{BackendState, Config, Service};
+use lb_core::model::{BackendState, Placement, Service};
 use lb_core::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
 use lb_core::table::ServiceEntry;
 use lb_kernel::{BackendUsage, Readings};
@@ -16,17 +17,19 @@ pub(super) fn count_up(entry: &ServiceEntry) -> u32 {
     entry.endpoints.iter().filter(|endpoint| endpoint.state == BackendState::Up).count() as u32
 }
 
-pub(super) fn min_backends(config: &Config, ServiceEntry { service, .. }: &ServiceEntry) -> u32 {
-    let on = |&vip| service.min_backends_on(config.placement(vip));
-    service.vips.iter().map(on).max().unwrap_or(0)
+pub(super) fn min_backends(entry: &ServiceEntry, placement: impl Fn(IpAddr) -> Placement) -> u32 {
+    let on = |&vip| entry.service.min_backends_on(placement(vip));
+    entry.service.vips.iter().map(on).max().unwrap_or(0)
 }
 
 impl Controller {
     pub(super) fn snapshot(&self) -> io::Result<Status> {
         let (readings, table, ha) =
             (self.conntrack.readings()?, &self.reconciler.table, self.vips.report());
-        let services =
-            table.services().map(|(id, entry)| self.service_status(id, entry, &readings));
+        let placements = table.config().placements();
+        let services = table.services().map(|(id, entry)| {
+            self.service_status(id, entry, min_backends(entry, &placements), &readings)
+        });
         let interfaces = table.config().interfaces.iter().map(|name| self.interface_status(name));
         Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -62,6 +65,7 @@ impl Controller {
         &self,
         id: ServiceId,
         entry: &ServiceEntry,
+        min_backends: u32,
         readings: &Readings,
     ) -> ServiceStatus {
         let (service, counts) =
@@ -79,7 +83,7 @@ impl Controller {
             balance: service.balance,
             check: service.check.kind,
             up: count_up(entry),
-            min_backends: min_backends(self.reconciler.table.config(), entry),
+            min_backends,
             monitor_port: service.monitor_port,
             refused: counts.refused,
             denied: counts.denied,

@@ -33,7 +33,8 @@ impl Controller {
         let host = network.flush().await?;
         let datapath = Datapath::open(&paths.pin_dir, config.max_flows, &host)?;
         let (conntrack, usable) = (datapath.conntrack(), datapath.check_interfaces(&config, &host));
-        let on_failure = if datapath.was_adopted() {
+        let was_adopted = datapath.was_adopted();
+        let on_failure = if was_adopted {
             tracing::info!("adopting the flows and health that the last daemon left");
             Shutdown::Restart
         } else {
@@ -113,7 +114,7 @@ impl Controller {
             desired_vips,
             problems: Vec::new(),
         };
-        match controller.take_over(notifier).await {
+        match controller.take_over(notifier, was_adopted).await {
             Ok(()) => Ok(controller),
             Err(error) => {
                 let _ = controller.stop(on_failure).await;
@@ -122,7 +123,7 @@ impl Controller {
         }
     }
 
-    async fn take_over(&mut self, notifier: mpsc::Sender<Notice>) -> Result<()> {
+    async fn take_over(&mut self, notifier: mpsc::Sender<Notice>, was_adopted: bool) -> Result<()> {
         let config = self.reconciler.table.config().clone();
         if let Some(warning) = self.conntrack.size_warning(config.max_flows) {
             tracing::warn!("{warning}");
@@ -130,15 +131,19 @@ impl Controller {
         let listeners = self.prepare_listeners(&config).await?;
         // Not `serve_during`: the old programs read the backends' entries, which a pass writes.
         self.datapath.prepare(config).await?;
+        // Path probes begin with the first pass, and this thread reads their answers.
+        let peers = Box::new(self.sync.feed());
+        self.gc = Some(ConntrackGc::start(self.conntrack.clone(), peers, notifier)?);
         self.settle().await;
         self.reconciler.table.forget_inheritance();
         self.ensure_no_problem()?;
         self.serve_during(self.datapath.commit()).await?;
-        self.ensure_no_problem()?;
-
-        let peers = Box::new(self.sync.feed());
-        self.gc = Some(ConntrackGc::start(self.conntrack.clone(), peers, notifier)?);
-        self.commit_listeners(listeners);
+        // The pins are now in a layout that the last daemon may not read, so there is no way back.
+        if !was_adopted {
+            self.ensure_no_problem()?;
+        }
+        self.reconciler.take_over();
+        self.commit_listeners(listeners).await?;
         self.handle(Event::Due);
         self.disk.release_free_memory();
         Ok(())

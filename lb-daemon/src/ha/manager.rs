@@ -55,6 +55,8 @@ pub struct Manager {
     session_changed: Arc<Notify>,
     /// When the plan's progress is to be published, if the queue is not empty by then.
     publish_at: Instant,
+    /// The VIPs that BGP may announce.
+    routable: BTreeSet<IpAddr>,
     report: watch::Sender<VipReport>,
     held: watch::Sender<BTreeSet<IpAddr>>,
 }
@@ -80,6 +82,7 @@ impl Manager {
             speaker: bgp::Speaker::new(&timers, sessions, session_changed.clone()),
             session_changed,
             publish_at: Instant::now(),
+            routable: BTreeSet::new(),
             report,
             held,
         })
@@ -116,7 +119,7 @@ impl Manager {
             self.leases.renew_if_due(&mut self.monitor, || self.groups.roles()).await;
             if tick <= Instant::now() {
                 tick = Instant::now() + TICK;
-                replan |= !busy && self.reconciler.problems().next().is_some();
+                replan |= !busy && self.reconciler.needs_repair(self.monitor.view());
                 let statuses = self.groups.reports().into_iter().map(|it| it.status).collect();
                 self.report.send_modify(|report| report.vrrp = statuses);
             }
@@ -195,8 +198,11 @@ impl Manager {
 
         let is_missing = |vip| plan.addresses.get(vip).is_some_and(|it| !it.is_on(host));
         let present = plan.vips.iter().filter(|vip| vip.present && !is_missing(&vip.address));
-        let present = present.map(|vip| vip.address).collect();
-        self.speaker.update(desired, vips, host, &present);
+        let present: BTreeSet<_> = present.map(|vip| vip.address).collect();
+        // A VIP attracts no traffic until its routes and rules are in place too.
+        let is_complete = self.reconciler.pending().is_none();
+        self.routable = if is_complete { present.clone() } else { &self.routable & &present };
+        self.speaker.update(desired, vips, host, &self.routable, is_complete);
         publish(&self.held, present);
         if self.reconciler.pending() != Some(Priority::Failover) {
             self.groups.notify(roles);

@@ -60,7 +60,7 @@ impl VipPlan {
         for (placement, net) in vips.iter() {
             planner.vip(placement, net, roles);
         }
-        planner.nat_sources(vips, previous);
+        planner.nat_sources(vips, roles, previous);
 
         let config = &*desired.config;
         let present = planner.plan.vips.iter().filter(|vip| vip.present);
@@ -206,18 +206,29 @@ impl<'a> Planner<'a> {
     }
 
     /// A source that is also a VIP comes and goes as a VIP.
-    fn nat_sources(&mut self, vips: &VipIndex, previous: &VipPlan) {
+    fn nat_sources(&mut self, vips: &VipIndex, roles: &[Role], previous: &VipPlan) {
         let is_free =
             |source: &&IpAddr| !self.own.contains_key(source) && vips.placement(**source).is_none();
         let listed = self.config.nat_sources.iter().filter(is_free);
         let listed = listed.filter_map(|source| self.place(Placement::Interface, (*source).into()));
         let draining = self.desired.draining_nat_sources.iter().filter(is_free);
         let draining = draining.filter_map(|source| {
-            let found = self.host.ours.find(*source).map(|found| (found.link, found.net));
+            let found = self.host.ours.find(*source);
+            let found = found.map(|found| (found.link, found.net, found.lifetime.is_some()));
             // The previous plan knows where it was, if it has been removed from outside.
-            let (link, net) =
-                found.or(previous.addresses.get(source).map(|it| (it.link, it.net)))?;
-            self.host.links.contains_key(&link).then_some(PlannedAddress { link, net, group: None })
+            let planned = previous.addresses.get(source);
+            let (link, net, in_vrrp) =
+                found.or(planned.map(|it| (it.link, it.net, it.group.is_some())))?;
+            let group = match roles.iter().position(|role| role.holds) {
+                _ if !in_vrrp => None,
+                // A peer may still have it in a group, so it stays only while this node is master.
+                Some(group) => Some(group),
+                None if roles.is_empty() && !self.desired.waiting => None,
+                None => return None,
+            };
+            // A former routed VIP is on `lo`, and is no NAT source.
+            let stays = link != LOOPBACK && self.host.links.contains_key(&link);
+            stays.then_some(PlannedAddress { link, net, group })
         });
         let planned = draining.chain(listed).map(|planned| (planned.net.addr(), planned));
         self.plan.addresses.extend(planned.collect::<Vec<_>>());

@@ -96,6 +96,8 @@ pub struct HostReconciler {
     failures: BTreeMap<HostChange, String>,
     /// Links on which we turned `promote_secondaries` on.
     promoting: BTreeSet<u32>,
+    /// Links on which it must be on.
+    must_promote: BTreeSet<u32>,
 }
 
 impl HostReconciler {
@@ -107,10 +109,8 @@ impl HostReconciler {
         let links: BTreeSet<_> =
             addresses.filter(|(_, net)| is_ipv4_subnet(*net)).map(|(link, _)| link).collect();
         self.queue.clear();
-        for link in links {
-            let path =
-                format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", host.link_name(link));
-            let setting = std::fs::read_to_string(path).unwrap_or_default();
+        for &link in &links {
+            let setting = promotion_setting(link, host);
             if setting.trim() != "1" {
                 self.queue.push_back((Priority::Failover, promotion(link)));
             }
@@ -118,6 +118,7 @@ impl HostReconciler {
                 self.promoting.insert(link);
             }
         }
+        self.must_promote = links;
         self.queue.extend(diff(plan, host));
         let failures = std::mem::take(&mut self.failures);
         let still_needed = self.queue.iter().filter_map(|(_, it)| failures.get_key_value(it));
@@ -156,6 +157,12 @@ impl HostReconciler {
         }
     }
 
+    /// Whether a change has failed, or a setting that raises no event has been undone.
+    pub fn needs_repair(&self, host: &HostView) -> bool {
+        let is_off = |&link: &u32| promotion_setting(link, host).trim() == "0";
+        !self.failures.is_empty() || self.must_promote.iter().any(is_off)
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = &String> {
         self.failures.values()
     }
@@ -172,6 +179,11 @@ impl HostReconciler {
             let _ = monitor.apply(HostChange::PromoteSecondaries { link, on: false }).await;
         }
     }
+}
+
+fn promotion_setting(link: u32, host: &HostView) -> String {
+    let path = format!("/proc/sys/net/ipv4/conf/{}/promote_secondaries", host.link_name(link));
+    std::fs::read_to_string(path).unwrap_or_default()
 }
 
 fn promotion(link: u32) -> HostChange {

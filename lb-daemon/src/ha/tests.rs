@@ -190,11 +190,25 @@ fn draining_nat_source_stays_where_it_is_until_it_leaves_the_list() {
 }
 
 #[test]
-fn draining_nat_source_that_left_its_vrrp_group_no_longer_expires() {
+fn draining_nat_source_no_longer_expires_once_the_file_has_no_vrrp() {
     let mut desired = desired("198.18.0.2", "");
     desired.draining_nat_sources = vec![ip("198.18.0.50")];
     let (mut host, leased) = (host(), address(2, "198.18.0.50/24"));
     host.ours.insert(Address { lifetime: Some(1), ..leased });
     let renewal = HostChange::RenewAddress { link: 2, net: leased.net, lifetime: None };
     assert_eq!(diff(&plan_of(&desired, &host, &[]), &host), [(Priority::Failover, renewal)]);
+}
+
+#[test]
+fn draining_nat_source_that_left_its_vrrp_group_stays_only_on_the_master() {
+    let mut desired = desired("198.18.0.100", "vrrp: [{id: 51, vips: [198.18.0.100]}]");
+    let source = ip("198.18.0.50");
+    desired.draining_nat_sources = vec![source];
+    let mut host = host();
+    host.ours.insert(Address { lifetime: Some(1), ..address(2, "198.18.0.50/24") });
+    let group = |holds| {
+        let plan = plan_of(&desired, &host, &[Role { holds, ..Role::default() }]);
+        plan.addresses.get(&source).map(|planned| planned.group)
+    };
+    assert_eq!([true, false].map(group), [Some(Some(0)), None]);
 }

@@ -19,7 +19,21 @@ use lb_core::topology::Link;
 
 const MAX_EVENT_BYTES: usize = 64 << 10;
 
+/// `RTM_NEWNEXTHOP` and `RTM_DELNEXTHOP`.
+pub const NEXTHOP_EVENTS: [u16; 2] = [104, 105];
+
 pub type Event = NetlinkMessage<Message>;
+
+/// The library cannot read a next-hop object, so that event has only its header.
+fn decode(bytes: &[u8]) -> io::Result<Event> {
+    let kind = bytes.get(4..6).map(|kind| u16::from_ne_bytes([kind[0], kind[1]]));
+    let Some(kind) = kind.filter(|kind| NEXTHOP_EVENTS.contains(kind)) else {
+        return Event::deserialize(bytes).map_err(io::Error::other);
+    };
+    let mut event = Event::new(Default::default(), NetlinkPayload::Noop);
+    event.header.message_type = kind;
+    Ok(event)
+}
 
 /// It is read directly, not by a task: the kernel queues a change's events before it acknowledges
 /// the change, so an empty socket means that all of them have been seen.
@@ -52,14 +66,14 @@ impl EventSocket {
     pub async fn next(&mut self) -> io::Result<Event> {
         self.buffer.clear();
         poll_fn(|context| self.socket.poll_recv(context, &mut self.buffer)).await?;
-        Event::deserialize(&self.buffer).map_err(io::Error::other)
+        decode(&self.buffer)
     }
 
     /// The same, if an event is waiting.
     pub fn try_next(&mut self) -> Option<io::Result<Event>> {
         self.buffer.clear();
         match self.socket.socket_ref().recv(&mut self.buffer, libc::MSG_DONTWAIT) {
-            Ok(_) => Some(Event::deserialize(&self.buffer).map_err(io::Error::other)),
+            Ok(_) => Some(decode(&self.buffer)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
             Err(error) => Some(Err(error)),
         }

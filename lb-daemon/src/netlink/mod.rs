@@ -5,8 +5,6 @@ mod connection;
 mod events;
 mod mark;
 mod monitor;
-mod neighbours;
-mod next_hops;
 mod parse;
 pub mod query;
 mod request;

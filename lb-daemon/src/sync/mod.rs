@@ -12,7 +12,7 @@ mod supervisor;
 mod tests;
 
 use std::collections::BTreeSet;
-use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Arc, Weak};
@@ -43,8 +43,7 @@ pub struct Service {
     config: Option<model::Sync>,
     /// The sync thread owns it.
     listener: Weak<TcpListener>,
-    /// `None` until the first commit.
-    services_digest: Option<u64>,
+    is_configured: bool,
     /// Has a receiver for each commit that the sync thread has yet to apply.
     pending: watch::Sender<()>,
 }
@@ -60,7 +59,6 @@ struct SyncThread {
 pub struct Prepared {
     sync: Option<(model::Sync, Arc<TcpListener>)>,
     thread: Option<Arc<SyncThread>>,
-    services_digest: u64,
 }
 
 /// Takes the table's events. No method waits.
@@ -95,16 +93,15 @@ impl Service {
             thread: None,
             config: None,
             listener: Weak::new(),
-            services_digest: None,
+            is_configured: false,
             pending: watch::Sender::new(()),
         }
     }
 
     /// Does all that can fail, and changes nothing that runs.
     pub async fn prepare(&self, config: &Config) -> anyhow::Result<Prepared> {
-        let services_digest = services_digest(config);
         let Some(sync) = config.sync.clone() else {
-            return Ok(Prepared { sync: None, thread: self.thread.clone(), services_digest });
+            return Ok(Prepared { sync: None, thread: self.thread.clone() });
         };
         let thread = match &self.thread {
             Some(thread) => thread.clone(),
@@ -121,19 +118,16 @@ impl Service {
                 Arc::new(listen(sync.port).with_context(failed)?)
             }
         };
-        Ok(Prepared { sync: Some((sync, listener)), thread: Some(thread), services_digest })
+        Ok(Prepared { sync: Some((sync, listener)), thread: Some(thread) })
     }
 
     /// Call it once the services are in the datapath, at start and on each reload.
     pub fn commit(&mut self, prepared: Prepared) {
-        let Prepared { sync, thread, services_digest } = prepared;
-        let previous_digest = self.services_digest.replace(services_digest);
-        if previous_digest != Some(services_digest) {
-            // The service that their flows were refused for may be here now.
-            for peer in self.shared.lock().peers.values().filter(|peer| peer.store_error.is_some())
-            {
-                peer.wake_subscriber.notify_one();
-            }
+        let Prepared { sync, thread } = prepared;
+        let is_first = !std::mem::replace(&mut self.is_configured, true);
+        // What their flows were refused for may be right now.
+        for peer in self.shared.lock().peers.values().filter(|peer| peer.store_error.is_some()) {
+            peer.wake_subscriber.notify_one();
         }
         if sync.is_none() {
             self.ready.send_if_modified(|ready| !std::mem::replace(ready, true));
@@ -143,7 +137,7 @@ impl Service {
             self.config = config;
             self.listener = sync.as_ref().map_or(Weak::new(), |(_, it)| Arc::downgrade(it));
             self.thread = thread.or(self.thread.take());
-            self.reconfigure(sync, previous_digest.is_none());
+            self.reconfigure(sync, is_first);
         }
     }
 
@@ -213,16 +207,6 @@ impl Service {
         }
         self.reconfigure(None, false);
     }
-}
-
-/// Covers all that decides whether the table takes a peer's flow.
-fn services_digest(config: &Config) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    config.nat_sources.hash(&mut hasher);
-    for service in &config.services {
-        (&service.vips, service.ports, service.protocol, service.forward).hash(&mut hasher);
-    }
-    hasher.finish()
 }
 
 /// On both families, or on IPv4 where the kernel has no IPv6.

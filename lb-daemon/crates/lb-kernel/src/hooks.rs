@@ -26,6 +26,14 @@ const ACCEPT_LOCAL: &str = "/proc/sys/net/ipv4/conf/lo/accept_local";
 struct Attachment {
     link: Arc<OwnedFd>,
     mode: XdpMode,
+    /// A choice that the driver refused at start, so that it is not tried again.
+    refused: Option<XdpChoice>,
+}
+
+impl Attachment {
+    fn suits(&self, choice: XdpChoice) -> bool {
+        modes_for(choice).contains(&self.mode) || self.refused == Some(choice)
+    }
 }
 
 /// By interface index.
@@ -45,7 +53,7 @@ impl Hooks {
                 .get(&ifindex)
                 .and_then(|link| link.xdp)
                 .map_or(XdpMode::Native, |(mode, _)| mode);
-            Some((ifindex, Attachment { link: pins.held(&name)?, mode }))
+            Some((ifindex, Attachment { link: pins.held(&name)?, mode, refused: None }))
         };
         Self(pins.names().into_iter().filter_map(adopt).collect())
     }
@@ -87,14 +95,14 @@ impl Hooks {
     /// An interface has one XDP mode at a time. Between two, the host would reset connections.
     pub fn refuse_change_of_mode(&self, config: &Config, host: &Host) -> Result<()> {
         for link in config.interfaces.iter().filter_map(|name| host.link(name)) {
-            let Some(Attachment { mode, .. }) = self.0.get(&link.index) else { continue };
+            let Some(attachment) = self.0.get(&link.index) else { continue };
             ensure!(
-                modes_for(config.xdp).contains(mode),
+                attachment.suits(config.xdp),
                 "`xdp: {}` needs a restart: {} runs {} XDP, and no packet is balanced between the \
                  two modes\n  help: move the VIPs to another balancer if there is one, then restart Fairlead",
                 config.xdp,
                 link.name,
-                mode_name(*mode)
+                mode_name(attachment.mode)
             );
         }
         Ok(())
@@ -176,12 +184,11 @@ impl Hooks {
         choice: XdpChoice,
         program: BorrowedFd<'_>,
     ) -> Result<()> {
-        let modes = modes_for(choice);
         let (name, mut earlier_mode) = (&link.name, None);
         if let Some(attachment) = self.0.get(&link.index) {
             let unread = || format!("cannot read the XDP link on {name}");
             let info = sys::xdp_link_info(attachment.link.as_fd()).with_context(unread)?;
-            if info.ifindex == link.index && modes.contains(&attachment.mode) {
+            if info.ifindex == link.index && attachment.suits(choice) {
                 if info.program != sys::id(program).with_context(unread)? {
                     sys::replace_program(attachment.link.as_fd(), program)
                         .with_context(|| format!("cannot replace the XDP program on {name}"))?;
@@ -196,7 +203,7 @@ impl Hooks {
             self.detach(pins, link.index);
         }
         let mut refusal = None;
-        for &mode in modes {
+        for &mode in modes_for(choice) {
             match self.attach(pins, link.index, mode, program) {
                 Ok(()) => {
                     match refusal {
@@ -213,19 +220,23 @@ impl Hooks {
                 Err(error) => refusal = Some(error),
             }
         }
-        if let Some(mode) = earlier_mode {
-            // The refusal is the error to report.
-            let _ = self.attach(pins, link.index, mode, program);
+        let refusal = refusal.map(|error| error.to_string()).unwrap_or_default();
+        if let Some(mode) = earlier_mode
+            && self.attach(pins, link.index, mode, program).is_ok()
+        {
+            let mode = mode_name(mode);
+            tracing::error!(
+                "{name}: its driver refused `xdp: {choice}` ({refusal}), so it stays {mode}"
+            );
+            self.0.entry(link.index).and_modify(|attachment| attachment.refused = Some(choice));
+            return Ok(());
         }
         let advice = if choice == XdpChoice::Native {
             "\n  help: `xdp: auto` falls back to generic XDP"
         } else {
             ""
         };
-        bail!(
-            "cannot attach XDP to {name}: {}{advice}",
-            refusal.map(|error| error.to_string()).unwrap_or_default()
-        )
+        bail!("cannot attach XDP to {name}: {refusal}{advice}")
     }
 
     fn attach(
@@ -238,7 +249,7 @@ impl Hooks {
         let flags = if mode == XdpMode::Native { 1 << 2 } else { 1 << 1 };
         let link = Arc::new(sys::attach_xdp(program, ifindex, flags)?);
         pins.hold(&pin_name(ifindex), link.clone());
-        self.0.insert(ifindex, Attachment { link, mode });
+        self.0.insert(ifindex, Attachment { link, mode, refused: None });
         Ok(())
     }
 

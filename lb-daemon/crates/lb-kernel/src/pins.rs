@@ -229,7 +229,9 @@ impl Pins {
             self.meta.version = LAYOUT_VERSION;
             self.store_meta()?;
         }
-        layout::obsolete_pins().try_for_each(|name| self.unpin(name)).context("cannot remove a pin")
+        // One that stays does no harm, as the version says which pins count.
+        layout::obsolete_pins().for_each(|name| drop(self.unpin(name)));
+        Ok(())
     }
 
     fn hold_pinned(&mut self, name: &str, object: Arc<OwnedFd>, is_pinned: bool) {

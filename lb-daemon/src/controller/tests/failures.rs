@@ -36,6 +36,21 @@ fn an_error_belongs_to_its_service_and_the_others_go_on() {
     assert_eq!((errors(&rig), rig.pool()), (vec![false; 2], vec!["198.18.0.12".into()]));
 }
 
+#[test]
+fn new_vip_is_not_announced_until_the_maps_have_it() {
+    let services = [
+        "name: web, port: 80, backends: []",
+        "name: api, port: 80, vips: 198.18.0.101, backends: []",
+    ];
+    let mut rig = Rig::serving(file("", &services[..1]));
+    rig.maps.fail_when(|_| true);
+    rig.reload(file("", &services));
+    assert_eq!(VIPS.map(|vip| rig.is_withdrawn(vip)), [false, true]);
+    rig.maps.fail_when(|_| false);
+    rig.wait(1);
+    assert_eq!(VIPS.map(|vip| rig.is_withdrawn(vip)), [false, false]);
+}
+
 const PORTS: [u16; 3] = [80, 81, 443];
 const VIPS: [&str; 2] = [VIP, "198.18.0.101"];
 

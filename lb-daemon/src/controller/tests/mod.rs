@@ -74,6 +74,14 @@ impl Rig {
     }
 
     fn start(config: Config, maps: FakeMaps) -> Self {
+        let mut rig = Self::prepare(config, maps);
+        rig.reconciler.take_over();
+        rig.settle();
+        rig
+    }
+
+    /// As a daemon that has filled its maps, and has not yet swapped its programs in.
+    fn prepare(config: Config, maps: FakeMaps) -> Self {
         let eth0 = Link { name: "eth0".into(), index: 2, ..Link::default() };
         let addresses = ["198.18.0.2/24", "2001:db8::2/64"].map(|net| (2, net.parse().unwrap()));
         let host =
@@ -121,7 +129,7 @@ impl Rig {
                 };
             }
             if is_done {
-                self.table().gate_vips();
+                self.reconciler.gate_vips();
                 return;
             }
         }

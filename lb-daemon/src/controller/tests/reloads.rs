@@ -217,3 +217,60 @@ fn memory_of_removed_services_is_given_back() {
     rig.wait(5);
     assert_eq!((sizes(&rig), rig.ids_in_use(), rig.checks.len()), ((1, 1, 2), 17, 17));
 }
+
+#[test]
+fn old_pool_does_not_serve_clients_that_its_allow_list_kept_out() {
+    let pool_after = |allow: &str| {
+        let mut rig = Rig::serving(web(&format!("allow: [198.18.0.0/23], {TWO}")));
+        rig.reload(web(&format!("backends: [198.18.0.13], {allow}")));
+        rig.pool().len()
+    };
+    assert_eq!(["allow: [198.18.1.0/24]", "allow: [198.18.0.0/22]", ""].map(pool_after), [2, 0, 0]);
+}
+
+#[test]
+fn service_that_is_split_in_two_sends_no_port_to_the_other_half() {
+    let other = SocketAddr::new(ip("198.18.0.101"), 80);
+    let service = |name, vips, last| {
+        format!(
+            "name: {name}, port: 80, vips: [{vips}], check: {{type: none}}, backends: [198.18.0.{last}]"
+        )
+    };
+    let mut rig = Rig::serving(file("", &[service("web", "198.18.0.100, 198.18.0.101", 11)]));
+    rig.maps.observe(move |maps| {
+        let serving = maps.serving(Protocol::Tcp, other).unwrap();
+        assert!(matches!(serving[..], [to] if to.address == ip("198.18.0.11")), "{serving:?}");
+    });
+    rig.reload(file("", &[service("web", VIP, 12), service("api", "198.18.0.101", 11)]));
+    assert_eq!(rig.pool(), ["198.18.0.12"]);
+}
+
+#[test]
+fn new_service_learns_the_adopted_health_of_a_backend_that_a_later_one_has() {
+    let service = |name, port| format!("name: {name}, port: {port}, backend_port: 8080, {TWO}");
+    let rig = Rig::serving(file("", &[service("old", 81)]));
+    let next_daemon = Rig::start(file("", &[service("new", 80), service("old", 81)]), rig.maps);
+    assert_eq!(next_daemon.pool(), ["198.18.0.11", "198.18.0.12"]);
+}
+
+#[test]
+fn starting_daemon_leaves_unlisted_backends_to_the_old_programs() {
+    let maps = Rig::serving(web(TWO)).maps;
+    let weighted =
+        |rig: &Rig| rig.maps.with(|it| it.backend_entries().filter(|it| it.weight > 0).count());
+    let mut rig = Rig::prepare(web("backends: [198.18.0.11]"), maps);
+    rig.wait(5);
+    assert_eq!(weighted(&rig), 2);
+    rig.reconciler.take_over();
+    rig.settle();
+    assert_eq!(weighted(&rig), 1);
+}
+
+#[test]
+fn vip_that_becomes_a_nat_source_is_written_as_one() {
+    let with = |top| file(top, &[format!("name: web, port: 80, {TWO}")]);
+    let mut rig = Rig::serving(with(""));
+    let writes = rig.writes();
+    rig.reload(with("nat_sources: [198.18.0.100]"));
+    assert_eq!(rig.writes(), writes + 1);
+}

@@ -77,6 +77,7 @@ impl Speaker {
         vips: &VipIndex,
         host: &HostView,
         present: &BTreeSet<IpAddr>,
+        is_complete: bool,
     ) {
         let config = &*desired.config;
         let is_routed = |vip: &IpAddr| vips.placement(*vip) == Some(Placement::Routed);
@@ -87,7 +88,7 @@ impl Speaker {
             let input = NeighborInput {
                 rib: LocRib {
                     vips: present.iter().copied().filter(is_routed).collect(),
-                    complete: !desired.waiting,
+                    complete: is_complete && !desired.waiting,
                     communities: speaker.communities.clone(),
                     med: speaker.med,
                     local_pref: speaker.local_pref,

@@ -178,3 +178,20 @@ fn release_takes_over_again_when_the_new_daemon_fails_to_start(case: Case) {
         daemon.wait_flows("web", open.count());
     }
 }
+
+#[test]
+fn upgrade_to_an_xdp_mode_that_the_driver_refuses_goes_on_in_the_old_mode() {
+    for release in releases() {
+        let site = Site::new();
+        site.bridge_balancer();
+        let config = config(Case::NAT, &site, &["name: web, port: 80"]).replace("eth0", "br0");
+        let mut daemon = start_release(&release, &site, Case::NAT, &config);
+        let mut held = site.client.hold(Case::NAT.web(), 9);
+        daemon.write_config(&format!("xdp: native\n{config}"));
+        daemon.restart_with(&binary(), Signal::SIGUSR2);
+        daemon.wait_log("its driver refused `xdp: native`");
+        assert_eq!(daemon.status()["interfaces"][0]["xdp"], "generic");
+        assert_eq!(held.survivors(), 9);
+        daemon.cli("reload").success();
+    }
+}

@@ -85,6 +85,23 @@ fn port_of_20_000_backends_can_change_and_change_again() {
     }
 }
 
+#[test]
+fn backends_with_ids_past_32_768_forward_and_are_counted() {
+    let site = Site::new();
+    let file = |port| file(&site, &slash_20s(0..5), &format!("backend_port: {port}"));
+    let daemon = start(&site, &file(8080));
+    // `web` is last, so its new backends come after both generations of the others.
+    daemon.write_config(&file(8081).replace("name: web,", "name: web, backend_port: 6443,"));
+    daemon.request("POST", "/api/v1/reload", "").json();
+    let mut held = site.client.hold(Case::NAT.web(), 3);
+    assert_eq!(held.survivors(), 3);
+    let web = daemon.request("GET", "/api/v1/services/web", "").json();
+    for backend in web["backends"].as_array().unwrap() {
+        assert_eq!((&backend["port"], &backend["flows"]), (&json!(6443), &json!(1)), "{backend}");
+        assert!(backend["packets_in"] != 0 && backend["packets_out"] != 0, "{backend}");
+    }
+}
+
 fn resident_mib(daemon: &Daemon) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.process.pid())).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();

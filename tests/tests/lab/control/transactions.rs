@@ -134,3 +134,22 @@ fn adding_and_removing_services_loads_no_program(case: Case) {
     let client = (site.client.address(case.vip), 5000).into();
     assert_eq!(daemon.trace("tcp", client, (other_vip, 443).into())["verdict"], "pass");
 }
+
+#[test]
+fn one_reload_moves_ports_between_the_daemons_own_listeners() {
+    let site = Site::new();
+    let file = |http, sync| {
+        format!(
+            "http: {{listen: '[::]:{http}'}}\n\
+             sync: {{peers: 198.18.0.3, port: {sync}, key: at-least-sixteen-characters}}\n{}",
+            Case::NAT.services(&site, &[WEB])
+        )
+    };
+    let daemon = site.start(&file(9000, 9001));
+    for (http, sync) in [(9001, 9000), (9002, 9001)] {
+        daemon.reload(&file(http, sync));
+        site.balancer.run(&format!("curl --silent --fail http://127.0.0.1:{http}/healthz"));
+        let listening = site.balancer.run("ss --no-header --numeric --listening --tcp");
+        assert!(listening.contains(&format!(":{sync} ")), "{listening}");
+    }
+}

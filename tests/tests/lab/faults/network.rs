@@ -84,6 +84,18 @@ fn addresses_are_flushed_and_the_host_is_renumbered() {
     assert_eq!(run.held.survivors(), 0);
 }
 
+#[test]
+fn route_that_goes_with_its_next_hop_object_is_missed_at_once() {
+    let mut run = Running::on(Site::routed(), Case::NAT, "");
+    let host = run.site.balancer.clone();
+    host.ip("nexthop add id 7 via 198.18.0.1 dev eth0\nroute replace default nhid 7");
+    run.assert_recovers("a new route");
+    host.ip("nexthop del id 7");
+    run.wait_reason("no route");
+    run.restore_host_settings();
+    run.assert_recovers("a deleted next hop");
+}
+
 cases!(route_to_the_backends_is_deleted_and_blackholed: nat_v6 ipip_v4);
 fn route_to_the_backends_is_deleted_and_blackholed(case: Case) {
     let mut run = Running::on(Site::routed(), case, "");

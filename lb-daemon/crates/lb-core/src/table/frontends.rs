@@ -87,12 +87,24 @@ impl Frontends {
     }
 
     /// Brings `withdrawn` up to date, and returns whether it may have changed.
-    pub fn gate(&mut self, gate: VipGate, entries: &HashMap<ServiceId, ServiceEntry>) -> bool {
+    pub fn gate<'a>(
+        &mut self,
+        gate: VipGate,
+        entries: &HashMap<ServiceId, ServiceEntry>,
+        error_of: impl Fn(ServiceId, IpAddr) -> Option<&'a String>,
+    ) -> bool {
         let mut changed = false;
         for vip in std::mem::take(&mut self.ungated) {
             let Some(frontend) = self.addresses.get(&vip) else { continue };
             let before = self.withdrawn.remove(&vip);
-            let reason = frontend.shortfall(Family::of(vip), before.is_none(), gate, entries);
+            let mut reason = frontend.shortfall(Family::of(vip), before.is_none(), gate, entries);
+            // A VIP waits for its services to be in the maps, unless that would hold back its group.
+            let waits = reason.is_none() && before.is_some() && !frontend.desired.own_source;
+            let mut listeners = frontend.desired.listeners.iter().filter(|_| waits);
+            if let Some(error) = listeners.find_map(|listener| error_of(listener.service, vip)) {
+                reason = Some(error.clone());
+                self.ungated.insert(vip);
+            }
             changed |= reason != before;
             self.withdrawn.extend(reason.map(|reason| (vip, reason)));
         }

@@ -240,7 +240,8 @@ impl ServiceTable {
                 let key = BackendKey { service: service_hash, destination };
                 endpoint.health = self.inherited_health.remove(&key).unwrap_or(endpoint.health);
             }
-            observed.watch_checks(id, &service, &mut entry.endpoints);
+            let sharers = observed.watch_checks(id, &service, &mut entry.endpoints);
+            self.dirty.extend(sharers.into_iter().map(|id| (Priority::Configured, id)));
         }
         observed.read_checks(&mut entry.endpoints);
         let listed = entry.endpoints.iter().filter_map(|endpoint| {
@@ -300,9 +301,12 @@ impl ServiceTable {
     }
 
     /// Counts the backends of the VIPs whose services have changed. Returns whether
-    /// [`Self::withdrawn`] may have changed.
-    pub fn gate_vips(&mut self) -> bool {
-        self.frontends.gate(self.config.vip_gate, &self.entries)
+    /// [`Self::withdrawn`] may have changed. `error_of` says why the maps lack a service at a VIP.
+    pub fn gate_vips<'a>(
+        &mut self,
+        error_of: impl Fn(ServiceId, IpAddr) -> Option<&'a String>,
+    ) -> bool {
+        self.frontends.gate(self.config.vip_gate, &self.entries, error_of)
     }
 
     /// The VIPs that must not be announced, with the reasons.

@@ -85,7 +85,14 @@ impl Observations {
     }
 
     /// Gives each endpoint its check. A new check starts from the endpoint's last verdict.
-    pub fn watch_checks(&mut self, id: ServiceId, service: &Service, endpoints: &mut [Endpoint]) {
+    /// Returns the other services that have thereby learned a verdict.
+    pub fn watch_checks(
+        &mut self,
+        id: ServiceId,
+        service: &Service,
+        endpoints: &mut [Endpoint],
+    ) -> Vec<ServiceId> {
+        let mut sharers = Vec::new();
         // The port is part of the address, however the file gave it.
         let check = Arc::new(Check { port: None, ..service.check.clone() });
         for endpoint in endpoints.iter_mut() {
@@ -101,11 +108,13 @@ impl Observations {
             let address = SocketAddr::new(to.address, port);
             let target = CheckTarget { address, server_name, check: check.clone() };
             let known = CheckVerdict { up: endpoint.health.check, replaces: endpoint.check };
-            let (probe, verdict) = self.checks.watch(target, || known);
-            verdict.up = verdict.up.or(known.up);
+            let (probe, _) = self.checks.watch(target, || known);
+            // A check that has begun with no verdict reports its first result, whatever it is.
+            sharers.extend(self.checks.update(probe, |it| it.up = it.up.or(known.up)));
             endpoint.check = Some(probe);
         }
         self.checks.hold(id, endpoints.iter().filter_map(|endpoint| endpoint.check).collect());
+        sharers
     }
 
     pub fn read_checks(&self, endpoints: &mut [Endpoint]) {

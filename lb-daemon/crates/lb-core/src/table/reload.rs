@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ipnet::IpNet;
+
 use super::entry::{Handover, ServiceEntry};
 use super::{Priority, ServiceTable};
 use crate::backends::{BackendKey, Endpoint, Origin, RuntimeChanges, expand, service_hash};
@@ -67,19 +69,18 @@ impl ServiceTable {
         demand
     }
 
-    /// For each service of `config`, the entry that it continues: one whose port it has, and of
-    /// its own name if there is one. A port thus never leads to a pool that was meant for another.
+    /// For each service of `config`, the entry that it continues: one whose ports go to it alone,
+    /// and of its own name if there is one. No port thus leads to a pool that was meant for another.
     fn identify(&self, config: &Config) -> Vec<Option<ServiceId>> {
-        let by_name = |service: &Service| {
-            let id = *self.ids.get(&service.name)?;
-            self.frontends.overlapping(service).find(|&old| old == id)
+        let overlapped = |service| self.frontends.overlapping(service).collect::<BTreeSet<_>>();
+        let overlapped: Vec<_> = config.services.iter().map(overlapped).collect();
+        let mut heirs: HashMap<_, u32> = HashMap::new();
+        overlapped.iter().flatten().for_each(|&old| *heirs.entry(old).or_default() += 1);
+        let continued = |(service, overlapped): (&Service, &BTreeSet<ServiceId>)| {
+            let undivided = overlapped.iter().copied().filter(|old| heirs[old] == 1);
+            undivided.min_by_key(|old| self.entries[old].service.name != service.name)
         };
-        let mut ids: Vec<_> = config.services.iter().map(by_name).collect();
-        let mut taken: HashSet<_> = ids.iter().flatten().copied().collect();
-        for (service, id) in config.services.iter().zip(&mut ids).filter(|(_, id)| id.is_none()) {
-            *id = self.frontends.overlapping(service).find(|&old| taken.insert(old));
-        }
-        ids
+        config.services.iter().zip(&overlapped).map(continued).collect()
     }
 
     /// Makes `config` the file in force. Only what differs becomes dirty.
@@ -96,6 +97,7 @@ impl ServiceTable {
             }
             let earlier = known.or_else(|| self.frontends.overlapping(service).next());
             let earlier = earlier.and_then(|old| self.entries[&old].desired.clone());
+            let earlier = earlier.filter(|earlier| !admits_more(service, &earlier.service));
 
             let service = Arc::new(service.clone());
             let entry =
@@ -134,6 +136,17 @@ impl ServiceTable {
                 entry.outdated = true;
                 self.dirty.insert((Priority::Configured, id));
             }
+        }
+    }
+}
+
+/// Whether `new` lets in any client that `old` kept from its backends.
+fn admits_more(new: &Service, old: &Service) -> bool {
+    match (&old.allow, &new.allow) {
+        (None, _) => false,
+        (Some(_), None) => true,
+        (Some(old), Some(new)) => {
+            IpNet::aggregate(&[&old[..], new].concat()) != IpNet::aggregate(old)
         }
     }
 }

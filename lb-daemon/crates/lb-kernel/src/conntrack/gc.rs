@@ -51,7 +51,7 @@ struct Thread {
 }
 
 impl ConntrackGc {
-    /// Every service must be in the maps by now, as flows to a port that has none are removed.
+    /// It sweeps nothing until the programs are committed, by when every service is in the maps.
     pub fn start(
         conntrack: Arc<Conntrack>,
         peers: Box<dyn FlowEvents>,

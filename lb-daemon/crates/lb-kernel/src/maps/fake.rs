@@ -64,7 +64,7 @@ impl FakeContents {
     fn pool_at(&self, protocol: Protocol, vip: SocketAddr) -> Option<(&Pool, u32)> {
         let (address, port) = (Addr::from(vip.ip()), vip.port().to_be());
         let mut probed = address.probe_sequence().map_while(|position| self.index.get(&position));
-        let slot = probed.find(|entry| entry.address == address)?.slot;
+        let slot = probed.find(|entry| entry.address == address)?.slot_plus_one.checked_sub(1)?;
         let role = self.roles.get(&(slot as u16))?;
         let table = if protocol == Protocol::Tcp { role.tcp } else { role.udp };
         let id = Some(heap::frontend_at(self, table, port)).filter(|&id| id != 0)?;

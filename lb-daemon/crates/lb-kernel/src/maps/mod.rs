@@ -17,7 +17,8 @@ use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServicePorts};
 
 use crate::object::Prefix;
 
-/// One write, which a packet sees whole or not at all.
+/// One write. A packet that meets it may see some words of the old value and some of the new, so
+/// each word of a value that is in use is valid by itself.
 #[derive(Clone, Copy)]
 pub enum MapWrite<'a> {
     Backend {

@@ -34,7 +34,8 @@ impl AddressIndex {
     }
 
     pub fn insert(&mut self, address: IpAddr, slot: u16, maps: &mut CountedMaps) -> Result<()> {
-        let entry = AddressIndexEntry { slot: slot.into(), address: address.into() };
+        let entry =
+            AddressIndexEntry { slot_plus_one: u64::from(slot) + 1, address: address.into() };
         if self.position_of(entry.address).is_some() {
             return Ok(());
         }
@@ -47,13 +48,12 @@ impl AddressIndex {
 
     pub fn remove(&mut self, address: IpAddr, maps: &mut CountedMaps) -> Result<()> {
         let Some(mut position) = self.position_of(address.into()) else { return Ok(()) };
-        // The slot stays, for a packet that has just matched the address.
-        self.write(position, AddressIndexEntry { address: VACATED, ..self.0[&position] }, maps)?;
+        self.write(position, AddressIndexEntry { slot_plus_one: 0, address: VACATED }, maps)?;
         // No search needs to go past the end of a run.
         while !self.0.contains_key(&((position + 1) % ADDRESS_INDEX_SIZE))
-            && let Some(&entry) = self.0.get(&position).filter(|entry| entry.address == VACATED)
+            && self.0.get(&position).is_some_and(|entry| entry.address == VACATED)
         {
-            self.write(position, AddressIndexEntry { address: Addr::NONE, ..entry }, maps)?;
+            self.write(position, AddressIndexEntry::default(), maps)?;
             position = position.wrapping_sub(1) % ADDRESS_INDEX_SIZE;
         }
         Ok(())

@@ -54,6 +54,7 @@ struct StoredAddress {
     users: u32,
     /// The host must keep it while it drains, which is not so for a VIP.
     stays_on_host: bool,
+    is_route_source: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -122,7 +123,7 @@ impl Addresses {
     }
 
     /// Makes `address` one that NAT replies may come to, and returns its slot.
-    pub fn claim(&mut self, address: IpAddr, maps: &mut CountedMaps) -> Result<u16> {
+    fn claim(&mut self, address: IpAddr, maps: &mut CountedMaps) -> Result<u16> {
         if !self.known.contains_key(&address) {
             let write = |slot| maps.write(MapWrite::Address { slot, address: address.into() });
             let slot = self.allocator.allocate("address slot", write)?;
@@ -138,6 +139,20 @@ impl Addresses {
         }
         self.index.insert(address, known.slot, maps)?;
         Ok(known.slot)
+    }
+
+    /// The host's own connections leave from such an address, so it cannot be dedicated to NAT.
+    pub fn claim_route_source(&mut self, address: IpAddr, maps: &mut CountedMaps) -> Result<u16> {
+        let slot = self.claim(address, maps)?;
+        let known = self.known.entry(address).or_default();
+        known.is_route_source = true;
+        if known.role.flags.contains(RoleFlags::DEDICATED) {
+            known.write_role(
+                Role { flags: known.role.flags - RoleFlags::DEDICATED, ..known.role },
+                maps,
+            )?;
+        }
+        Ok(slot)
     }
 
     pub fn add_user(&mut self, address: Option<IpAddr>) {
@@ -186,7 +201,10 @@ impl Addresses {
         let mut flags = RoleFlags::NAT_SOURCE;
         flags.set(RoleFlags::VIP, !listeners.is_empty());
         flags.set(RoleFlags::OWN_SOURCE, desired.is_some_and(|it| it.own_source));
-        flags.set(RoleFlags::DEDICATED, desired.is_some_and(|it| it.dedicated));
+        flags.set(
+            RoleFlags::DEDICATED,
+            desired.is_some_and(|it| it.dedicated) && !known.is_route_source,
+        );
         known.write_role(Role { tcp, udp, flags, has_nat_flows: 0 }, maps)?;
         known._port_tables = tables;
         known.stays_on_host &= desired.is_none();

@@ -36,7 +36,7 @@ use lb_core::model::{Protocol, Service};
 use lb_core::next_hop::BackendRoute;
 use lb_core::table::{AdoptedState, Demand};
 use lb_core::topology::Host;
-use pools::{Pools, StoredPool};
+use pools::{BuiltRings, Pools, StoredPool};
 
 use crate::maps::{CountedMaps, MapWrite, Maps};
 
@@ -47,6 +47,20 @@ pub struct SharedServiceMaps(Arc<Mutex<ServiceMaps>>);
 impl SharedServiceMaps {
     pub fn lock(&self) -> MutexGuard<'_, ServiceMaps> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Writes backends, then pools, and last takes the weight from the backends that left them.
+    pub fn set_service(&self, id: ServiceId, desired: &DesiredService) -> Result<()> {
+        let missing = self.lock().pools.missing_rings(&desired.pools);
+        // This is most of the time, so the other threads must not wait for it.
+        let built = BuiltRings::new(missing);
+        let mut maps = self.lock();
+        maps.slot_of(id)?;
+        let mut stored = maps.services.remove(&id).unwrap_or_default();
+        stored.service = Some(desired.service.clone());
+        let outcome = maps.write_service(id, &mut stored, desired, &built);
+        maps.services.insert(id, stored);
+        outcome
     }
 }
 
@@ -160,7 +174,8 @@ impl ServiceMaps {
         options: &BackendOptions,
         route: Option<BackendRoute>,
     ) -> Result<BackendEntry> {
-        let mut claim = |route: BackendRoute| self.addresses.claim(route.source, &mut self.maps);
+        let mut claim =
+            |route: BackendRoute| self.addresses.claim_route_source(route.source, &mut self.maps);
         let route = route.map(|route| claim(route).map(|slot| (route, slot))).transpose()?;
         Ok(encode(key, options, route, self.loopback))
     }
@@ -169,21 +184,12 @@ impl ServiceMaps {
         self.backends.update(id, key, entry, &mut self.addresses, &mut self.maps)
     }
 
-    /// Writes backends, then pools, and last takes the weight from the backends that left them.
-    pub fn set_service(&mut self, id: ServiceId, desired: &DesiredService) -> Result<()> {
-        self.slot_of(id)?;
-        let mut stored = self.services.remove(&id).unwrap_or_default();
-        stored.service = Some(desired.service.clone());
-        let outcome = self.write_service(id, &mut stored, desired);
-        self.services.insert(id, stored);
-        outcome
-    }
-
     fn write_service(
         &mut self,
         owner: ServiceId,
         stored: &mut StoredService,
         desired: &DesiredService,
+        built: &BuiltRings,
     ) -> Result<()> {
         let (service, hash) = (&desired.service, service_hash(&desired.service));
         let (mut ids, mut leaving) = (HashMap::new(), Vec::new());
@@ -208,7 +214,7 @@ impl ServiceMaps {
             }
         }
         for family in Family::BOTH {
-            self.write_frontend(stored, family, desired, &ids)?;
+            self.write_frontend(stored, family, desired, &ids, built)?;
         }
         leaving.into_iter().try_for_each(|(id, key, entry)| self.update_backend(id, key, entry))?;
 
@@ -260,6 +266,7 @@ impl ServiceMaps {
         family: Family,
         desired: &DesiredService,
         ids: &HashMap<Destination, u16>,
+        built: &BuiltRings,
     ) -> Result<()> {
         // With no VIP of this family, the last pool stays until the port tables have let go of it.
         let Some(pool) = &desired.pools[family as usize] else { return Ok(()) };
@@ -267,7 +274,7 @@ impl ServiceMaps {
         let mut known = stored.frontends.iter().filter_map(|frontend| frontend.pool.as_ref());
         let pool = match known.find(|known| known.is(pool, &ids)) {
             Some(known) => known.clone(),
-            None => Arc::new(self.pools.store(pool, ids, &mut self.heap, &mut self.maps)?),
+            None => Arc::new(self.pools.store(pool, ids, built, &mut self.heap, &mut self.maps)?),
         };
         let allow = desired.service.allow.as_ref().map(|nets| {
             let nets = nets.iter().copied().filter(|net| Family::of(net.addr()) == family);

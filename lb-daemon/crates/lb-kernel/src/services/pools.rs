@@ -1,6 +1,6 @@
 //! Pools in the heap. Those with the same backends share one Maglev table.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
@@ -16,6 +16,15 @@ use crate::maps::CountedMaps;
 
 /// All that a Maglev table follows from: each backend's address, port and weight.
 type RingKey = Vec<(IpAddr, Option<u16>, u16)>;
+
+/// Maglev tables that the heap lacked, built ahead of a write.
+pub struct BuiltRings(HashMap<RingKey, Vec<u16>>);
+
+impl BuiltRings {
+    pub fn new(keys: HashSet<RingKey>) -> Self {
+        Self(keys.into_iter().map(|key| (key.clone(), packed_ring(&key))).collect())
+    }
+}
 
 #[derive(Default)]
 pub struct Pools {
@@ -47,6 +56,12 @@ fn bits_for(backends: usize) -> u32 {
     }
 }
 
+/// `None` for a pool that needs no table.
+fn ring_key(pool: &DesiredPool) -> Option<RingKey> {
+    let members = pool.members.iter().map(|&(to, weight)| (to.address, to.port, weight));
+    (pool.needs_maglev_table() && members.len() > 1).then(|| members.collect())
+}
+
 fn packed_ring(key: &RingKey) -> Vec<u16> {
     let size = RING_SIZE as usize;
     let preference = |&(address, port, weight): &(_, _, u16)| {
@@ -61,16 +76,22 @@ fn packed_ring(key: &RingKey) -> Vec<u16> {
 }
 
 impl Pools {
+    pub fn missing_rings(&self, pools: &[Option<DesiredPool>]) -> HashSet<RingKey> {
+        let is_missing =
+            |key: &RingKey| self.rings.get(key).is_none_or(|it| it.strong_count() == 0);
+        pools.iter().flatten().filter_map(ring_key).filter(is_missing).collect()
+    }
+
     /// `ids` are those of the pool's members.
     pub fn store(
         &mut self,
         desired: &DesiredPool,
         ids: Vec<u16>,
+        built: &BuiltRings,
         heap: &mut Heap,
         maps: &mut CountedMaps,
     ) -> Result<StoredPool> {
-        let has_ring = desired.needs_maglev_table() && ids.len() > 1;
-        let ring = has_ring.then(|| self.ring(desired, heap, maps)).transpose()?;
+        let ring = ring_key(desired).map(|key| self.ring(key, built, heap, maps)).transpose()?;
         let (algorithm, schedule) = match desired.balance {
             Balance::Hash => (Algorithm::Hash, Vec::new()),
             Balance::Source => (Algorithm::Source, Vec::new()),
@@ -86,7 +107,7 @@ impl Pools {
         let header = Pool {
             algorithm: algorithm as u8,
             flags,
-            ring_bits: if has_ring { bits_for(ids.len()) as u16 } else { 0 },
+            ring_bits: if ring.is_some() { bits_for(ids.len()) as u16 } else { 0 },
             endpoint_count: ids.len() as u32,
             schedule_len: schedule.len() as u32,
             ring: ring.as_ref().map_or(0, |ring| ring.first_line()),
@@ -99,16 +120,17 @@ impl Pools {
 
     fn ring(
         &mut self,
-        pool: &DesiredPool,
+        key: RingKey,
+        built: &BuiltRings,
         heap: &mut Heap,
         maps: &mut CountedMaps,
     ) -> Result<Arc<Block>> {
-        let key: RingKey =
-            pool.members.iter().map(|&(to, weight)| (to.address, to.port, weight)).collect();
         if let Some(ring) = self.rings.get(&key).and_then(Weak::upgrade) {
             return Ok(ring);
         }
-        let ring = Arc::new(heap.store(&packed_ring(&key), maps)?);
+        // The service's other pool may have held the last reference until a moment ago.
+        let words = built.0.get(&key).cloned().unwrap_or_else(|| packed_ring(&key));
+        let ring = Arc::new(heap.store(&words, maps)?);
         self.rings.insert(key, Arc::downgrade(&ring));
         Ok(ring)
     }

@@ -25,7 +25,7 @@ pub fn slot_of(address: &Addr) -> Option<u32> {
     let home = address.home();
     let first = ADDRESS_INDEX.entry(home)?;
     if first.address == *address {
-        return Some(first.slot as u32);
+        return (first.slot_plus_one as u32).checked_sub(1);
     }
     if first.address == Addr::NONE {
         return None;
@@ -40,7 +40,7 @@ extern "C" fn search_addresses(high: u64, low: u64, home: u32) -> u32 {
     for step in 1..ADDRESS_MAX_DISTANCE {
         match ADDRESS_INDEX.entry(home.wrapping_add(step) % ADDRESS_INDEX_SIZE) {
             Some(found) if found.address == (Addr { high, low }) => {
-                return (found.slot as u32).wrapping_add(1);
+                return found.slot_plus_one as u32;
             }
             Some(found) if found.address != Addr::NONE => {}
             _ => break,

@@ -9,7 +9,7 @@ use lb_core::next_hop::{BackendRoute, Egress, Reachability};
 use lb_core::topology::Host;
 
 use super::neighbours::{Neighbours, NextHop};
-use super::query::KernelRoute;
+use crate::netlink::query::KernelRoute;
 
 /// As RFC 1191 suggests, and Linux does.
 const PATH_MTU_LIFETIME: Duration = Duration::from_secs(600);
@@ -65,6 +65,10 @@ impl BackendRoutes {
 
     pub fn all(&self) -> impl Iterator<Item = IpAddr> {
         self.backends.keys().copied()
+    }
+
+    pub fn has_route(&self, address: IpAddr) -> bool {
+        self.backends.get(&address).is_some_and(|tracked| tracked.answer.flatten().is_some())
     }
 
     /// Whether any backend's route leaves by this link.

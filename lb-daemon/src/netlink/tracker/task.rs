@@ -1,4 +1,4 @@
-//! Follows the host's links and the route to each backend, on a thread of its own.
+//! Turns the kernel's events into questions about just the routes that they can concern.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use ipnet::IpNet;
-use lb_core::next_hop::{BackendRoute, Reachability};
 use lb_core::topology::{Host, Link};
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::AddressFamily;
@@ -16,11 +15,11 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage};
 use rtnetlink::{Handle, MulticastGroup as Group};
 use tokio::sync::{mpsc, oneshot};
 
-use super::events::{Event, EventSocket};
-use super::mark::is_ours;
 use super::next_hops::BackendRoutes;
-use super::{Connection, is_link_local, parse, query};
-use crate::runtime::worker::Worker;
+use super::{Command, NetworkUpdate};
+use crate::netlink::events::{Event, EventSocket, NEXTHOP_EVENTS};
+use crate::netlink::mark::is_ours;
+use crate::netlink::{Connection, is_link_local, parse, query};
 
 const LOCAL_TABLE: u8 = 255;
 const RETRY: Duration = Duration::from_secs(1);
@@ -29,86 +28,12 @@ const RESYNC: Duration = Duration::from_secs(30);
 /// With many backends it is read less often, so as to take this much less than all of a core.
 const RESYNC_FACTOR: u32 = 200;
 /// A routing daemon can change routes without pause, so a pause this many times as long follows
-/// each bout of asking for the routes that it may have changed.
-const REROUTE_FACTOR: u32 = 30;
+/// each bout of asking for more than a batch of the routes that it may have changed.
+const REROUTE_FACTOR: u32 = 25;
 /// How many routes are asked for, or events read, before anything else gets a turn.
 const BATCH: usize = 256;
 
-pub enum NetworkUpdate {
-    Host(Arc<Host>),
-    Routes(Vec<(IpAddr, Reachability)>),
-    /// A tc filter or a link that has our programs has changed.
-    HooksSuspect,
-    /// Why the kernel cannot be read, or `None` once it can.
-    Fault(Option<String>),
-}
-
-pub struct RouteTracker {
-    commands: mpsc::UnboundedSender<Command>,
-    _worker: Worker,
-}
-
-enum Command {
-    Track(IpAddr, Option<BackendRoute>),
-    Forget(IpAddr),
-    SetActive(IpAddr, bool),
-    LowerMtu(IpAddr, u32),
-    SetInterfaces(Vec<String>),
-    RereadHost,
-    Flush(oneshot::Sender<Result<Arc<Host>, String>>),
-}
-
-impl RouteTracker {
-    pub fn start(interfaces: Vec<String>) -> (Self, mpsc::UnboundedReceiver<NetworkUpdate>) {
-        let ((commands, inbox), (updates, outbox)) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let worker = Worker::start("netlink");
-        worker.runtime.spawn(Task::new(interfaces, updates).run(inbox));
-        (Self { commands, _worker: worker }, outbox)
-    }
-
-    fn send(&self, command: Command) {
-        // The task lasts as long as `self`.
-        let _ = self.commands.send(command);
-    }
-
-    /// `last` is the route that an earlier daemon left in the maps.
-    pub fn track(&self, backend: IpAddr, last: Option<BackendRoute>) {
-        self.send(Command::Track(backend, last));
-    }
-
-    pub fn forget(&self, backend: IpAddr) {
-        self.send(Command::Forget(backend));
-    }
-
-    /// The next hop of an active backend is kept resolved.
-    pub fn set_active(&self, backend: IpAddr, active: bool) {
-        self.send(Command::SetActive(backend, active));
-    }
-
-    pub fn lower_mtu(&self, backend: IpAddr, mtu: u32) {
-        self.send(Command::LowerMtu(backend, mtu));
-    }
-
-    /// The interfaces by which routes may leave.
-    pub fn set_interfaces(&self, interfaces: Vec<String>) {
-        self.send(Command::SetInterfaces(interfaces));
-    }
-
-    /// For what changes with no event: sysctls, and another program's XDP link.
-    pub fn reread_host(&self) {
-        self.send(Command::RereadHost);
-    }
-
-    /// Ends once the updates for all that was asked so far have been sent.
-    pub fn flush(&self) -> impl Future<Output = Result<Arc<Host>>> + use<> {
-        let (done, outcome) = oneshot::channel();
-        self.send(Command::Flush(done));
-        async { outcome.await.context("the netlink thread has ended")?.map_err(|why| anyhow!(why)) }
-    }
-}
-
-struct Task {
+pub struct Task {
     updates: mpsc::UnboundedSender<NetworkUpdate>,
     events: Option<EventSocket>,
     connection: Connection,
@@ -129,7 +54,7 @@ struct Task {
 }
 
 impl Task {
-    fn new(interfaces: Vec<String>, updates: mpsc::UnboundedSender<NetworkUpdate>) -> Self {
+    pub fn new(interfaces: Vec<String>, updates: mpsc::UnboundedSender<NetworkUpdate>) -> Self {
         let now = Instant::now();
         Self {
             updates,
@@ -155,7 +80,7 @@ impl Task {
         let _ = self.updates.send(update);
     }
 
-    async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
+    pub(super) async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         loop {
             while let Ok(command) = commands.try_recv() {
                 self.obey(command);
@@ -192,9 +117,10 @@ impl Task {
         if self.fault.is_some() {
             return now + RETRY;
         }
-        let at_once = (self.host_is_stale || !self.next_hops.unasked.is_empty()).then_some(now);
-        let reroute =
-            (self.all_are_suspect || !self.suspects.is_empty()).then_some(self.next_reroute);
+        let at_once =
+            (self.host_is_stale || self.all_are_suspect || !self.next_hops.unasked.is_empty())
+                .then_some(now);
+        let reroute = (!self.suspects.is_empty()).then_some(self.next_reroute);
         let deadlines = [at_once, reroute, self.next_hops.neighbours.deadline];
         deadlines.into_iter().flatten().fold(self.next_resync, Instant::min)
     }
@@ -226,7 +152,7 @@ impl Task {
     fn connect(&mut self) -> Result<Handle> {
         if self.events.is_none() {
             self.events = Some(
-                EventSocket::open(&[Group::Neigh, Group::Tc])
+                EventSocket::open(&[Group::Neigh, Group::Tc, Group::Nexthop])
                     .context("cannot listen to netlink")?,
             );
         }
@@ -242,6 +168,8 @@ impl Task {
             self.next_resync = now + RESYNC.max(cost * RESYNC_FACTOR);
             self.next_hops.expire_mtus(now);
             self.distrust_everything();
+            self.all_are_suspect = false;
+            self.next_hops.unasked = self.next_hops.all().collect();
         }
         if self.host_is_stale {
             self.read_host(&handle).await?;
@@ -279,11 +207,23 @@ impl Task {
         Ok(())
     }
 
-    async fn ask_for_routes(&mut self, handle: &Handle, now: Instant) -> Result<()> {
-        if now >= self.next_reroute && (self.all_are_suspect || !self.suspects.is_empty()) {
-            if std::mem::take(&mut self.all_are_suspect) {
-                self.suspects.extend(self.next_hops.all());
+    /// A few backends are asked for at once, and so is any that is down for want of a route.
+    fn suspect(&mut self, backends: Vec<IpAddr>) {
+        let are_few = backends.len() <= BATCH;
+        for backend in backends {
+            if are_few || !self.next_hops.has_route(backend) {
+                self.next_hops.unasked.insert(backend);
+            } else {
+                self.suspects.insert(backend);
             }
+        }
+    }
+
+    async fn ask_for_routes(&mut self, handle: &Handle, now: Instant) -> Result<()> {
+        if std::mem::take(&mut self.all_are_suspect) {
+            self.suspect(self.next_hops.all().collect());
+        }
+        if now >= self.next_reroute && !self.suspects.is_empty() {
             self.next_reroute = now + self.route_cost * self.suspects.len() as u32 * REROUTE_FACTOR;
             self.next_hops.unasked.append(&mut self.suspects);
         }
@@ -315,6 +255,8 @@ impl Task {
             self.events = None;
             return self.distrust_everything();
         };
+        // The IPv4 routes that use a next-hop object change with it, and raise no event.
+        self.all_are_suspect |= NEXTHOP_EVENTS.contains(&event.header.message_type);
         let NetlinkPayload::InnerMessage(message) = event.payload else { return };
         match message {
             Message::NewNeighbour(entry) => {
@@ -328,7 +270,7 @@ impl Task {
             Message::NewRoute(route) | Message::DelRoute(route) => {
                 match destination(&route).filter(|_| route.header.table != LOCAL_TABLE) {
                     Some(net) if net.prefix_len() == 0 => self.all_are_suspect = true,
-                    Some(net) => self.suspects.extend(self.next_hops.within(net)),
+                    Some(net) => self.suspect(self.next_hops.within(net).collect()),
                     None => {}
                 }
             }
@@ -336,6 +278,7 @@ impl Task {
                 let address = parse::address(&message).filter(|_| !is_ours(&message));
                 if address.is_some_and(|address| !is_link_local(address.net.addr())) {
                     (self.host_is_stale, self.all_are_suspect) = (true, true);
+                    self.next_reroute = Instant::now();
                 }
             }
             // IPv4 routes go with their link, and raise no event of their own.
@@ -343,6 +286,7 @@ impl Task {
                 if self.matters(&parse::link(&link)) =>
             {
                 self.distrust_everything();
+                self.next_reroute = Instant::now();
             }
             Message::NewRule(_) | Message::DelRule(_) => self.all_are_suspect = true,
             Message::NewTrafficFilter(tc)
