@@ -89,11 +89,6 @@ impl BackendEntry {
     }
 }
 
-/// For each id, the id of an entry that forwards alike, or else its own. Services that list the
-/// same server thus keep one entry in the cache, however many they are.
-pub type AliasBlock = [u32; ALIASES_A_BLOCK as usize];
-pub const ALIASES_A_BLOCK: u32 = 1024;
-
 /// Shared by all CPUs, and changed atomically.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]

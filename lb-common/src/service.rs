@@ -5,6 +5,7 @@ use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use crate::address::Addr;
+use crate::backend::BACKEND_IDS;
 use crate::hash::Secret;
 
 pub const MAX_INTERFACES: usize = 8;
@@ -49,6 +50,19 @@ pub struct BalancerSettings {
     /// By slot.
     pub interfaces: [Interface; MAX_INTERFACES],
 }
+
+/// What every packet reads. It is the programs' global data, which needs no look-up, so each load
+/// has a copy of its own.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FastPathTables {
+    pub ports: ServicePorts,
+    pub aliases: BackendAliases,
+}
+
+/// For each id, the id of an entry that forwards alike, or else its own. Services that list the
+/// same server thus keep one entry in the cache, however many they are.
+pub type BackendAliases = [u32; BACKEND_IDS as usize];
 
 /// A bit for each port that any service has, in host byte order so that a range is dense.
 #[repr(transparent)]

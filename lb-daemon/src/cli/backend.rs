@@ -13,7 +13,7 @@ use super::{note, print, print_json, status};
 use crate::admin::{AddBody, Backends, SetBody};
 use lb_core::diagnostic::printable;
 use lb_core::model::BackendState;
-use lb_core::status::ServiceStatus;
+use lb_core::status::{BackendStatus, FlowList, ServiceStatus};
 
 fn encode(name: &str) -> String {
     utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
@@ -70,6 +70,17 @@ pub fn run(client: &Client, command: BackendCommand) -> anyhow::Result<()> {
     }
 }
 
+/// Those from before a reload split the service or changed its mode, which its status leaves out.
+fn earlier_connections(client: &Client, which: &Which, latest: &Backends) -> anyhow::Result<u64> {
+    let backend = match latest.backends[..] {
+        [BackendStatus { address: Some(address), .. }] => address.to_string(),
+        _ => which.backend.clone(),
+    };
+    let (service, backend) = (encode(&which.service), encode(&backend));
+    let path = format!("flows?service={service}&backend={backend}&state=established&limit=1");
+    Ok(client.get::<FlowList>(&path)?.total)
+}
+
 fn wait_until_empty(
     client: &Client,
     which: &Which,
@@ -79,7 +90,10 @@ fn wait_until_empty(
     let started = Instant::now();
     let mut shown = None;
     loop {
-        let open: u64 = latest.backends.iter().map(|backend| backend.flows).sum();
+        let open = match latest.backends.iter().map(|backend| backend.flows).sum() {
+            0 => earlier_connections(client, which, &latest)?,
+            open => open,
+        };
         let left = counted(open, "connection");
         if shown.replace(open) != Some(open) {
             note(&format!(
@@ -95,7 +109,7 @@ fn wait_until_empty(
         }
         if timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
             bail!(
-                "{} still has {left}, and stays drained\n  help: `fairlead flows --backend` lists them",
+                "{0} still has {left}, and stays drained\n  help: `fairlead flows --backend {0}` lists them",
                 which.backend
             );
         }

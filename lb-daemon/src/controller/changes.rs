@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use lb_core::backends::{BackendKey, service_hash};
+use lb_core::backends::{BackendKey, RuntimeChanges, service_hash};
 use lb_core::limits::MAX_BACKENDS;
 use lb_core::model::Config;
 use lb_core::table::Demand;
@@ -13,6 +13,7 @@ use lb_core::table::Demand;
 use super::Controller;
 use super::listeners::PreparedListeners;
 use crate::command::{BackendChange, Refusal, Reply, Request};
+use crate::sources::overrides::Overrides;
 
 /// How long a change waits for the ids that an earlier one has let go of.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -21,6 +22,14 @@ const PATIENCE_STEP: Duration = Duration::from_millis(250);
 pub enum Change {
     Reload(Reply<Vec<String>>),
     Backend { service: String, backend: String, change: BackendChange, reply: Reply<()> },
+}
+
+struct PreparedReload {
+    config: Arc<Config>,
+    /// The run-time changes, if any must follow a service's new name.
+    overrides: Option<Overrides>,
+    listeners: PreparedListeners,
+    warnings: Vec<String>,
 }
 
 fn unreadable(error: std::io::Error) -> Refusal {
@@ -60,12 +69,17 @@ impl Controller {
 
     /// Reads the file again, and returns its warnings.
     pub async fn reload(&mut self) -> Result<Vec<String>, Refusal> {
-        let (config, listeners, warnings) = self.prepare_reload().await.map_err(|error| {
-            tracing::error!("reload refused, so nothing has changed: {error:#}");
-            Refusal::Invalid(format!("{error:#}"))
-        })?;
+        let PreparedReload { config, overrides, listeners, warnings } =
+            self.prepare_reload().await.map_err(|error| {
+                tracing::error!("reload refused, so nothing has changed: {error:#}");
+                Refusal::Invalid(format!("{error:#}"))
+            })?;
         let committed = self.serve_during(self.datapath.commit()).await;
         self.network.set_interfaces(config.interfaces.clone());
+        if let Some(overrides) = overrides {
+            self.disk.save_overrides_when_possible(overrides.clone());
+            self.reconciler.overrides = overrides;
+        }
         self.reconciler.table.replace_config(config, Instant::now());
         self.settle().await;
         let listening = self.commit_listeners(listeners).await;
@@ -86,20 +100,22 @@ impl Controller {
         )))
     }
 
-    async fn prepare_reload(&mut self) -> Result<(Arc<Config>, PreparedListeners, Vec<String>)> {
+    async fn prepare_reload(&mut self) -> Result<PreparedReload> {
         self.network.reread_host();
         let loaded = self.serve_during(self.disk.load_config(self.config_file.clone())).await?;
         self.serve_during(self.network.flush()).await?;
         let config = Arc::new(loaded.config);
         let table = &self.reconciler.table;
         table.refuse_backends_as_vips(&config)?;
-        self.await_room(&table.demand(&config, &self.reconciler.overrides)).await?;
+        let overrides = self.reconciler.overrides.following(table.renamed(&config), &config);
+        self.await_room(&table.demand(&config, &overrides)).await?;
+        let overrides = Some(overrides).filter(|overrides| *overrides != self.reconciler.overrides);
         let listeners = self.prepare_listeners(&config).await?;
         // Last, as it alone leaves something to undo.
         self.serve_during(self.datapath.prepare(config.clone())).await?;
         let warnings = loaded.warnings.iter().map(ToString::to_string);
         let warnings = warnings.chain(self.conntrack.size_warning(config.max_flows)).collect();
-        Ok((config, listeners, warnings))
+        Ok(PreparedReload { config, overrides, listeners, warnings })
     }
 
     async fn await_room(&mut self, demand: &Demand) -> Result<()> {
@@ -125,10 +141,18 @@ impl Controller {
         let (id, entry) = table
             .find(name)
             .ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
+        let is_addition = matches!(change, BackendChange::Add { .. });
         let names: Vec<_> = entry.endpoints.iter().map(|endpoint| endpoint.name.clone()).collect();
         let overrides =
             self.reconciler.overrides.with_change(&entry.service, backend, &names, change)?;
 
+        if is_addition {
+            let (check, backends) =
+                (table.vip_check(table.config()), overrides.backends(&entry.service));
+            let mut added = backends.iter().filter(|it| it.name == backend);
+            let checked = added.try_for_each(|backend| check(&entry.service, backend));
+            checked.map_err(|error| Refusal::Invalid(error.to_string()))?;
+        }
         let endpoints = table.preview(&entry.service, &overrides);
         let added = endpoints.len().saturating_sub(entry.endpoints.len());
         let total: usize = table.services().map(|(_, entry)| entry.endpoints.len()).sum();

@@ -126,7 +126,7 @@ impl Controller {
     async fn take_over(&mut self, notifier: mpsc::Sender<Notice>, was_adopted: bool) -> Result<()> {
         let config = self.reconciler.table.config().clone();
         if let Some(warning) = self.conntrack.size_warning(config.max_flows) {
-            tracing::warn!("{warning}");
+            tracing::warn!("{}", warning.trim_start_matches("warning: "));
         }
         let listeners = self.prepare_listeners(&config).await?;
         // Not `serve_during`: the old programs read the backends' entries, which a pass writes.

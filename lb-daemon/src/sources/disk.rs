@@ -14,7 +14,8 @@ use crate::runtime::worker::Worker;
 /// How soon a state file that was removed, or could not be written, is written again.
 const REPAIR: Duration = Duration::from_secs(1);
 
-type Save = (Overrides, oneshot::Sender<Result<()>>);
+/// With nobody to tell of a failure, the write is tried again until it succeeds.
+type Save = (Overrides, Option<oneshot::Sender<Result<()>>>);
 
 pub struct Disk {
     saves: mpsc::UnboundedSender<Save>,
@@ -47,8 +48,12 @@ impl Disk {
     /// On failure the file is as it was.
     pub fn save_overrides(&self, overrides: Overrides) -> impl Future<Output = Result<()>> + use<> {
         let (reply, outcome) = oneshot::channel();
-        let _ = self.saves.send((overrides, reply));
+        let _ = self.saves.send((overrides, Some(reply)));
         async { outcome.await.context("the thread that keeps the state directory has ended")? }
+    }
+
+    pub fn save_overrides_when_possible(&self, overrides: Overrides) {
+        let _ = self.saves.send((overrides, None));
     }
 
     pub fn save_names(&self, names: Answers) {
@@ -73,6 +78,10 @@ async fn keep(
     loop {
         tokio::select! {
             Some((overrides, reply)) = saves.recv() => {
+                let Some(reply) = reply else {
+                    overrides_file.replace_when_possible(overrides.encode());
+                    continue;
+                };
                 let saved = overrides_file.replace(overrides.encode());
                 let path = overrides_file.path().display();
                 let _ = reply.send(saved.with_context(|| format!("{path} cannot be written")));

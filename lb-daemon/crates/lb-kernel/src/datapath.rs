@@ -27,6 +27,8 @@ pub struct Datapath {
     hooks: Hooks,
     conntrack: Arc<Conntrack>,
     programs: Option<Arc<Programs>>,
+    /// Earlier loads that may still be on some hook. Holding them keeps their tables true.
+    superseded: Vec<Arc<Programs>>,
     interface_names: InterfaceNames,
     /// The last commit did all that it should.
     is_right: bool,
@@ -68,7 +70,15 @@ impl Datapath {
             }
         })?;
         let hooks = Hooks::adopt(&pins, host);
-        Ok(Self { pins, hooks, conntrack, programs: None, interface_names, is_right: false })
+        Ok(Self {
+            pins,
+            hooks,
+            conntrack,
+            programs: None,
+            superseded: Vec::new(),
+            interface_names,
+            is_right: false,
+        })
     }
 
     pub fn conntrack(&self) -> Arc<Conntrack> {
@@ -91,7 +101,9 @@ impl Datapath {
         let settings = programs::settings(&self.pins.meta, config, &slots, host);
         let programs = match self.programs.as_ref().filter(|it| it.settings == settings) {
             Some(programs) => programs.clone(),
-            None => Arc::new(Programs::load(&mut self.pins, settings)?),
+            None => {
+                Arc::new(Programs::load(&mut self.pins, &self.conntrack.maps.globals, settings)?)
+            }
         };
         Ok(PreparedPrograms { programs, slots, interface_names, new_interfaces: Vec::new() })
     }
@@ -134,6 +146,7 @@ impl Datapath {
         let is_new = self.programs.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &programs));
         if is_new {
             self.pins.hold(pins::PROGRAM, programs.xdp.clone());
+            self.superseded.extend(self.programs.take());
         }
         let mut failures = self.hooks.ensure(&mut self.pins, &programs, config, host, handle).await;
         if interface_names != self.interface_names || !self.is_right {
@@ -141,6 +154,9 @@ impl Datapath {
             failures.extend(stored.context("cannot write to a BPF map").err());
         }
         failures.extend(self.pins.restore().err());
+        if self.hooks.all_run(programs.xdp.as_fd()) {
+            self.superseded.clear();
+        }
         (self.programs, self.interface_names) = (Some(programs), interface_names);
         self.report(config, failures)
     }

@@ -15,6 +15,7 @@ use lb_common::service::{BalancerSettings, Interface};
 use lb_core::model::Config;
 use lb_core::topology::Host;
 
+use crate::maps::{Globals, GlobalsMap};
 use crate::pins::{LOADING, Pins};
 use crate::services::Loopback;
 use crate::{object, sys};
@@ -26,6 +27,7 @@ pub struct Programs {
     pub ingress: OwnedFd,
     pub egress: OwnedFd,
     pub control: Arc<OwnedFd>,
+    _globals: Arc<GlobalsMap>,
     _log: Option<LogTask>,
 }
 
@@ -68,7 +70,7 @@ pub fn settings(meta: &Meta, config: &Config, slots: &[u8], host: &Host) -> Bala
 }
 
 impl Programs {
-    pub fn load(pins: &mut Pins, settings: BalancerSettings) -> Result<Self> {
+    pub fn load(pins: &mut Pins, globals: &Globals, settings: BalancerSettings) -> Result<Self> {
         let debug = tracing::enabled!(tracing::Level::DEBUG);
         pins.restore_directory()?;
         let object = open_object(pins, &settings, debug);
@@ -81,6 +83,9 @@ impl Programs {
             ingress: object::program(&mut object, "fairlead_in")?,
             egress: object::program(&mut object, "fairlead_out")?,
             control: object::program(&mut object, "fairlead_ctl")?.into(),
+            _globals: globals
+                .add_load(object::map(&object, ".bss")?)
+                .context("cannot write to a BPF map")?,
             _log: debug.then(|| LogTask::start(&mut object)).transpose()?,
         };
         drop(object);

@@ -15,7 +15,7 @@ use super::state_file::StateFile;
 use crate::command::{BackendChange, Refusal};
 use lb_config::values::show_location;
 use lb_core::backends::{Adjustment, RuntimeChanges};
-use lb_core::model::{Backend, Service};
+use lb_core::model::{Backend, Config, Service};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Overrides {
@@ -55,6 +55,23 @@ impl Overrides {
         entries.retain(|_, entry| *entry != Override::default());
         services.retain(|_, entries| !entries.is_empty());
         Ok(Self { services })
+    }
+
+    /// These with the changes of each old name under its new ones, which `config` has.
+    pub fn following<'a>(
+        &self,
+        renamed: impl Iterator<Item = (&'a str, &'a str)>,
+        config: &Config,
+    ) -> Self {
+        let mut services = self.services.clone();
+        for (old, new) in renamed {
+            let Some(changes) = self.services.get(old) else { continue };
+            services.insert(new.into(), changes.clone());
+            if config.service(old).is_none() {
+                services.remove(old);
+            }
+        }
+        Self { services }
     }
 
     pub fn removed(&self, service: &str) -> Vec<String> {

@@ -145,7 +145,7 @@ async fn dropped_preparation_frees_its_port_and_a_port_given_up_can_be_taken_bac
 }
 
 #[tokio::test]
-async fn refused_flows_are_fetched_again_only_when_the_services_change() {
+async fn refused_flows_are_fetched_again_after_any_reload() {
     let active = Node::new(true, [(flow(1, 100, 50), OURS)]).await;
     let table = Arc::new(Table { lacks_the_service: true.into(), ..Table::default() });
     let mut service = service(table.clone());
@@ -160,11 +160,8 @@ async fn refused_flows_are_fetched_again_only_when_the_services_change() {
     until("it has joined", || service.shared.peer(LOCAL, |peer| peer.state == PeerState::Synced))
         .await;
     table.lacks_the_service.store(false, Ordering::Relaxed);
-    service.commit(prepare(&service, 80).await);
-    active.open(flow(2, 0, 0));
     let has = |port| table.get(&flow(port, 0, 0).key).unwrap().is_some();
-    until("the update arrives", || has(2)).await;
     assert!(!has(1));
-    service.commit(prepare(&service, 6443).await);
+    service.commit(prepare(&service, 80).await);
     until("the refused flow arrives", || has(1)).await;
 }

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use lb_tests::{Daemon, Family, OpenConnections, Site, address};
+use lb_tests::{Daemon, Family, OpenConnections, Signal, Site, address, wait_until};
 use serde_json::json;
 
 use crate::cases::{Case, cases, used};
@@ -152,4 +152,47 @@ fn one_reload_moves_ports_between_the_daemons_own_listeners() {
         let listening = site.balancer.run("ss --no-header --numeric --listening --tcp");
         assert!(listening.contains(&format!(":{sync} ")), "{listening}");
     }
+}
+
+#[test]
+fn run_time_changes_follow_a_service_to_its_new_name() {
+    let (site, mut daemon) = Case::NAT.start("");
+    daemon.cli("backend drain web b1").success();
+    daemon.reload(&Case::NAT.services(&site, &["name: www, port: 80, balance: roundrobin"]));
+    assert_eq!(used(&site.client.spread(Case::NAT.web(), 6)), [false, true, true]);
+    let saved = site.balancer.state_dir().join("overrides.json");
+    wait_until("the new name is saved", || {
+        std::fs::read_to_string(&saved).is_ok_and(|it| it.contains("www") && !it.contains("web"))
+    });
+    daemon.restart(Signal::SIGUSR2);
+    daemon.wait_state("www", "b1", "draining");
+}
+
+#[test]
+fn drain_waits_for_the_connections_from_before_a_split() {
+    let site = Site::new();
+    let pool = "backend_port: 80, backends: [198.18.0.11]";
+    let file = |services: &[&str]| {
+        let services: Vec<_> = services.iter().map(|keys| format!("{keys}, {pool}")).collect();
+        Case::NAT.services(&site, &services.iter().map(String::as_str).collect::<Vec<_>>())
+    };
+    let daemon = site.start(&file(&["name: web, port: 80-81"]));
+    let held = site.client.hold(Case::NAT.at(81), 2);
+    daemon.reload(&file(&["name: web, port: 80", "name: other, port: 81"]));
+    let drain = "backend drain other 198.18.0.11 --wait --timeout";
+    let waited = daemon.cli(&format!("{drain} 1s"));
+    assert!(waited.stderr.contains("still has 2 connections"), "{}", waited.stderr);
+    drop(held);
+    daemon.cli(&format!("{drain} 20s")).success();
+}
+
+#[test]
+fn backend_add_refuses_a_vip() {
+    let (_site, daemon) = Case::NAT.start("");
+    let refused = daemon.cli("backend add web 198.18.0.100");
+    assert!(
+        refused.code == Some(1) && refused.stderr.contains("is also a VIP"),
+        "{}",
+        refused.stderr
+    );
 }

@@ -11,7 +11,7 @@ use super::entry::{Handover, ServiceEntry};
 use super::{Priority, ServiceTable};
 use crate::backends::{BackendKey, Endpoint, Origin, RuntimeChanges, expand, service_hash};
 use crate::desired::ServiceId;
-use crate::model::{Config, Location, Service};
+use crate::model::{Backend, Config, Location, Service};
 
 /// What a file needs of the datapath beyond what its services have now.
 #[derive(Debug, Default)]
@@ -22,24 +22,29 @@ pub struct Demand {
 }
 
 impl ServiceTable {
-    /// Announcing a backend's address would cut that server off. Only this host can be both.
     pub fn refuse_backends_as_vips(&self, config: &Config) -> anyhow::Result<()> {
+        let mut backends =
+            config.services.iter().flat_map(|it| it.backends.iter().map(move |b| (it, b)));
+        let check = self.vip_check(config);
+        backends.try_for_each(|(service, backend)| check(service, backend))
+    }
+
+    /// Announcing a backend's address would cut that server off. Only this host can be both.
+    pub fn vip_check(
+        &self,
+        config: &Config,
+    ) -> impl Fn(&Service, &Backend) -> anyhow::Result<()> + use<> {
         let (vips, own) = (config.vips(), self.host.own_addresses());
-        for service in &config.services {
-            for backend in &service.backends {
-                if let Location::Address(address) = backend.location
-                    && vips.binary_search(&address).is_ok()
-                    && !own.contains(&address)
-                {
-                    anyhow::bail!(
-                        "service \"{}\": backend {address} is also a VIP, and is not this host's own \
-                         address; choose an unused address as the VIP, and list each backend by its own",
-                        service.name
-                    );
-                }
-            }
+        move |service, backend| {
+            let Location::Address(address) = backend.location else { return Ok(()) };
+            anyhow::ensure!(
+                vips.binary_search(&address).is_err() || own.contains(&address),
+                "service \"{}\": backend {address} is also a VIP, and is not this host's own \
+                 address; choose an unused address as the VIP, and list each backend by its own",
+                service.name
+            );
+            Ok(())
         }
-        Ok(())
     }
 
     /// The endpoints that `service` would have. Nothing changes.
@@ -48,6 +53,22 @@ impl ServiceTable {
             self.observed.names.find(name).map(|(_, known)| known.clone()).unwrap_or_default()
         };
         expand(service, changes, &self.reserved, look_up, Instant::now())
+    }
+
+    /// The services that have a new name, each with the old name of its port and of some of its
+    /// backends. A service that is split gives its name for each part.
+    pub fn renamed<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let new = config.services.iter().filter(|service| !self.ids.contains_key(&service.name));
+        new.filter_map(|service| {
+            let names: HashSet<_> = service.backends.iter().map(|backend| &backend.name).collect();
+            let mut earlier =
+                self.frontends.overlapping(service).map(|id| &self.entries[&id].service);
+            let old = earlier.find(|old| {
+                old.backends.iter().any(|backend| names.contains(&backend.name))
+                    || old.backends.is_empty() && names.is_empty()
+            })?;
+            Some((old.name.as_str(), service.name.as_str()))
+        })
     }
 
     pub fn demand(&self, config: &Config, changes: &dyn RuntimeChanges) -> Demand {

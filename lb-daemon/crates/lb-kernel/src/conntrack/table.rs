@@ -91,13 +91,13 @@ impl TrackedFlow {
         Duration::from_nanos(u64::from(elapsed) * TICK_NANOS)
     }
 
-    /// The names of its service and its backend.
+    /// The names of its service and its backend. A reload may have given its port to another service.
     pub fn names(&self, services: &ServiceMaps) -> (String, String) {
         let known = services.backend(self.index.backend()).and_then(|it| it.names.clone());
-        known.unwrap_or_else(|| {
-            let service = services.service_at(self.protocol, self.vip);
-            (service.map(|it| it.name.clone()).unwrap_or_default(), self.backend.ip().to_string())
-        })
+        let (first, backend) =
+            known.unwrap_or_else(|| (String::new(), self.backend.ip().to_string()));
+        let service = services.service_at(self.protocol, self.vip);
+        (service.map_or(first, |service| service.name.clone()), backend)
     }
 }
 
@@ -119,7 +119,7 @@ impl Conntrack {
     pub fn size_warning(&self, max_flows: u32) -> Option<String> {
         let differs = pins::buckets_for(max_flows) != self.maps.index.entries();
         differs.then(|| {
-            "max_flows has changed, and takes effect after the next full stop and start".into()
+            "warning: max_flows has changed, and takes effect after the next full stop and start".into()
         })
     }
 

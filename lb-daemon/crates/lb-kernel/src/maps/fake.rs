@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytemuck::Zeroable;
 use lb_common::address::{Addr, AddressIndexEntry};
-use lb_common::backend::{ALIASES_A_BLOCK, BackendEntry, BackendLoad, IDS_A_BLOCK};
+use lb_common::backend::{BackendEntry, BackendLoad, IDS_A_BLOCK};
 use lb_common::heap::{self, Heap, LINES_A_SEGMENT, Line};
 use lb_common::pool::Pool;
 use lb_common::service::{Frontend, Role, ServicePorts};
@@ -35,7 +35,7 @@ struct Shared {
 #[derive(Default)]
 pub struct FakeContents {
     backends: HashMap<u32, BackendEntry>,
-    aliases: HashMap<u32, u32>,
+    aliases: Vec<u32>,
     addresses: HashMap<u16, Addr>,
     index: HashMap<u32, AddressIndexEntry>,
     roles: HashMap<u16, Role>,
@@ -76,7 +76,7 @@ impl FakeContents {
     /// Where the fast path sends the packets of this id, if it takes new connections.
     fn destination(&self, id: u32) -> Option<Destination> {
         self.backends.get(&id).filter(|entry| entry.weight != 0)?;
-        Some(key_of(self.backends.get(self.aliases.get(&id).unwrap_or(&id))?)?.destination)
+        Some(key_of(self.backends.get(self.aliases.get(id as usize).unwrap_or(&id))?)?.destination)
     }
 
     /// The backends that a new connection may get, or `None` if no service has the port.
@@ -95,7 +95,7 @@ impl FakeContents {
     /// The entry that the fast path reads for each backend that has an id.
     pub fn backend_entries(&self) -> impl Iterator<Item = &BackendEntry> {
         let used = self.backends.iter().filter(|(_, entry)| entry.service != 0);
-        used.map(|(id, _)| &self.backends[self.aliases.get(id).unwrap_or(id)])
+        used.map(|(id, _)| &self.backends[self.aliases.get(*id as usize).unwrap_or(id)])
     }
 
     pub fn addresses(&self) -> BTreeSet<IpAddr> {
@@ -112,9 +112,7 @@ impl FakeContents {
         }
         match write {
             MapWrite::Backend { id, entry } => _ = self.backends.insert(id.into(), *entry),
-            MapWrite::Aliases { block, aliases } => {
-                self.aliases.extend((block * ALIASES_A_BLOCK..).zip(*aliases));
-            }
+            MapWrite::Aliases(aliases) => self.aliases = aliases.into(),
             MapWrite::Address { slot, address } => _ = self.addresses.insert(slot, address),
             MapWrite::AddressIndex { position, entry } if entry.address == Addr::NONE => {
                 self.index.remove(&position);

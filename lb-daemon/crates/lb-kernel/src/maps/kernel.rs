@@ -7,20 +7,18 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use lb_common::address::{ADDRESS_INDEX_SIZE, ADDRESS_SLOTS, Addr, AddressIndexEntry};
-use lb_common::backend::{
-    ALIASES_A_BLOCK, AliasBlock, BACKEND_IDS, BackendEntry, BackendLoad, IDS_A_BANK, IDS_A_BLOCK,
-};
+use lb_common::backend::{BACKEND_IDS, BackendEntry, BackendLoad, IDS_A_BANK, IDS_A_BLOCK};
 use lb_common::conntrack::{Bucket, ConntrackEntry, ReverseNatEntry, WAYS};
 use lb_common::counters::COUNTER_SLOTS;
 use lb_common::heap::{LINES_A_SEGMENT, Line, MAX_SEGMENTS};
 use lb_common::service::{
     AllowKey, FRONTEND_IDS, Frontend, MAX_INTERFACES, NatSources, Role, SERVICE_SLOTS,
-    ServiceCounts, ServicePorts,
+    ServiceCounts,
 };
 
 use super::banked::Banked;
 use super::traffic::TrafficMaps;
-use super::{MapWrite, Maps};
+use super::{Globals, MapWrite, Maps};
 use crate::object::Prefix;
 use crate::pins::Pins;
 use crate::sys::{Map, MapShape};
@@ -48,14 +46,13 @@ pub struct KernelMaps {
     // Each daemon fills its own, so their layout is no part of a release.
     address_index: Map<u32, AddressIndexEntry>,
     roles: Map<u32, Role>,
-    service_ports: Map<u32, ServicePorts>,
     nat_sources: Map<u32, NatSources>,
     frontends: Map<u32, Frontend>,
     pub service_counts: Map<u32, ServiceCounts>,
     heap: Map<u32, u32>,
     allow: Map<Prefix<AllowKey>, u8>,
-    aliases: Map<u32, AliasBlock>,
     backend_hosts: Map<Addr, u8>,
+    pub globals: Globals,
 }
 
 impl KernelMaps {
@@ -65,7 +62,7 @@ impl KernelMaps {
         pins.map::<u32, u64>("nat_cells", array(ReverseNatEntry::count(buckets) / 2))?;
         pins.unpinned::<u32, u64>("cursors", array(FRONTEND_IDS))?;
         let template = Map::<u32, Line>::create("heap_segment", SEGMENT)?;
-        let maps = Self {
+        Ok(Self {
             index: pins.map("flow_index", array(buckets).aligned())?,
             entries: pins.map("flow_records", array(buckets * WAYS))?,
             addresses: pins.grown("addresses_v2", "addresses", array(ADDRESS_SLOTS))?,
@@ -78,19 +75,15 @@ impl KernelMaps {
 
             address_index: pins.unpinned("address_index", array(ADDRESS_INDEX_SIZE))?,
             roles: pins.unpinned("roles", array(ADDRESS_SLOTS))?,
-            service_ports: pins.unpinned("service_ports", array(1))?,
             nat_sources: pins.unpinned("nat_sources", array(2))?,
             frontends: pins.unpinned("frontends", array(FRONTEND_IDS))?,
             service_counts: pins
                 .unpinned("service_counts", MapShape::per_cpu_array(SERVICE_SLOTS))?,
             heap: pins.unpinned("heap", MapShape::array_of(template.as_fd(), MAX_SEGMENTS))?,
             allow: pins.unpinned("allow", MapShape::trie(MAX_ALLOW_PREFIXES))?,
-            aliases: pins.unpinned("aliases", array(BACKEND_IDS / ALIASES_A_BLOCK))?,
             backend_hosts: pins.unpinned("backend_hosts", MapShape::hash(BACKEND_IDS))?,
-        };
-        let own_ids: Vec<u32> = (0..BACKEND_IDS).collect();
-        maps.aliases.set_range(0, bytemuck::cast_slice(&own_ids))?;
-        Ok(maps)
+            globals: Globals::new(),
+        })
     }
 }
 
@@ -112,7 +105,9 @@ impl Maps for KernelWriter {
             MapWrite::Backend { id, entry } => maps.backends.set(&id.into(), entry),
             MapWrite::Load { id, load } => maps.loads.set(id.into(), load),
             MapWrite::ResetTraffic { ids } => maps.traffic.reset(ids),
-            MapWrite::Aliases { block, aliases } => maps.aliases.set(&block, aliases),
+            MapWrite::Aliases(aliases) => {
+                maps.globals.update(|it| it.aliases.copy_from_slice(aliases))
+            }
             MapWrite::BackendHost { address, present: true } => {
                 maps.backend_hosts.set(&address, &1)
             }
@@ -123,7 +118,7 @@ impl Maps for KernelWriter {
             MapWrite::AddressIndex { position, entry } => maps.address_index.set(&position, entry),
             MapWrite::Role { slot, role } => maps.roles.set(&slot.into(), role),
             MapWrite::NatSources { v4, sources } => maps.nat_sources.set(&v4.into(), sources),
-            MapWrite::ServicePorts(ports) => maps.service_ports.set(&0, ports),
+            MapWrite::ServicePorts(ports) => maps.globals.update(|it| it.ports = *ports),
             MapWrite::Frontend { id, frontend } => maps.frontends.set(&id.into(), &frontend),
             MapWrite::ResetCounts { service } => {
                 maps.service_counts.set(&service.into(), &ServiceCounts::default())

@@ -3,17 +3,19 @@
 mod banked;
 #[cfg(feature = "fake")]
 pub mod fake;
+mod globals;
 mod kernel;
 mod traffic;
 
 use std::io;
 
 use anyhow::{Context, Result};
+pub use globals::{Globals, GlobalsMap};
 pub use kernel::{InterfaceNames, KernelMaps, KernelWriter};
 use lb_common::address::{Addr, AddressIndexEntry};
-use lb_common::backend::{AliasBlock, BackendEntry, BackendLoad};
+use lb_common::backend::{BackendEntry, BackendLoad};
 use lb_common::heap::Line;
-use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServicePorts};
+use lb_common::service::{AllowKey, BackendAliases, Frontend, NatSources, Role, ServicePorts};
 
 use crate::object::Prefix;
 
@@ -33,10 +35,7 @@ pub enum MapWrite<'a> {
     ResetTraffic {
         ids: &'a [u16],
     },
-    Aliases {
-        block: u32,
-        aliases: &'a AliasBlock,
-    },
+    Aliases(&'a BackendAliases),
     BackendHost {
         address: Addr,
         present: bool,

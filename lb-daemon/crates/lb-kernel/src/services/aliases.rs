@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
-use lb_common::backend::{ALIASES_A_BLOCK, AliasBlock, BACKEND_IDS};
+use lb_common::service::BackendAliases;
 use lb_core::backends::Destination;
 
 use crate::maps::{CountedMaps, MapWrite};
@@ -16,21 +16,21 @@ pub struct Aliases {
 }
 
 struct Table {
-    aliases: Vec<u32>,
-    unwritten: BTreeSet<u32>,
+    aliases: Box<BackendAliases>,
+    is_unwritten: bool,
 }
 
 impl Table {
     fn set(&mut self, id: u16, alias: u16) {
-        if std::mem::replace(&mut self.aliases[usize::from(id)], alias.into()) != u32::from(alias) {
-            self.unwritten.insert(u32::from(id) / ALIASES_A_BLOCK);
-        }
+        let old = std::mem::replace(&mut self.aliases[usize::from(id)], alias.into());
+        self.is_unwritten |= old != u32::from(alias);
     }
 }
 
 impl Aliases {
     pub fn new() -> Self {
-        let table = Table { aliases: (0..BACKEND_IDS).collect(), unwritten: BTreeSet::new() };
+        let mut table = Table { aliases: bytemuck::zeroed_box(), is_unwritten: false };
+        (0..).zip(table.aliases.iter_mut()).for_each(|(id, alias)| *alias = id);
         Self { groups: HashMap::new(), table }
     }
 
@@ -56,10 +56,9 @@ impl Aliases {
     }
 
     pub fn flush(&mut self, maps: &mut CountedMaps) -> Result<()> {
-        let blocks: &[AliasBlock] = bytemuck::cast_slice(&self.table.aliases);
-        while let Some(&block) = self.table.unwritten.first() {
-            maps.write(MapWrite::Aliases { block, aliases: &blocks[block as usize] })?;
-            self.table.unwritten.remove(&block);
+        if self.table.is_unwritten {
+            maps.write(MapWrite::Aliases(&self.table.aliases))?;
+            self.table.is_unwritten = false;
         }
         Ok(())
     }

@@ -201,6 +201,8 @@ impl ServiceMaps {
             // An entry that may come to kill its connections must be read itself.
             if may_kill_connections(service) {
                 self.backends.aliases.leave(id, backend.destination);
+            }
+            if backend.options.kill_connections {
                 self.backends.aliases.flush(&mut self.maps)?;
             }
             let Some(known) = self.backends.by_id.get_mut(&id) else { continue };

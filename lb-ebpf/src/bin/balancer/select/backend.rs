@@ -3,15 +3,15 @@
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use lb_common::address::Tuple;
-use lb_common::backend::{ALIASES_A_BLOCK, BackendEntry, BackendFlags};
+use lb_common::backend::{BackendEntry, BackendFlags};
 use lb_common::conntrack::slot::Atomic;
 use lb_common::counters::Reason;
 use lb_common::hash;
 use lb_common::pool::{Algorithm, MAX_ENDPOINTS, Pool};
-use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, non_null, opaque, repeat};
+use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, item, non_null, repeat};
 
 use super::frontend::pool;
-use super::maps::{ALIASES, CURSORS, MapHeap};
+use super::maps::{CURSORS, MapHeap, fast_path_tables};
 use crate::context::PacketContext;
 use crate::maps::BACKENDS;
 use crate::stats;
@@ -19,8 +19,7 @@ use crate::stats;
 /// An entry that says how to reach backend `id`. Its weight and limits may be another backend's.
 #[inline(always)]
 pub fn alias_of(id: u32) -> Option<&'static BackendEntry> {
-    let block = ALIASES.entry(id / ALIASES_A_BLOCK)?;
-    entry_named_by(&BACKENDS, &block[(opaque(id.into()) as u32 % ALIASES_A_BLOCK) as usize])
+    entry_named_by(&BACKENDS, item(&fast_path_tables().aliases, id)?)
 }
 
 /// The Maglev choice of the pool at `line`; 0 for none.

@@ -9,14 +9,14 @@ use lb_common::service::{AllowKey, Frontend, NatSources, Role, service_of};
 use lb_ebpf::machine::{Entries, non_null};
 
 use super::maps::{
-    ADDRESS_INDEX, ALLOW, FRONTENDS, MapHeap, NAT_SOURCES, ROLES, SERVICE_COUNTS, SERVICE_PORTS,
+    ADDRESS_INDEX, ALLOW, FRONTENDS, MapHeap, NAT_SOURCES, ROLES, SERVICE_COUNTS, fast_path_tables,
 };
 use crate::context::PacketContext;
 
 /// Whether any service has `port`, in network byte order.
 #[inline(always)]
 pub fn may_serve(port: u16) -> bool {
-    SERVICE_PORTS.entry(0).is_some_and(|ports| ports.contains(port))
+    fast_path_tables().ports.contains(port)
 }
 
 /// The slot of one of the balancer's addresses.

@@ -4,12 +4,9 @@ use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, LpmTrie, PerCpuArray};
 use lb_common::address::AddressIndexEntry;
-use lb_common::backend::AliasBlock;
 use lb_common::heap::{Heap, LINES_A_SEGMENT, Line};
-use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServiceCounts, ServicePorts};
-
-#[map(name = "service_ports")]
-pub static SERVICE_PORTS: Array<ServicePorts> = Array::with_max_entries(1, 0);
+use lb_common::service::{AllowKey, FastPathTables, Frontend, NatSources, Role, ServiceCounts};
+use lb_ebpf::machine::patched;
 
 #[map(name = "address_index")]
 pub static ADDRESS_INDEX: Array<AddressIndexEntry> = Array::with_max_entries(1, 0);
@@ -35,11 +32,20 @@ pub static SERVICE_COUNTS: PerCpuArray<ServiceCounts> = PerCpuArray::with_max_en
 #[map(name = "allow")]
 pub static ALLOW: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(1, 0);
 
-#[map(name = "aliases")]
-pub static ALIASES: Array<AliasBlock> = Array::with_max_entries(1, 0);
-
 #[btf_map(name = "heap")]
 static SEGMENTS: ArrayOfMaps<btf_maps::Array<Line, 1>, 1> = ArrayOfMaps::new();
+
+/// Mutable, so that it is in `.bss`, which the daemon can write.
+#[unsafe(no_mangle)]
+// SAFETY: `FastPathTables` is plain integers.
+static mut FAST_PATH_TABLES: FastPathTables = unsafe { core::mem::zeroed() };
+
+#[inline(always)]
+pub fn fast_path_tables() -> &'static FastPathTables {
+    let tables = &raw const FAST_PATH_TABLES;
+    // SAFETY: no program writes it, and any bits that the daemon writes are valid.
+    patched(unsafe { &*tables })
+}
 
 pub struct MapHeap;
 
