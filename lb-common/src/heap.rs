@@ -26,7 +26,13 @@ pub trait Heap {
     #[inline(always)]
     fn word(&self, table: u32, index: u32) -> u32 {
         let line = self.line(table.wrapping_add(index / WORDS_A_LINE));
-        line.map_or(0, |line| line.0[(index % WORDS_A_LINE) as usize].into())
+        line.map_or(0, |line| self.word_in(line, index))
+    }
+
+    /// A word of a line. The programs replace this with a form that their verifier can follow.
+    #[inline(always)]
+    fn word_in(&self, line: &Line, index: u32) -> u32 {
+        line.0[(index % WORDS_A_LINE) as usize].into()
     }
 }
 

@@ -4,7 +4,7 @@ use bitflags::bitflags;
 use bytemuck::{Pod, Zeroable};
 
 use crate::hash;
-use crate::heap::{Heap, Line};
+use crate::heap::{Heap, Line, WORDS_A_LINE};
 
 /// How a pool selects the backend for a new connection.
 #[repr(u8)]
@@ -33,7 +33,7 @@ bitflags! {
     }
 }
 
-#[repr(C)]
+#[repr(C, align(8))]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Pool {
     /// An [`Algorithm`].
@@ -46,15 +46,17 @@ pub struct Pool {
     pub schedule_len: u32,
     /// The line of the Maglev table. Its slots hold positions and not ids, so pools can share it.
     pub ring: u32,
+    /// The rest of the header's line, so that a small pool needs no other.
+    pub first_words: [u16; 24],
 }
 
-const HEADER_WORDS: u32 = (size_of::<Pool>() / size_of::<u16>()) as u32;
+pub const HEADER_WORDS: usize = core::mem::offset_of!(Pool, first_words) / size_of::<u16>();
 
 /// In each method, `at` is the pool's own line. A backend id of 0 is none.
 impl Pool {
     #[inline(always)]
     pub fn read(heap: &impl Heap, at: u32) -> Option<&Self> {
-        heap.line(at).map(|line| &bytemuck::cast_ref::<Line, [Self; 4]>(line)[0])
+        heap.line(at).map(bytemuck::cast_ref::<Line, Self>)
     }
 
     #[inline(always)]
@@ -63,15 +65,20 @@ impl Pool {
     }
 
     #[inline(always)]
-    pub fn endpoint(heap: &impl Heap, at: u32, position: u32) -> u32 {
-        heap.word(at, HEADER_WORDS.wrapping_add(position))
+    pub fn endpoint(&self, heap: &impl Heap, at: u32, position: u32) -> u32 {
+        let index = position.wrapping_add(HEADER_WORDS as u32);
+        if index < WORDS_A_LINE {
+            heap.word_in(bytemuck::cast_ref(self), index)
+        } else {
+            heap.word(at, index)
+        }
     }
 
     /// The backend whose turn it is in weighted round robin.
     #[inline(always)]
     pub fn scheduled(&self, heap: &impl Heap, at: u32, turn: u64) -> u32 {
         let Some(place) = turn.checked_rem(self.schedule_len.into()) else { return 0 };
-        Self::endpoint(heap, at, self.endpoint_count.wrapping_add(place as u32))
+        self.endpoint(heap, at, self.endpoint_count.wrapping_add(place as u32))
     }
 
     /// The Maglev choice, which every balancer makes alike.
@@ -79,6 +86,6 @@ impl Pool {
     pub fn maglev(&self, heap: &impl Heap, at: u32, hash: u32) -> u32 {
         let bit = hash::scale(hash, RING_SIZE).wrapping_mul(self.ring_bits.into());
         let word = heap.word(self.ring, bit / u16::BITS) >> (bit % u16::BITS);
-        Self::endpoint(heap, at, word & !u32::MAX.wrapping_shl(self.ring_bits.into()))
+        self.endpoint(heap, at, word & !u32::MAX.wrapping_shl(self.ring_bits.into()))
     }
 }

@@ -34,6 +34,8 @@ pub struct BalancerSettings {
     pub secret: Secret,
     /// The source MAC with which XDP asks the tc filter to hand a packet to `lo`.
     pub handover_mac: u64,
+    /// The length of the kernel's tick.
+    pub jiffy_nanos: u64,
     pub bucket_mask: u32,
     pub reverse_nat_mask: u32,
     pub loopback: u32,

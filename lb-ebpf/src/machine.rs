@@ -14,7 +14,9 @@ use core::arch::asm;
 use core::ffi::c_void;
 use core::ops::ControlFlow;
 
-use aya_ebpf::helpers::generated::{bpf_ktime_get_coarse_ns, bpf_loop, bpf_map_lookup_elem};
+use aya_ebpf::helpers::generated::{
+    bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_loop, bpf_map_lookup_elem,
+};
 use aya_ebpf::maps::{Array, PerCpuArray};
 use lb_common::conntrack::slot::Atomic;
 
@@ -71,6 +73,13 @@ pub fn copy<T: bytemuck::Pod>(to: &mut T, from: &T) {
 pub fn prefetch<T: Copy>(value: &T) {
     // SAFETY: the pointer is a reference.
     unsafe { core::ptr::from_ref(value).read_volatile() };
+}
+
+/// The kernel's ticks. The verifier turns the call into one load, where a clock costs a call.
+#[inline(always)]
+pub fn jiffies() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_jiffies64() }
 }
 
 #[inline(always)]

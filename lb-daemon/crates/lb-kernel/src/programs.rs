@@ -14,6 +14,7 @@ use lb_common::conntrack::ReverseNatEntry;
 use lb_common::service::{BalancerSettings, Interface};
 use lb_core::model::Config;
 use lb_core::topology::Host;
+use nix::time::ClockId;
 
 use crate::maps::{Globals, GlobalsMap};
 use crate::pins::{LOADING, Pins};
@@ -40,12 +41,18 @@ pub fn loopback(meta: &Meta, host: &Host) -> Loopback {
     }
 }
 
+/// The coarse clocks advance once a tick, so that is their resolution.
+fn jiffy() -> Duration {
+    ClockId::CLOCK_MONOTONIC_COARSE.res().expect("Linux has had this clock since 2.6.32").into()
+}
+
 /// `slots` are those of the listed interfaces.
 pub fn settings(meta: &Meta, config: &Config, slots: &[u8], host: &Host) -> BalancerSettings {
     let Loopback { ifindex: loopback, handover_mac } = loopback(meta, host);
     let mut settings = BalancerSettings {
         secret: meta.secret,
         handover_mac,
+        jiffy_nanos: jiffy().as_nanos() as u64,
         bucket_mask: meta.buckets - 1,
         reverse_nat_mask: ReverseNatEntry::count(meta.buckets) - 1,
         loopback,

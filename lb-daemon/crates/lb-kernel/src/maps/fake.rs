@@ -82,7 +82,7 @@ impl FakeContents {
     /// The backends that a new connection may get, or `None` if no service has the port.
     pub fn serving(&self, protocol: Protocol, vip: SocketAddr) -> Option<Vec<Destination>> {
         let (pool, line) = self.pool_at(protocol, vip)?;
-        let ids = (0..pool.endpoint_count).map(|position| Pool::endpoint(self, line, position));
+        let ids = (0..pool.endpoint_count).map(|position| pool.endpoint(self, line, position));
         Some(ids.filter_map(|id| self.destination(id)).collect())
     }
 
@@ -156,7 +156,13 @@ impl FakeMaps {
                 backends: stored.map(|(&id, &entry)| (id as u16, entry)).collect(),
                 addresses: used.map(|(&slot, &address)| (slot, address.into())).collect(),
             };
-            *contents = FakeContents { backends, addresses, connected, ..Default::default() };
+            *contents = FakeContents {
+                backends,
+                addresses,
+                connected,
+                segments: [0].into(),
+                ..Default::default()
+            };
             adopted
         });
         ServiceMaps::open(Box::new(self.clone()), adopted, Loopback { ifindex: 1, handover_mac: 2 })

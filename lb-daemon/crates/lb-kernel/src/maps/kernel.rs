@@ -49,6 +49,8 @@ pub struct KernelMaps {
     nat_sources: Map<u32, NatSources>,
     frontends: Map<u32, Frontend>,
     pub service_counts: Map<u32, ServiceCounts>,
+    first_segment: Map<u32, Line>,
+    /// The other segments.
     heap: Map<u32, u32>,
     allow: Map<Prefix<AllowKey>, u8>,
     backend_hosts: Map<Addr, u8>,
@@ -61,7 +63,7 @@ impl KernelMaps {
         let (array, buckets) = (MapShape::array, pins.meta.buckets);
         pins.map::<u32, u64>("nat_cells", array(ReverseNatEntry::count(buckets) / 2))?;
         pins.unpinned::<u32, u64>("cursors", array(FRONTEND_IDS))?;
-        let template = Map::<u32, Line>::create("heap_segment", SEGMENT)?;
+        let first_segment: Map<u32, Line> = pins.unpinned("heap_first", SEGMENT)?;
         Ok(Self {
             index: pins.map("flow_index", array(buckets).aligned())?,
             entries: pins.map("flow_records", array(buckets * WAYS))?,
@@ -79,9 +81,10 @@ impl KernelMaps {
             frontends: pins.unpinned("frontends", array(FRONTEND_IDS))?,
             service_counts: pins
                 .unpinned("service_counts", MapShape::per_cpu_array(SERVICE_SLOTS))?,
-            heap: pins.unpinned("heap", MapShape::array_of(template.as_fd(), MAX_SEGMENTS))?,
+            heap: pins.unpinned("heap", MapShape::array_of(first_segment.as_fd(), MAX_SEGMENTS))?,
             allow: pins.unpinned("allow", MapShape::trie(MAX_ALLOW_PREFIXES))?,
             backend_hosts: pins.unpinned("backend_hosts", MapShape::hash(BACKEND_IDS))?,
+            first_segment,
             globals: Globals::new(),
         })
     }
@@ -135,7 +138,10 @@ impl Maps for KernelWriter {
                 maps.heap.delete(&number).map(|()| drop(self.segments.remove(&number)))
             }
             MapWrite::Lines { first, lines } => {
-                let segment = self.segments.get(&(first / LINES_A_SEGMENT));
+                let segment = match first / LINES_A_SEGMENT {
+                    0 => Some(&maps.first_segment),
+                    number => self.segments.get(&number),
+                };
                 segment.ok_or(io::ErrorKind::NotFound)?.set_range(first % LINES_A_SEGMENT, lines)
             }
         }

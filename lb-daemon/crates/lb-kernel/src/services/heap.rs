@@ -50,15 +50,15 @@ fn pieces(lines: Range<u32>) -> impl Iterator<Item = (u32, Range<u32>)> {
 }
 
 impl Heap {
-    pub fn new(maps: &mut CountedMaps) -> Result<Self> {
-        maps.write(MapWrite::Segment { number: 0, present: true })?;
-        Ok(Self {
+    /// Segment 0 always exists.
+    pub fn new() -> Self {
+        Self {
             // The first lines stay zero, and read as an empty table of any kind.
             allocator: RangeAllocator::new(EMPTY_LINES..MAX_SEGMENTS * LINES_A_SEGMENT),
             segments: BTreeMap::from([(0, EMPTY_LINES)]),
             dropped: mpsc::channel(),
             quarantined: VecDeque::new(),
-        })
+        }
     }
 
     pub fn store(&mut self, words: &[u16], maps: &mut CountedMaps) -> Result<Block> {

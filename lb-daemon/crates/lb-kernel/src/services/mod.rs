@@ -127,7 +127,7 @@ impl ServiceMaps {
             addresses,
             pools: Pools::default(),
             allow_lists: AllowLists::default(),
-            heap: Heap::new(&mut maps)?,
+            heap: Heap::new(),
             maps,
         }))))
     }

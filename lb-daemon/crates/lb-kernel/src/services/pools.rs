@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
-use lb_common::pool::{Algorithm, MAX_SCHEDULE, Pool, PoolFlags, RING_SIZE};
+use lb_common::pool::{Algorithm, HEADER_WORDS, MAX_SCHEDULE, Pool, PoolFlags, RING_SIZE};
 use lb_core::desired::DesiredPool;
 use lb_core::maglev::{self, Preference};
 use lb_core::model::Balance;
@@ -111,8 +111,9 @@ impl Pools {
             endpoint_count: ids.len() as u32,
             schedule_len: schedule.len() as u32,
             ring: ring.as_ref().map_or(0, |ring| ring.first_line()),
+            ..Pool::default()
         };
-        let mut words = [bytemuck::cast_slice(&[header]), ids.as_slice()].concat();
+        let mut words = [&bytemuck::cast_slice(&[header])[..HEADER_WORDS], ids.as_slice()].concat();
         words.extend(schedule.into_iter().map(|position| ids[position]));
         let block = heap.store(&words, maps)?;
         Ok(StoredPool { desired: desired.clone(), ids, block, _ring: ring })

@@ -3,7 +3,9 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::{Pod, Zeroable};
-use lb_ebpf::machine::{Entries, nanoseconds};
+use lb_ebpf::machine::{Entries, jiffies};
+
+use crate::maps::settings;
 
 /// Unfinished handshakes on one CPU in about a second.
 const LIMIT: u32 = 4096;
@@ -28,7 +30,7 @@ pub fn pressure() -> Option<&'static mut Pressure> {
 
 #[inline(always)]
 fn second() -> u32 {
-    (nanoseconds() >> 30) as u32
+    (jiffies().wrapping_mul(settings().jiffy_nanos) >> 30) as u32
 }
 
 #[inline(always)]

@@ -87,7 +87,7 @@ fn advance_cursor(ctx: &PacketContext) -> u64 {
 fn endpoint(ctx: &PacketContext, step: u32) -> Option<u32> {
     let pool = pool(ctx.pool)?;
     let position = ctx.search.start.wrapping_add(step).checked_rem(pool.endpoint_count)?;
-    Some(Pool::endpoint(&MapHeap, ctx.pool, position))
+    Some(pool.endpoint(&MapHeap, ctx.pool, position))
 }
 
 #[unsafe(no_mangle)]

@@ -4,9 +4,9 @@ use aya_ebpf::btf_maps::{self, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, LpmTrie, PerCpuArray};
 use lb_common::address::AddressIndexEntry;
-use lb_common::heap::{Heap, LINES_A_SEGMENT, Line};
+use lb_common::heap::{Heap, LINES_A_SEGMENT, Line, WORDS_A_LINE};
 use lb_common::service::{AllowKey, FastPathTables, Frontend, NatSources, Role, ServiceCounts};
-use lb_ebpf::machine::patched;
+use lb_ebpf::machine::{Entries, opaque, patched};
 
 #[map(name = "address_index")]
 pub static ADDRESS_INDEX: Array<AddressIndexEntry> = Array::with_max_entries(1, 0);
@@ -32,6 +32,10 @@ pub static SERVICE_COUNTS: PerCpuArray<ServiceCounts> = PerCpuArray::with_max_en
 #[map(name = "allow")]
 pub static ALLOW: LpmTrie<AllowKey, u8> = LpmTrie::with_max_entries(1, 0);
 
+/// Segment 0, which is all that most configurations need, and takes one look-up less.
+#[map(name = "heap_first")]
+static FIRST_SEGMENT: Array<Line> = Array::with_max_entries(1, 0);
+
 #[btf_map(name = "heap")]
 static SEGMENTS: ArrayOfMaps<btf_maps::Array<Line, 1>, 1> = ArrayOfMaps::new();
 
@@ -52,6 +56,14 @@ pub struct MapHeap;
 impl Heap for MapHeap {
     #[inline(always)]
     fn line(&self, number: u32) -> Option<&Line> {
-        SEGMENTS.get_value(number / LINES_A_SEGMENT, &(number % LINES_A_SEGMENT))
+        match FIRST_SEGMENT.entry(number) {
+            Some(line) => Some(line),
+            None => SEGMENTS.get_value(number / LINES_A_SEGMENT, &(number % LINES_A_SEGMENT)),
+        }
+    }
+
+    #[inline(always)]
+    fn word_in(&self, line: &Line, index: u32) -> u32 {
+        line.0[(opaque(index.into()) as u32 % WORDS_A_LINE) as usize].into()
     }
 }
