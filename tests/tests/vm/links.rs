@@ -1,6 +1,6 @@
 //! The balancer on VLANs, a bond, jumbo frames and a virtio card.
 
-use lb_tests::{Daemon, Family, Site, wait_until};
+use lb_tests::{Daemon, Family, Signal, Site, wait_until};
 
 use crate::site::{self, MODES, assert_every_mode_forwards, assert_xdp_is, on_guest};
 
@@ -93,11 +93,13 @@ fn jumbo_frames_pass_whole_in_native_and_generic_mode() {
     let site = site::new();
     use_jumbo_frames(&site);
     let config = site::config(&site, "eth0");
-    let daemon = site.start(&config);
+    let mut daemon = site.start(&config);
     assert_xdp_is(&daemon, "native");
     assert_jumbo_frames_pass(&site, &daemon);
 
-    daemon.reload(&format!("xdp: generic\n{config}"));
+    daemon.write_config(&format!("xdp: generic\n{config}"));
+    daemon.restart(Signal::SIGUSR2);
+    daemon.wait_serving();
     assert_xdp_is(&daemon, "generic");
     assert_jumbo_frames_pass(&site, &daemon);
 }
@@ -120,7 +122,7 @@ fn virtio_card_forwards_jumbo_and_plain_frames() {
 
     use_jumbo_frames(&site);
     let config = site::config(&site, "virtio");
-    let daemon = site.start(&config);
+    let mut daemon = site.start(&config);
     // The driver has had multi-buffer XDP since Linux 6.3.
     let is_old = on_guest("uname -r").starts_with("6.1.");
     assert_xdp_is(&daemon, if is_old { "generic" } else { "native" });
@@ -129,7 +131,9 @@ fn virtio_card_forwards_jumbo_and_plain_frames() {
     site.balancer.ip("link set virtio mtu 1500");
     site.router.ip("link set eth0 mtu 1500");
     site.backends[0].host.ip("link set eth0 mtu 1500");
-    daemon.reload(&format!("xdp: native\n{config}"));
+    daemon.write_config(&format!("xdp: native\n{config}"));
+    daemon.restart(Signal::SIGUSR2);
+    daemon.wait_serving();
     assert_xdp_is(&daemon, "native");
     assert_every_mode_forwards(&site.client);
 }

@@ -21,7 +21,6 @@ pub fn lack() -> Result<Option<String>> {
         ("XDP programs", program(ProgramType::Xdp)),
         ("tc programs", program(ProgramType::SchedClassifier)),
         ("BPF prefix maps", map(MapType::LpmTrie)),
-        ("BPF maps of maps", map(MapType::ArrayOfMaps)),
         ("BPF ring buffers", map(MapType::RingBuf)),
         ("the bpf_loop helper", helper(BpfHelper::BPF_FUNC_loop)),
         ("multi-buffer XDP", helper(BpfHelper::BPF_FUNC_xdp_load_bytes)),
