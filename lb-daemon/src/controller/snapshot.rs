@@ -57,7 +57,7 @@ impl Controller {
             name: name.into(),
             xdp: mode.map_or("detached", lb_kernel::mode_name).into(),
             up: link.is_some_and(|link| link.up),
-            mtu: link.map_or(0, |link| link.mtu),
+            mtu: link.map_or(0, |link| self.attachments.mtu_of(link)),
         }
     }
 

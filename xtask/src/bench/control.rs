@@ -133,7 +133,9 @@ fn reaction(testbed: &Testbed, daemon: &Daemon, server: &CheckServer) -> Result<
     let backend = chosen(0)?;
     server.fail(backend);
     let moved = moment_when("the failed backend is avoided", |it| Ok(chosen(it)? != backend))?;
-    let failed = server.first_failure(backend).context("it moved before a check failed")?;
+    let failed = server.first_failure(backend).with_context(|| {
+        format!("{backend} was avoided before it failed a check:\n{}", daemon.log())
+    })?;
     Ok(milliseconds(moved - failed))
 }
 

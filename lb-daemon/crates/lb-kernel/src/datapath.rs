@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use lb_common::address::{ADDRESS_SLOTS, Addr, VACATED};
 use lb_common::backend::{BACKEND_IDS, IDS_A_BLOCK};
+use lb_common::service::Interface;
 use lb_core::model::Config;
 use lb_core::topology::{Host, Link, XdpMode};
 use rtnetlink::Handle;
@@ -49,11 +50,17 @@ pub struct Attachments {
     pub listed: Vec<String>,
     /// By interface index.
     modes: BTreeMap<u32, XdpMode>,
+    /// As the programs know them, which is a load later than the host does.
+    interfaces: Vec<Interface>,
     /// What could not be done. [`Datapath::repair`] tries again.
     pub failures: Vec<String>,
 }
 
 impl Attachments {
+    pub fn mtu_of(&self, link: &Link) -> u32 {
+        self.interfaces.iter().find(|it| it.ifindex == link.index).map_or(link.mtu, |it| it.mtu)
+    }
+
     pub fn mode_of(&self, link: &Link) -> Option<XdpMode> {
         self.modes.get(&link.index).copied()
     }
@@ -198,7 +205,13 @@ impl Datapath {
     fn report(&mut self, config: &Config, failures: Vec<anyhow::Error>) -> Attachments {
         self.is_right = failures.is_empty();
         let failures = failures.iter().map(|error| format!("{error:#}")).collect();
-        Attachments { listed: config.interfaces.clone(), modes: self.hooks.modes(), failures }
+        let interfaces = self.programs.iter().flat_map(|it| it.settings.interfaces).collect();
+        Attachments {
+            interfaces,
+            listed: config.interfaces.clone(),
+            modes: self.hooks.modes(),
+            failures,
+        }
     }
 
     /// Makes sure that the next daemon finds everything.
