@@ -29,6 +29,9 @@ use lb_core::table::CheckVerdict;
 const FIRST_PROBE_GAP: Duration = Duration::from_micros(200);
 /// Later probes start on these ticks, so that the thread wakes once for many.
 const TICK_MS: u64 = 10;
+/// The most probes that start before those in progress are served again. Too much work then makes
+/// probes start late, and never makes them time out.
+const STARTS_A_TURN: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct CheckChange {
@@ -49,6 +52,7 @@ struct Shared {
     sockets: Semaphore,
     /// A smaller share for backends that are not up, so that dead addresses never starve live ones.
     doubtful_sockets: Semaphore,
+    starts: Semaphore,
     epoch: Instant,
 }
 
@@ -80,6 +84,7 @@ impl Monitor {
             tls: tls::ClientConfigs::default(),
             sockets: Semaphore::new(sockets),
             doubtful_sockets: Semaphore::new((sockets * 3 / 4).max(1)),
+            starts: Semaphore::new(STARTS_A_TURN),
             epoch,
         };
         (Self { shared: Arc::new(shared), worker: Worker::start("health") }, receiver)
@@ -168,6 +173,9 @@ async fn keep_checking(
             if up { None } else { Some(shared.doubtful_sockets.acquire().await) },
             shared.sockets.acquire().await,
         );
+        let turn = shared.starts.acquire().await;
+        tokio::task::yield_now().await;
+        drop(turn);
         let started = Instant::now();
         let outcome = probe::probe(&target, &shared.tls).await;
         drop(permits);

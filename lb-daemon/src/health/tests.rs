@@ -300,3 +300,22 @@ async fn hung_backends_leave_sockets_for_those_that_are_up() {
     monitor.watch(99, failing, UP);
     assert_eq!(next(&mut changes).await, (99, false));
 }
+
+#[tokio::test]
+async fn more_checks_than_a_core_can_make_fail_no_healthy_backend() {
+    const BUSY: u64 = 10_000;
+    let (monitor, mut changes) = Monitor::with_sockets(usize::from(u16::MAX));
+    let refusing = tokio::net::TcpSocket::new_v4().unwrap();
+    refusing.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let busy = target(refusing.local_addr().unwrap(), "interval: 10ms");
+    (0..BUSY).for_each(|id| monitor.watch(id, busy.clone(), UNKNOWN));
+
+    let healthy = target(tls_server().0, "type: https, timeout: 1s");
+    monitor.watch(BUSY, healthy, UNKNOWN);
+    let up = loop {
+        if let (BUSY, up) = next(&mut changes).await {
+            break up;
+        }
+    };
+    assert!(up, "{:?}", monitor.report(BUSY));
+}
