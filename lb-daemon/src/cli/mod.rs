@@ -71,6 +71,7 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
 }
 
 fn run(config: std::path::PathBuf, global: &Global) -> anyhow::Result<ExitCode> {
+    lb_kernel::limit_free_memory();
     let flush = logging::start(global.log_format, global.log_level.into())?;
     // Each check in flight holds a descriptor, and the usual soft limit is 1024.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)

@@ -22,4 +22,4 @@ pub use hooks::mode_name;
 pub use maps::fake::FakeMaps;
 pub use pins::random;
 pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
-pub use sys::{release_free_memory, send_frame};
+pub use sys::{limit_free_memory, release_free_memory, send_frame};

@@ -134,6 +134,16 @@ pub fn send_frame(socket: &OwnedFd, link: u32, frame: &[u8]) -> io::Result<()> {
     if sent < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// Makes glibc give large buffers back when they are freed. By default, after one is freed, each
+/// thread's heap keeps up to twice its size for good.
+pub fn limit_free_memory() {
+    #[cfg(target_env = "gnu")]
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: the function takes integers, and changes only the allocator's tuning.
+        unsafe { libc::mallopt(threshold, 512 << 10) };
+    }
+}
+
 /// Gives freed heap pages back to the kernel, which glibc does by itself only at the heap's end.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
