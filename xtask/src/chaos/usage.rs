@@ -22,7 +22,8 @@ pub struct Usage {
 
 /// The entries of a pinned array, as words. A look-up past its end fails.
 fn entries(daemon: &Daemon, name: &str) -> Result<impl Iterator<Item = Vec<u64>>> {
-    let map = Map::pinned(&daemon.host.pin_dir().join(name))?;
+    let pin = daemon.host.pin_dir().join(name);
+    let map = Map::pinned(&pin).with_context(|| format!("cannot open {}", pin.display()))?;
     Ok((0..).map_while(move |index| map.words(index).ok()))
 }
 
@@ -51,7 +52,7 @@ impl Usage {
                 .as_u64()
                 .context("no entries")?,
             used_words: words.count() + cells.count(),
-            backend_ids: entries(daemon, "backends")?.filter(in_use).count(),
+            backend_ids: entries(daemon, "backends_v2")?.filter(in_use).count(),
         })
     }
 
