@@ -2,11 +2,14 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 
+use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
 use crate::scope::permit_to_create;
@@ -76,6 +79,24 @@ impl Process {
     #[track_caller]
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("signal a process");
+    }
+
+    /// Keeps the thread called `name` from running until `meanwhile` returns.
+    #[track_caller]
+    pub fn stall_thread<T>(&self, name: &str, meanwhile: impl FnOnce() -> T) -> T {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).expect("list threads");
+        let is_named = |thread: &fs::DirEntry| {
+            fs::read_to_string(thread.path().join("comm")).is_ok_and(|it| it.trim_end() == name)
+        };
+        let id = threads.flatten().find(is_named).expect("a thread of that name").file_name();
+        let id = Pid::from_raw(id.to_string_lossy().parse().expect("a thread id"));
+        ptrace::seize(id, ptrace::Options::empty()).expect("trace a thread");
+        ptrace::interrupt(id).expect("stop a thread");
+        waitpid(id, Some(WaitPidFlag::__WALL)).expect("wait for a thread to stop");
+        // A process cannot be reaped while one of its threads is traced.
+        let outcome = catch_unwind(AssertUnwindSafe(meanwhile));
+        ptrace::detach(id, None).expect("let a thread run");
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     pub fn exit_status(&mut self) -> Option<ExitStatus> {

@@ -131,7 +131,7 @@ impl Manager {
                 self.apply_slice().await;
             }
             if self.announcer.deadline().is_some_and(|due| due <= Instant::now()) {
-                // Paces a burst, and after a stall lets the groups first hear who is master.
+                // Paces a burst.
                 tokio::time::sleep(Duration::from_millis(1)).await;
                 self.announcer.send_due(&self.groups.roles());
             }

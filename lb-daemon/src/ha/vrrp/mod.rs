@@ -7,7 +7,7 @@ mod task;
 mod tests;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -86,10 +86,11 @@ impl Groups {
 
     pub fn roles(&self) -> Vec<Role> {
         let role = |running: &Running| match &*running.report.borrow() {
-            Some(GroupReport { status, holds, is_master, contests, .. }) => {
+            Some(GroupReport { status, holds, master_until, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
-                Role { holds: *holds, announces: *is_master, contests: *contests, reason }
+                let announces = master_until.is_some_and(|until| Instant::now() < until);
+                Role { holds: *holds, announces, contests: *contests, reason }
             }
             None => Role {
                 holds: running.inheritance != Inheritance::Nothing,

@@ -9,8 +9,8 @@ use tokio::sync::{Notify, watch};
 
 use super::commands::Trackers;
 use super::socket::{Attachment, VrrpSocket};
+use crate::ha::Shutdown;
 use crate::ha::datagram::Receiver;
-use crate::ha::{Shutdown, publish};
 use lb_core::model::VrrpGroup;
 use lb_core::status::VrrpStatus;
 use lb_proto::vrrp::machine::{Inheritance, Transmit, VirtualRouter, VrrpParameters};
@@ -37,7 +37,8 @@ pub struct GroupInput {
 pub struct GroupReport {
     pub status: VrrpStatus,
     pub holds: bool,
-    pub is_master: bool,
+    /// A time, because after a freeze this report can be read before the task has run again.
+    pub master_until: Option<Instant>,
     pub contests: u64,
     pub problems: Vec<String>,
 }
@@ -86,9 +87,11 @@ pub async fn run(
         let latest = task.report();
         // Counters alone do not wake the VIP manager, or a flood of bad packets would keep it busy.
         let status = VrrpStatus { rejected: BTreeMap::new(), ..latest.status.clone() };
-        let role = Some(GroupReport { status, ..latest.clone() });
-        publish(&report, Some(latest));
-        if role != last_role {
+        let role = Some(GroupReport { status, master_until: None, ..latest.clone() });
+        let replaced = report.send_replace(Some(latest));
+        let had_lapsed =
+            replaced.and_then(|it| it.master_until).is_some_and(|until| until <= Instant::now());
+        if role != last_role || had_lapsed {
             last_role = role;
             role_changed.notify_one();
         }
@@ -227,7 +230,7 @@ impl Task {
                 rejected: self.rejected.clone(),
             },
             holds: self.machine.holds(),
-            is_master: self.machine.is_master(),
+            master_until: self.machine.master_until(),
             contests: self.machine.contests(),
             problems: problems
                 .map(|problem| format!("VRRP group {id} on {interface}: {problem}"))

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::net::IpAddr;
+use std::thread;
+use std::time::Duration;
 
 use lb_tests::{Daemon, Family, Host, Signal, Site, address, wait_until};
 
@@ -174,6 +176,33 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
     assert!(vips.iter().all(|&vip| seconds_left(first, vip) <= 1));
     wait_until("the dead daemon's VIPs go", || on(first) == [false; 3]);
     wait_until("the survivor holds everything", || on(&second) == [true; 3]);
+}
+
+/// After a freeze, the VIP manager can wake before VRRP has read who took over. An announcement
+/// then draws the successor's new connections to a node that does not know them.
+#[test]
+fn master_that_has_missed_its_adverts_announces_nothing() {
+    let site = small_site();
+    let (first, second) = (&site.balancer, site.neighbour("second", 3));
+    let backup = Daemon::start(&second, &config(&site, Family::V4, STEADY));
+    wait_role(&backup, "master");
+    let master =
+        Daemon::start(first, &config(&site, Family::V4, &format!("priority: 150, {STEADY}")));
+    wait_vip_moves(Family::V4, first, &second);
+
+    let (mac, vip) = (first.interface(0).mac_text(), Site::vip(Family::V4));
+    let is_silent = || site.router.run("nft list table arp lab").contains("packets 0 ");
+    master.process.stall_thread("failover", || {
+        wait_role(&backup, "master");
+        site.router.nft(&format!(
+            "table arp lab {{ chain input {{ type filter hook input priority 0; \
+             arp saddr ether {mac} arp daddr ip {vip} counter; }}; }}"
+        ));
+        // A new master repeats its announcement 5 s after the first.
+        thread::sleep(Duration::from_secs(5));
+        assert!(is_silent(), "the former master announced the VIP");
+    });
+    wait_until("it is master again, and says so", || !is_silent());
 }
 
 #[test]

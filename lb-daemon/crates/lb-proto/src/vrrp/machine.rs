@@ -196,11 +196,14 @@ impl VirtualRouter {
         }
     }
 
-    /// A master that has been silent for three intervals, as when it was frozen, may have a successor.
+    /// When a master will have been silent for three intervals, and so may have a successor.
+    pub fn master_until(&self) -> Option<Instant> {
+        let RouterState::Master { adver_timer } = self.state else { return None };
+        Some(adver_timer + 2 * self.parameters.interval)
+    }
+
     fn notice_stall(&mut self, now: Instant) {
-        if let RouterState::Master { adver_timer } = self.state
-            && now >= adver_timer + 2 * self.parameters.interval
-        {
+        if self.master_until().is_some_and(|until| until <= now) {
             self.preempt_from = now + CATCH_UP;
             self.enter(RouterState::Listening { until: now + AFTER_STALL });
         }
