@@ -116,6 +116,7 @@ impl Manager {
                 () = tokio::time::sleep_until(deadline.into()) => false,
                 () = tokio::task::yield_now(), if busy => false,
             };
+            self.groups.catch_up().await;
             self.leases.renew_if_due(&mut self.monitor, || self.groups.roles()).await;
             if tick <= Instant::now() {
                 tick = Instant::now() + TICK;

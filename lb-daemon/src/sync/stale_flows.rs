@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep_until};
 
 use super::shared::{PeerState, SharedState, SyncPeer};
 use lb_proto::sync::machine::ProbeCandidates;
@@ -18,6 +18,9 @@ const ROUNDS: u32 = 3;
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(2);
 /// As many as the socket's buffer surely takes.
 const BURST: usize = 32;
+/// A pause looks at the clock this often, and takes a timer that is `STALL` late for a freeze.
+const TICK: Duration = Duration::from_millis(50);
+const STALL: Duration = Duration::from_millis(200);
 
 pub async fn run(shared: Arc<SharedState>) {
     let mut held = shared.held.clone();
@@ -32,9 +35,9 @@ pub async fn run(shared: Arc<SharedState>) {
 }
 
 async fn probe(shared: &SharedState) {
-    sleep(HOLD_DOWN).await;
+    pause(HOLD_DOWN).await;
     while shared.lock().peers.values().any(|peer| peer.state == PeerState::Joining) {
-        sleep(HOLD_DOWN).await;
+        pause(HOLD_DOWN).await;
     }
     let (store, held) = (shared.store.clone(), shared.held.borrow().clone());
     if held.is_empty() {
@@ -52,8 +55,21 @@ async fn probe(shared: &SharedState) {
     for _ in 0..ROUNDS {
         for burst in keys.chunks(BURST) {
             burst.iter().for_each(|key| shared.store.probe_client(key));
-            sleep(Duration::from_millis(2)).await;
+            pause(Duration::from_millis(2)).await;
         }
-        sleep(BETWEEN_ROUNDS).await;
+        pause(BETWEEN_ROUNDS).await;
+    }
+}
+
+/// Lasts longer after a freeze, in which the VIPs may have moved. A probe can make the kernel ask
+/// for a neighbour in the VIP's name, and that would draw the new master's traffic here.
+async fn pause(length: Duration) {
+    let mut end = Instant::now() + length;
+    while Instant::now() < end {
+        let due = end.min(Instant::now() + TICK);
+        sleep_until(due).await;
+        if due.elapsed() > STALL {
+            end = Instant::now() + HOLD_DOWN;
+        }
     }
 }

@@ -102,6 +102,15 @@ impl Groups {
         self.running.iter().map(role).collect()
     }
 
+    /// Waits until no master is overdue. After a freeze, each must first read who took over.
+    pub async fn catch_up(&mut self) {
+        let is_current = |it: &Option<GroupReport>| !it.as_ref().is_some_and(GroupReport::is_stale);
+        for running in &mut self.running {
+            // A task that has ended has no more to say.
+            let _ = running.report.wait_for(is_current).await;
+        }
+    }
+
     pub fn reports(&self) -> Vec<GroupReport> {
         self.running.iter().filter_map(|running| running.report.borrow().clone()).collect()
     }

@@ -43,6 +43,12 @@ pub struct GroupReport {
     pub problems: Vec<String>,
 }
 
+impl GroupReport {
+    pub fn is_stale(&self) -> bool {
+        self.master_until.is_some_and(|until| until <= Instant::now())
+    }
+}
+
 struct Task {
     input: GroupInput,
     machine: VirtualRouter,
@@ -89,9 +95,7 @@ pub async fn run(
         let status = VrrpStatus { rejected: BTreeMap::new(), ..latest.status.clone() };
         let role = Some(GroupReport { status, master_until: None, ..latest.clone() });
         let replaced = report.send_replace(Some(latest));
-        let had_lapsed =
-            replaced.and_then(|it| it.master_until).is_some_and(|until| until <= Instant::now());
-        if role != last_role || had_lapsed {
+        if role != last_role || replaced.is_some_and(|it| it.is_stale()) {
             last_role = role;
             role_changed.notify_one();
         }

@@ -1,10 +1,11 @@
 mod peers;
 mod reload;
+mod stale_flows;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -50,6 +51,7 @@ struct Table {
     flows: Mutex<BTreeMap<FlowKey, (Flow, bool)>>,
     closed: Mutex<BTreeMap<FlowKey, Flow>>,
     lacks_the_service: AtomicBool,
+    probes: AtomicUsize,
 }
 
 impl FlowStore for Table {
@@ -68,7 +70,9 @@ impl FlowStore for Table {
         Ok(closed.or(self.get(key)?.filter(|(flow, replica)| flow.closing && !replica)))
     }
 
-    fn probe_client(&self, _: &FlowKey) {}
+    fn probe_client(&self, _: &FlowKey) {
+        self.probes.fetch_add(1, Ordering::Relaxed);
+    }
 
     fn upsert(&self, flow: &Flow) -> io::Result<()> {
         if self.lacks_the_service.load(Ordering::Relaxed) {

@@ -178,10 +178,10 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
     wait_until("the survivor holds everything", || on(&second) == [true; 3]);
 }
 
-/// After a freeze, the VIP manager can wake before VRRP has read who took over. An announcement
-/// then draws the successor's new connections to a node that does not know them.
+/// After a freeze, the VIP manager can wake before VRRP has read who took over. Any ARP in the
+/// VIP's name then draws the successor's new connections to a node that does not know them.
 #[test]
-fn master_that_has_missed_its_adverts_announces_nothing() {
+fn master_that_has_missed_its_adverts_lets_its_vip_go_and_announces_nothing() {
     let site = small_site();
     let (first, second) = (&site.balancer, site.neighbour("second", 3));
     let backup = Daemon::start(&second, &config(&site, Family::V4, STEADY));
@@ -201,6 +201,7 @@ fn master_that_has_missed_its_adverts_announces_nothing() {
         // A new master repeats its announcement 5 s after the first.
         thread::sleep(Duration::from_secs(5));
         assert!(is_silent(), "the former master announced the VIP");
+        wait_vip_moves(Family::V4, &second, first);
     });
     wait_until("it is master again, and says so", || !is_silent());
 }
