@@ -39,7 +39,7 @@ impl Leases {
         let now = Instant::now();
         if self.deadline().is_some_and(|due| due <= now) {
             let roles = roles();
-            self.renew(monitor, |group| roles[group].holds.then_some(VRRP_LIFETIME)).await;
+            self.renew(monitor, |group| roles[group].renews.then_some(VRRP_LIFETIME)).await;
             self.due = (now + RENEWAL).max(Instant::now() + MIN_PAUSE);
         }
     }
@@ -66,7 +66,7 @@ impl Leases {
             loop {
                 tokio::time::sleep(RENEWAL).await;
                 let roles = roles();
-                for (_, address) in held.iter().filter(|(group, _)| roles[*group].holds) {
+                for (_, address) in held.iter().filter(|(group, _)| roles[*group].renews) {
                     let _ = renewal(address, VRRP_LIFETIME).send(&handle).await;
                 }
             }

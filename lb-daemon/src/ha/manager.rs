@@ -117,6 +117,8 @@ impl Manager {
                 () = tokio::task::yield_now(), if busy => false,
             };
             self.groups.catch_up().await;
+            // The queue must not outlive the roles that it was planned for.
+            replan |= self.planned.as_ref().is_some_and(|it| it.roles != self.groups.roles());
             self.leases.renew_if_due(&mut self.monitor, || self.groups.roles()).await;
             if tick <= Instant::now() {
                 tick = Instant::now() + TICK;
@@ -143,6 +145,7 @@ impl Manager {
         self.monitor.watch(watched(&desired.config));
         let roles = || self.groups.roles();
         let read = self.leases.renew_during_refresh(&mut self.monitor, roles).await;
+        self.groups.catch_up().await;
         self.read_error =
             read.err().map(|error| format!("cannot read the host's addresses and routes: {error}"));
         let (vips, old_roles, previous) = match self.planned.take() {
@@ -241,14 +244,17 @@ impl Manager {
     async fn shut_down(mut self, shutdown: Shutdown) {
         let attracts_traffic = self.leases.deadline().is_some()
             || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
+        self.groups.catch_up().await;
+        let roles = self.groups.roles();
         // Long enough to outlast the hand-over.
-        self.leases.renew(&mut self.monitor, |_| Some(VRRP_LIFETIME + 1)).await;
+        let lifetime = |group: usize| roles[group].renews.then_some(VRRP_LIFETIME + 1);
+        self.leases.renew(&mut self.monitor, lifetime).await;
         let (waits, ()) = tokio::join!(self.groups.leave(shutdown), self.speaker.leave(shutdown));
         if shutdown == Shutdown::Restart {
             // The VIPs must be gone before a backup gives up on the next daemon.
             let lifetime = |group: usize| {
                 let seconds = waits[group].unwrap_or_default().saturating_sub(EXPIRY_LAG).as_secs();
-                Some(VRRP_LIFETIME.max(seconds as u32))
+                roles[group].renews.then_some(VRRP_LIFETIME.max(seconds as u32))
             };
             return self.leases.renew(&mut self.monitor, lifetime).await;
         }

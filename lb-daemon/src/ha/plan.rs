@@ -18,6 +18,8 @@ pub struct Role {
     pub holds: bool,
     /// It holds them beyond doubt, and so may draw their traffic here.
     pub announces: bool,
+    /// It holds them, and has not missed its adverts, so their leases may be renewed.
+    pub renews: bool,
     /// How often another node has claimed the VIPs meanwhile.
     pub contests: u64,
     pub reason: String,

@@ -52,6 +52,8 @@ async fn probe(shared: &SharedState) {
         candidates.into_keys()
     });
     let keys = scan.await.unwrap_or_default();
+    // A freeze during the scan leaves no trace, so the VIP manager gets time to act on one.
+    pause(STALL).await;
     for _ in 0..ROUNDS {
         for burst in keys.chunks(BURST) {
             burst.iter().for_each(|key| shared.store.probe_client(key));

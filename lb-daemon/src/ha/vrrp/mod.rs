@@ -7,7 +7,7 @@ mod task;
 mod tests;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -86,15 +86,17 @@ impl Groups {
 
     pub fn roles(&self) -> Vec<Role> {
         let role = |running: &Running| match &*running.report.borrow() {
-            Some(GroupReport { status, holds, master_until, contests, .. }) => {
+            Some(report @ GroupReport { status, holds, master_until, contests, .. }) => {
                 let reason =
                     format!("VRRP group {} is {}: {}", status.id, status.state, status.reason);
-                let announces = master_until.is_some_and(|until| Instant::now() < until);
-                Role { holds: *holds, announces, contests: *contests, reason }
+                let renews = *holds && !report.is_stale();
+                let announces = renews && master_until.is_some();
+                Role { holds: *holds, announces, renews, contests: *contests, reason }
             }
             None => Role {
                 holds: running.inheritance != Inheritance::Nothing,
                 announces: false,
+                renews: running.inheritance != Inheritance::Nothing,
                 contests: 0,
                 reason: "starting".into(),
             },

@@ -196,7 +196,7 @@ fn master_that_has_missed_its_adverts_lets_its_vip_go_and_announces_nothing() {
         wait_role(&backup, "master");
         site.router.nft(&format!(
             "table arp lab {{ chain input {{ type filter hook input priority 0; \
-             arp saddr ether {mac} arp daddr ip {vip} counter; }}; }}"
+             arp saddr ether {mac} arp saddr ip {vip} counter; }}; }}"
         ));
         // A new master repeats its announcement 5 s after the first.
         thread::sleep(Duration::from_secs(5));
