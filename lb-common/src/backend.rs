@@ -62,6 +62,7 @@ pub struct BackendEntry {
     /// The folded sum of `source` and `address`.
     pub address_sum: u32,
     pub vlan: u16,
+    /// `u16::MAX` is no limit, since `lo` takes longer packets than that.
     pub mtu: u16,
     /// The host's address on the route to it.
     pub source: Addr,

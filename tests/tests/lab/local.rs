@@ -102,6 +102,23 @@ fn balancer_may_be_its_own_backend_behind_its_own_firewall(case: Case) {
     assert_eq!(site.client.ask((balancer.address(case.vip), 6443)).unwrap().backend, "balancer");
 }
 
+cases!(packet_as_long_as_loopback_allows_reaches_a_backend_on_the_balancer: nat_v4 nat_v6);
+fn packet_as_long_as_loopback_allows_reaches_a_backend_on_the_balancer(case: Case) {
+    let mut site = Site::new();
+    let balancer = site.balancer.clone();
+    site.serve_on(&balancer);
+    let own = balancer.address(case.vip);
+    let service = format!("name: dns, port: 5353, protocol: udp, backends: ['{own}']");
+    let _daemon = site.start(&case.services(&site, &[&service]));
+    // The MTU of `lo` is 65,536 bytes, which only an IPv6 packet can fill.
+    let payload = if own.is_ipv4() { 65_535 - 28 } else { 65_536 - 48 };
+    let socket = balancer.udp(case.at(5353)).unwrap();
+    socket.send(&vec![0; payload]).unwrap();
+    let mut answer = [0; 512];
+    let length = socket.recv(&mut answer).unwrap();
+    assert!(String::from_utf8_lossy(&answer[..length]).contains("balancer"));
+}
+
 #[test]
 fn three_control_plane_nodes_each_run_fairlead_beside_the_api_server() {
     let (site, case) = (Site::new(), Case::NAT);

@@ -182,7 +182,7 @@ pub extern "C" fn route_to_backend(ctx: &mut PacketContext) -> Verdict {
             return Verdict::Drop.because(ctx, Reason::Internal);
         };
         ctx.out = entry.tuple_to_backend(backend, source);
-        ctx.inner_mtu = backend.mtu.into();
+        ctx.inner_mtu = if backend.mtu == u16::MAX { u32::MAX } else { backend.mtu.into() };
         Verdict::Translate
     } else if backend.mode().is_some_and(ForwardingMode::translates) || ctx.is_local() {
         return Verdict::Reject.because(ctx, Reason::UnknownFlow);
