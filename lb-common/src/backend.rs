@@ -154,8 +154,8 @@ pub struct Traffic {
 
 impl Traffic {
     #[inline(always)]
-    pub fn add_packet(&mut self, bytes: u32) {
-        self.packets += 1;
+    pub fn add(&mut self, packets: u32, bytes: u32) {
+        self.packets += u64::from(packets);
         self.bytes += u64::from(bytes);
     }
 }

@@ -6,7 +6,7 @@ use crate::address::Addr;
 use crate::mode::Modes;
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct ReceiverSettings {
     pub mtu: u32,
     pub gue_port: u16,
@@ -29,6 +29,11 @@ impl ServiceKey {
         let Addr { high, low } = *address;
         let address = [high as u32, (high >> 32) as u32, low as u32, (low >> 32) as u32];
         Self { address, protocol: protocol as u16, port }
+    }
+
+    pub const fn address(&self) -> Addr {
+        let [a, b, c, d] = self.address;
+        Addr { high: a as u64 | (b as u64) << 32, low: c as u64 | (d as u64) << 32 }
     }
 }
 

@@ -33,7 +33,7 @@ pub struct NatSources {
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 pub struct BalancerSettings {
     pub secret: Secret,
-    /// The source MAC with which XDP asks the tc filter to hand a packet to `lo`.
+    /// The source MAC of a frame that one program has readied for another to send on.
     pub handover_mac: u64,
     /// The length of the kernel's tick.
     pub jiffy_nanos: u64,
@@ -59,6 +59,8 @@ pub struct BalancerSettings {
 pub struct FastPathTables {
     pub ports: ServicePorts,
     pub aliases: BackendAliases,
+    /// A bit for the slot of each interface that XDP can redirect from and to.
+    pub redirects: u64,
 }
 
 /// For each id, the id of an entry that forwards alike, or else its own. Services that list the

@@ -15,7 +15,7 @@ use aya_ebpf::helpers::generated as helper;
 use lb_common::address::{Addr, MAC_MASK};
 use lb_common::backend::NextHop;
 use lb_common::checksum::{Sum, for_udp};
-use network_types::eth::EthHdr;
+use network_types::eth::{EthHdr, EtherType};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 
 /// `N` bytes of a frame that have been checked to exist. A resize ends its life, which the
@@ -145,6 +145,11 @@ impl<const N: usize> Window<N> {
     }
 
     #[inline(always)]
+    pub fn set_source_mac(self, mac: u64) {
+        self.set_macs(&NextHop::new(self.destination_mac(), mac, 0));
+    }
+
+    #[inline(always)]
     pub fn swap_macs(self) {
         self.set_macs(&NextHop::new(self.source_mac(), self.destination_mac(), 0));
     }
@@ -152,6 +157,8 @@ impl<const N: usize> Window<N> {
 
 /// No header that matters starts further into a frame than this.
 pub const MAX_OFFSET: u32 = 0x7ff;
+/// Enough for the headers of a tunnel or an ICMP error, and for those inside.
+const HEADER_BYTES: u32 = 256;
 
 pub trait Frame: Copy {
     /// The start and end of the bytes that can be read directly.
@@ -178,6 +185,30 @@ pub trait Frame: Copy {
 
     /// Applies changes of the pseudo-header and of the data to the transport checksum at `offset`.
     fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()>;
+
+    /// Whether the checksum at `offset` holds only the pseudo-header's sum, for a NIC to finish.
+    /// XDP is never told.
+    #[inline(always)]
+    fn is_unfinished(self, _offset: u32) -> bool {
+        false
+    }
+
+    /// Tells the kernel of a change that no checksum in the packet cancels.
+    #[inline(always)]
+    fn note_change(self, _change: Sum) {}
+
+    /// How many bytes can be read directly.
+    #[inline(always)]
+    fn linear_length(self) -> u32 {
+        let (start, end) = self.bounds();
+        end.addr().wrapping_sub(start.addr()) as u32
+    }
+
+    /// Whether the driver may have left some of the headers where they cannot be read directly.
+    #[inline(always)]
+    fn hides_headers(self) -> bool {
+        self.linear_length() < HEADER_BYTES && self.linear_length() < self.length()
+    }
 
     #[inline(always)]
     fn head<const N: usize>(self) -> Option<Window<N>> {
@@ -303,7 +334,7 @@ macro_rules! skb_fields {
 }
 
 impl Skb {
-    skb_fields!(mark, gso_size, ifindex, pkt_type, protocol, vlan_present);
+    skb_fields!(mark, gso_size, ifindex, pkt_type, protocol, vlan_present, vlan_tci);
 
     /// Whether a socket of this host sent it, and not a container behind it.
     #[inline(always)]
@@ -337,11 +368,22 @@ impl Skb {
         unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
     }
 
+    /// Removes the VLAN tags, of which the kernel keeps the first beside the frame.
+    #[inline(always)]
+    pub fn pop_tags(self) {
+        for _ in 0..3 {
+            if self.vlan_present() != 0 {
+                // SAFETY: the pointer is the program's context.
+                unsafe { helper::bpf_skb_vlan_pop(self.0) };
+            }
+        }
+    }
+
     /// Makes the headers directly readable, where a driver left them in a page.
     #[inline(always)]
     pub fn pull_headers(self) {
         // SAFETY: the pointer is the program's context.
-        unsafe { helper::bpf_skb_pull_data(self.0, self.length().min(256)) };
+        unsafe { helper::bpf_skb_pull_data(self.0, self.length().min(HEADER_BYTES)) };
     }
 }
 
@@ -405,6 +447,32 @@ impl Frame for Skb {
             })
         };
         replace(pseudo, flags | u64::from(BPF_F_PSEUDO_HDR))?;
+        // IPv6 has no header checksum to cancel the new addresses.
+        if self.protocol() == u32::from(EtherType::Ipv6 as u16) {
+            self.note_change(pseudo);
+        }
         replace(data, flags)
+    }
+
+    /// The kernel applies a change of the data only to a checksum that is finished.
+    #[inline(always)]
+    fn is_unfinished(self, offset: u32) -> bool {
+        let Some(before) = self.window::<2>(offset).map(|field| field.get::<u16>(0)) else {
+            return false;
+        };
+        // SAFETY: the pointer is the program's context.
+        unsafe { helper::bpf_l4_csum_replace(self.0, offset, 0, 1, 0) };
+        self.window::<2>(offset).is_some_and(|field| {
+            let after: u16 = field.get(0);
+            field.set(0, before);
+            after == before
+        })
+    }
+
+    /// A NIC may have summed the whole packet, for the kernel to check later.
+    #[inline(always)]
+    fn note_change(self, change: Sum) {
+        // SAFETY: the pointer is the program's context.
+        unsafe { helper::bpf_csum_update(self.0, change.fold().into()) };
     }
 }

@@ -105,6 +105,13 @@ impl Packet {
         self.outer.ip + self.outer.length
     }
 
+    /// The bytes of a TCP or UDP packet's headers, from the IP header on.
+    #[inline(always)]
+    pub fn headers_len(&self) -> u32 {
+        let own = if self.tuple.is_tcp() { self.tcp_header_len.into() } else { UdpHdr::LEN as u32 };
+        self.outer.transport.wrapping_sub(self.outer.ip).wrapping_add(own)
+    }
+
     /// The bytes of data in a TCP segment.
     #[inline(always)]
     pub fn data_len(&self) -> u32 {
@@ -138,11 +145,15 @@ pub fn parse<F: Frame>(frame: F, packet: &mut Packet) -> bool {
     parse_ip(frame, packet, offset, v4)
 }
 
-/// Parses, pulling the headers in only if that fails without.
+/// Parses, pulling the headers in only where some may be missing without.
 #[inline(always)]
 pub fn parse_pulling(frame: Skb, packet: &mut Packet) -> bool {
-    if parse(frame, packet) && packet.outer.flaw != Flaw::Truncated {
-        return true;
+    let is_parsed = parse(frame, packet);
+    let is_plain = packet.outer.flaw != Flaw::Truncated
+        && !packet.has_flag(TcpFlags::SYN)
+        && !packet.is_icmp_error();
+    if is_parsed && is_plain || !frame.hides_headers() {
+        return is_parsed;
     }
     frame.pull_headers();
     parse(frame, packet)

@@ -29,7 +29,7 @@ pub fn port_change(old: &Tuple, new: &Tuple) -> Sum {
 }
 
 #[inline(always)]
-fn checksum_offset(tuple: &Tuple) -> u32 {
+pub fn checksum_offset(tuple: &Tuple) -> u32 {
     if tuple.is_tcp() { offset_of!(TcpHdr, check) as u32 } else { offset_of!(UdpHdr, check) as u32 }
 }
 
@@ -87,6 +87,7 @@ pub fn lower_hop_limit<F: Frame>(frame: F, packet: &Packet) {
             header.lower_hop_limit(0, true);
         } else {
             header.lower_hop_limit(0, false);
+            frame.note_change(Sum::ZERO.minus(1_u16.to_be().into()));
         }
     }
 }

@@ -165,7 +165,13 @@ impl Daemon {
         serde_json::from_str(&output).expect("the command prints JSON")
     }
 
-    /// The XDP program that it has attached.
+    /// What the driver runs. In the first releases that is [`Self::program`] itself.
+    #[track_caller]
+    pub fn xdp_entry(&self) -> Program {
+        Program::pinned(&self.host.pin_dir().join("xdp_entry")).unwrap_or_else(|_| self.program())
+    }
+
+    /// The XDP program that forwards.
     #[track_caller]
     pub fn program(&self) -> Program {
         Program::pinned(&self.host.pin_dir().join("xdp")).expect("open the pinned program")

@@ -241,6 +241,23 @@ impl Host {
         self.ip(&format!("address add {vip} dev lo"));
     }
 
+    /// Makes an interface the port of a new bridge, which takes its addresses.
+    pub fn put_in_bridge(&self, interface: &Interface, bridge: &str) {
+        let Interface { name, v4, v6, .. } = interface;
+        self.ip(&format!(
+            "link add {bridge} address {} up type bridge\naddress flush dev {name}\n\
+             link set {name} master {bridge}\n\
+             address add {v4}/24 dev {bridge}\naddress add {v6}/64 dev {bridge} nodad",
+            interface.mac_text()
+        ));
+    }
+
+    /// Sends a frame of more than a page, with all but its Ethernet header outside the linear part.
+    pub fn send_in_pages(&self, interface: &str, frame: &[u8]) {
+        let ifindex = self.ifindex(interface);
+        self.enter(|| sys::send_in_pages(ifindex, frame)).expect("send a frame");
+    }
+
     /// Points both default routes at a router's interface.
     pub fn default_via(&self, gateway: &Interface) {
         let (v4, v6) = (gateway.v4, gateway.v6);

@@ -23,6 +23,7 @@ mod scope;
 mod site;
 mod survival;
 mod sys;
+mod tc;
 mod tls;
 mod wait;
 

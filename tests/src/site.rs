@@ -90,11 +90,35 @@ impl Site {
         &self.backends[self.backends.len() - 1]
     }
 
-    /// Moves the balancer's IPv4 address to a bridge, `br0`, which has no native XDP.
+    /// Moves the balancer's addresses to a bridge, `br0`, which has no native XDP.
     pub fn bridge_balancer(&self) {
-        self.balancer
-            .ip("address flush dev eth0\nlink add br0 up type bridge\nlink set eth0 master br0\n\
-             address add 198.18.0.2/24 dev br0\nroute add default via 198.18.0.1");
+        self.balancer.put_in_bridge(&self.balancer.interface(0), "br0");
+        self.balancer.default_via(&self.router.interface(0));
+    }
+
+    /// Every cable's end, as its host and its name.
+    fn cable_ends(&self) -> Vec<(&Host, String)> {
+        let hosts = [&self.client, &self.router, &self.balancer, self.lan.switch()];
+        let hosts = hosts.into_iter().chain(self.backends.iter().map(|it| &it.host));
+        let ends = hosts.flat_map(|host| {
+            let links = host.run("ip -brief link show type veth");
+            let names = links.lines().filter_map(|line| line.split(['@', ' ']).next());
+            names.map(|name| (host, name.to_owned())).collect::<Vec<_>>()
+        });
+        ends.collect()
+    }
+
+    /// Undoes what the lab sets for XDP: every veth has TSO and checksum offload, and no GRO.
+    pub fn use_default_offloads(&self) {
+        for (host, name) in self.cable_ends() {
+            host.run(&format!("ethtool -K {name} tx on gro off"));
+        }
+    }
+
+    pub fn use_jumbo_frames(&self) {
+        for (host, name) in self.cable_ends() {
+            host.ip(&format!("link set {name} mtu 9000"));
+        }
     }
 
     /// `198.18.0.100` or `2001:db8::100`.

@@ -1,10 +1,13 @@
 //! The system calls that have no safe wrapper.
-#![expect(unsafe_code, reason = "the work between fork and exec, and a signal handler")]
+#![expect(
+    unsafe_code,
+    reason = "the work between fork and exec, a signal handler, a packet socket"
+)]
 
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::IntoRawFd;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
@@ -14,6 +17,7 @@ use std::thread;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use socket2::{Domain, Socket, Type};
 
 /// Makes `command` run in a network namespace, with that namespace's `/sys`, and with each
 /// `(file, target)` mounted for its eyes only.
@@ -31,6 +35,23 @@ pub fn confine(command: &mut Command, namespace: Arc<File>, binds: Vec<(CString,
     };
     // SAFETY: the closure makes only system calls, on strings that were built before the fork.
     unsafe { command.pre_exec(enter) };
+}
+
+/// The kernel puts in the linear part only as much as a `virtio_net_hdr` calls the headers.
+pub fn send_in_pages(ifindex: u32, frame: &[u8]) -> io::Result<()> {
+    const PACKET_VNET_HDR: i32 = 15;
+    let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+    let (fd, on) = (socket.as_raw_fd(), 1_i32);
+    let data = [&[0, 0, 14, 0, 0, 0, 0, 0, 0, 0], frame].concat();
+    // SAFETY: each length is that of what it goes with, and zeros are a valid `sockaddr_ll`.
+    let sent = unsafe {
+        let mut to: libc::sockaddr_ll = std::mem::zeroed();
+        (to.sll_family, to.sll_ifindex) = (libc::AF_PACKET as u16, ifindex as i32);
+        let (to, size) = ((&raw const to).cast(), size_of_val(&to) as u32);
+        libc::setsockopt(fd, libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), 4) == 0
+            && libc::sendto(fd, data.as_ptr().cast(), data.len(), 0, to, size) >= 0
+    };
+    if sent { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 static WAKE: AtomicI32 = AtomicI32::new(-1);

@@ -296,6 +296,26 @@ pub enum Receiver {
         #[arg(long, value_name = "NAME")]
         interface: Option<String>,
     },
+    /// Do `receiver up`, and again whenever the host's devices or addresses or the file change
+    #[command(
+        after_long_help = "SIGTERM and SIGINT remove the receiver. SIGUSR2 leaves it in place."
+    )]
+    Run {
+        #[command(flatten)]
+        config: ConfigFile,
+        /// The interface that forwarded packets arrive on
+        #[arg(long, value_name = "NAME")]
+        interface: Option<String>,
+        /// Leave the receiver in place on SIGTERM and SIGINT too, as a pod that is replaced should
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Say what the receiver on this host serves; fail unless it is up and has no problem
+    Status {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Undo `receiver up`
     Down {
         #[command(flatten)]

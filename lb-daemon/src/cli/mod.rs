@@ -15,7 +15,7 @@ mod table;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use args::{Cli, Command, Global, Receiver};
+use args::{Cli, Command, Global};
 use clap::{CommandFactory, Parser};
 use client::Client;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -59,7 +59,7 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
         Command::Doctor { config, json } => return doctor::run(config, json, global),
         Command::Reload { json } => reload(&client()?, json)?,
         Command::Backend(command) => backend::run(&client()?, command)?,
-        Command::Receiver(command) => receive(command, global)?,
+        Command::Receiver(command) => return receiver::run(command, global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fairlead", &mut script);
@@ -94,20 +94,6 @@ fn reload(client: &Client, json: bool) -> anyhow::Result<()> {
     }
     reloaded.warnings.iter().for_each(|warning| note(&format!("{warning}\n")));
     print("reloaded\n")
-}
-
-fn receive(command: Receiver, global: &Global) -> anyhow::Result<()> {
-    let _flush = logging::start(global.log_format, global.log_level.into())?;
-    let outcome = match command {
-        Receiver::Up { config, interface } => {
-            receiver::up(&lb_config::load_for_receiver(&config.path)?.config, interface.as_deref())?
-        }
-        Receiver::Down { interface, .. } => {
-            // Undoing must work even when the file has gone or is broken.
-            receiver::down(interface.as_deref())?
-        }
-    };
-    print(&format!("{}\n", outcome.trim_end()))
 }
 
 #[derive(Debug)]

@@ -1,24 +1,110 @@
 //! `fairlead receiver`.
 
+use std::net::IpAddr;
+use std::process::ExitCode;
+
 use anyhow::Result;
-use lb_core::model::Config;
-use lb_core::topology::Host;
-use lb_kernel::receiver;
-use rtnetlink::Handle;
+use lb_core::model::{Forward, Protocol};
+use lb_kernel::receiver::{self, Receiver, ReceiverStatus};
+use serde::Serialize;
 
+use super::args::{Global, Receiver as Command};
+use super::table::{self, Tone, paint};
+use super::{print, print_json};
 use crate::netlink::{Connection, query};
+use crate::runtime::logging;
 
-pub fn up(config: &Config, interface: Option<&str>) -> Result<String> {
-    with_host(async |handle, host| receiver::up(handle, host, config, interface).await)
+pub fn run(command: Command, global: &Global) -> Result<ExitCode> {
+    let _flush = logging::start(global.log_format, global.log_level.into())?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(execute(command, global))
 }
 
-pub fn down(interface: Option<&str>) -> Result<String> {
-    with_host(async |handle, host| receiver::down(handle, host, interface).await)
+async fn execute(command: Command, global: &Global) -> Result<ExitCode> {
+    let (handle, mut receiver) = (Connection::default().handle()?, Receiver::new(&global.pin_dir));
+    let host = query::host(&handle).await?;
+    let outcome = match command {
+        Command::Up { config, interface } => {
+            let config = lb_config::load_for_receiver(&config.path)?.config;
+            receiver.up(&handle, &host, &config, interface.as_deref()).await?
+        }
+        // Undoing must work even when the file has gone or is broken.
+        Command::Down { interface, .. } => {
+            receiver.down(&handle, &host, interface.as_deref()).await?
+        }
+        Command::Run { config, interface, keep } => {
+            lb_kernel::limit_free_memory();
+            crate::receiver::run(&config.path, interface.as_deref(), &global.pin_dir, keep).await?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        Command::Status { json } => {
+            receiver::require_privileges()?;
+            let all = receiver::status(&handle, &host).await?;
+            return show(&all.into_iter().map(Interface::from).collect::<Vec<_>>(), json);
+        }
+    };
+    print(&format!("{}\n", outcome.trim_end()))?;
+    Ok(ExitCode::SUCCESS)
 }
 
-fn with_host(work: impl AsyncFnOnce(&Handle, &Host) -> Result<String>) -> Result<String> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let handle = Connection::default().handle()?;
-        work(&handle, &query::host(&handle).await?).await
-    })
+#[derive(Serialize)]
+struct Interface {
+    name: String,
+    /// `tcx` or `filter`.
+    hook: &'static str,
+    services: Vec<Service>,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Service {
+    vip: IpAddr,
+    port: String,
+    protocol: Protocol,
+    forward: Forward,
+    arrives_at: IpAddr,
+}
+
+impl From<ReceiverStatus> for Interface {
+    fn from(status: ReceiverStatus) -> Self {
+        let services = status.served.iter().map(|it| Service {
+            vip: it.vip,
+            port: it.ports.to_string(),
+            protocol: it.protocol,
+            forward: it.forward,
+            arrives_at: it.node,
+        });
+        Self {
+            services: services.collect(),
+            name: status.interface,
+            hook: if status.has_links { "tcx" } else { "filter" },
+            problems: status.problems,
+        }
+    }
+}
+
+fn show(interfaces: &[Interface], json: bool) -> Result<ExitCode> {
+    if json {
+        print_json(&serde_json::json!({ "interfaces": interfaces }))?;
+    } else if interfaces.is_empty() {
+        print("The receiver is not up.\n")?;
+    } else {
+        print(&interfaces.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
+    }
+    let works = !interfaces.is_empty() && interfaces.iter().all(|it| it.problems.is_empty());
+    Ok(if works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(interface: &Interface) -> String {
+    let rows = interface.services.iter().map(|it| {
+        let port = format!("{}/{}", it.port, it.protocol);
+        [it.vip.to_string(), port, it.forward.to_string(), it.arrives_at.to_string()]
+    });
+    let problems = interface.problems.iter();
+    format!(
+        "The receiver is up on {}:\n{}{}",
+        paint(&interface.name, Tone::Plain),
+        table::render("  ", ["VIP", "PORT", "FORWARD", "ARRIVES AT"], rows),
+        problems.map(|it| paint(&format!("problem: {it}"), Tone::Bad) + "\n").collect::<String>()
+    )
 }

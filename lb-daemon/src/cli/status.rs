@@ -67,9 +67,10 @@ pub fn render(status: &Status, all: bool) -> String {
     ];
     let interfaces = status.interfaces.iter();
     let interfaces = interfaces.map(|i| {
-        [i.name.clone(), if i.up { "up" } else { "down" }.into(), i.xdp.clone(), i.mtu.to_string()]
+        let (link, reason) = (if i.up { "up" } else { "down" }, i.reason.clone());
+        [i.name.clone(), link.into(), i.xdp.clone(), i.mtu.to_string(), reason.unwrap_or_default()]
     });
-    sections.push(table::render("", ["INTERFACE", "*LINK", "*XDP", ">MTU"], interfaces));
+    sections.push(table::render("", ["INTERFACE", "*LINK", "*XDP", ">MTU", "REASON"], interfaces));
     let vips = status.vips.iter().map(|vip| {
         let state = if vip.present { "present" } else { "absent" };
         [vip.address.to_string(), state.into(), vip.placement.clone(), vip.reason.clone()]

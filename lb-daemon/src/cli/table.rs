@@ -33,7 +33,7 @@ fn tone_of(state: &str) -> Tone {
     match state {
         "up" | "present" | "master" | "established" | "synced" | "native" => Tone::Good,
         "down" | "fault" | "detached" => Tone::Bad,
-        "backup" | "closed" | "-" => Tone::Plain,
+        "backup" | "closed" | "tc" | "-" => Tone::Plain,
         _ => Tone::Notice,
     }
 }

@@ -140,10 +140,10 @@ impl Task {
             }
             Step::Stop(shutdown) => {
                 if let (Some((prepared, _)), Ok(handle)) = (self.prepared.take(), &handle) {
-                    self.datapath.abandon(prepared, host, handle).await;
+                    self.datapath.abandon(prepared, handle).await;
                 }
                 match (shutdown, self.config.take()) {
-                    (Shutdown::Stop, _) => self.datapath.remove(host, &handle?).await?,
+                    (Shutdown::Stop, _) => self.datapath.remove(&handle?).await?,
                     (Shutdown::Restart, Some(_)) => self.datapath.persist_pins()?,
                     // The pins are still the last daemon's.
                     (Shutdown::Restart, None) => {}

@@ -133,10 +133,6 @@ impl Controller {
             Event::Tick => {
                 self.reconciler.tick(Instant::now());
                 self.admin.repair();
-                if !self.attachments.failures.is_empty() {
-                    // Another program's XDP link comes and goes with no event.
-                    self.network.reread_host();
-                }
             }
             Event::Due => {}
         }

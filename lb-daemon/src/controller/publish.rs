@@ -127,7 +127,10 @@ impl Controller {
         };
         self.admin.publish(|summary| {
             let is_attached = |name: &String| {
-                table.host().link(name).is_some_and(|link| self.attachments.mode_of(link).is_some())
+                table
+                    .host()
+                    .link(name)
+                    .is_some_and(|link| self.attachments.forwarding_of(link).is_some())
             };
             summary.attached = self.attachments.listed.iter().all(is_attached);
             if is_new {
@@ -178,8 +181,8 @@ impl Controller {
         let fault = |name: &String| match table.host().link(name) {
             None => Some(format!("interface {name} does not exist")),
             Some(link) if !link.up => Some(format!("interface {name} is down")),
-            Some(link) if self.attachments.mode_of(link).is_some() => None,
-            Some(_) => Some(format!("XDP is not attached to {name}")),
+            Some(link) if self.attachments.forwarding_of(link).is_some() => None,
+            Some(_) => Some(format!("no program is attached to {name}")),
         };
         let faults: Vec<_> = listed.iter().filter_map(fault).collect();
         // With no other balancer to take over, half a service is better than none.

@@ -10,7 +10,7 @@ use lb_core::listener;
 use lb_core::model::{BackendState, Placement, Service};
 use lb_core::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
 use lb_core::table::ServiceEntry;
-use lb_kernel::{BackendUsage, Readings};
+use lb_kernel::{BackendUsage, Forwarding, Readings};
 
 use super::Controller;
 use crate::runtime::logging;
@@ -71,16 +71,18 @@ impl Controller {
         backends
             .map(|(address, warning)| format!("backend {address}: {warning}"))
             .chain((unnamed > 0).then(|| format!("{unnamed} more backends have a warning")))
+            .chain(self.attachments.warnings.iter().cloned())
             .chain(interfaces)
             .collect()
     }
 
     fn interface_status(&self, name: &str) -> InterfaceStatus {
         let link = self.reconciler.table.host().link(name);
-        let mode = link.and_then(|link| self.attachments.mode_of(link));
+        let forwarding = link.and_then(|link| self.attachments.forwarding_of(link));
         InterfaceStatus {
             name: name.into(),
-            xdp: mode.map_or("detached", lb_kernel::mode_name).into(),
+            xdp: forwarding.map_or("detached", Forwarding::mode_name).into(),
+            reason: forwarding.and_then(|it| it.reason.clone()),
             up: link.is_some_and(|link| link.up),
             mtu: link.map_or(0, |link| self.attachments.mtu_of(link)),
         }

@@ -3,8 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-
 use super::{Findings, Level};
 use lb_kernel::features;
 
@@ -41,8 +39,7 @@ pub fn examine(findings: &mut Findings, pin_dir: &Path) {
     {
         findings.add(Level::Fail, "kernel", features::COMPILER_IS_OFF, features::COMPILER_REMEDY);
     }
-    let filesystem = pin_dir.ancestors().find_map(|directory| statfs(directory).ok());
-    if filesystem.is_some_and(|filesystem| filesystem.filesystem_type() == BPF_FS_MAGIC) {
+    if lb_kernel::is_on_bpf_filesystem(pin_dir) {
         findings.ok("pins", format!("{} is on a BPF filesystem", pin_dir.display()));
     } else {
         let message = format!("{} is not on a BPF filesystem", pin_dir.display());
@@ -72,7 +69,7 @@ fn probe(findings: &mut Findings) {
             let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
             findings.ok("kernel", format!("Linux {} has the BPF features needed", release.trim()));
         }
-        Ok(Some(lack)) => findings.add(Level::Fail, "kernel", lack, features::REMEDY),
+        Ok(Some(lack)) => findings.add(Level::Fail, "kernel", lack, features::remedy()),
         Err(cause) => {
             let fix = "look for SELinux, a seccomp profile or kernel lockdown forbidding bpf()";
             findings.add(Level::Fail, "kernel", format!("{cause:#}"), fix);

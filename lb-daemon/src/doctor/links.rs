@@ -1,39 +1,16 @@
 //! Each listed interface: its state, driver, XDP mode, offloads and MTU.
 
-use super::{Findings, Level, Subject, tools};
-use crate::netlink::HostView;
 use lb_core::diagnostic::nearest;
 use lb_core::model::XdpChoice;
+use lb_core::status::InterfaceStatus;
 use lb_core::topology::Link;
-use lb_kernel::features::program_name;
+use lb_kernel::drivers::{DeviceStack, Nic};
+use lb_kernel::program_name;
 
-/// Drivers that have native XDP in Linux 6.1, and vmxnet3, which has it from 6.6.
-const NATIVE_DRIVERS: [&str; 22] = [
-    "atlantic",
-    "bnxt_en",
-    "bonding",
-    "ena",
-    "gve",
-    "hv_netvsc",
-    "i40e",
-    "ice",
-    "igb",
-    "igc",
-    "ixgbe",
-    "ixgbevf",
-    "mana",
-    "mlx4_en",
-    "mlx5_core",
-    "nfp",
-    "qede",
-    "sfc",
-    "tun",
-    "veth",
-    "virtio_net",
-    "vmxnet3",
-];
-/// Above about this a frame no longer fits one page, which many drivers need for native XDP.
-const ONE_PAGE_MTU: u32 = 3498;
+use super::{Findings, Level, Subject, tools};
+use crate::netlink::HostView;
+
+const USE_AUTO: &str = "set `xdp: auto`, which forwards from tc where XDP does not fit";
 
 pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: &HostView) {
     for name in &subject.config.interfaces {
@@ -50,17 +27,26 @@ pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: &HostView) 
             );
             continue;
         };
-        let details = tools::run("ethtool", &["--driver", name]).unwrap_or_default();
-        let driver = details.lines().find_map(|line| line.strip_prefix("driver: "));
-        let driver = driver.or(link.kind.as_deref()).unwrap_or("unknown");
-        state(findings, host, link, driver);
-        xdp(findings, subject, link, driver);
-        offloads(findings, link, driver);
-        mtu(findings, subject, link);
+        let stack = match DeviceStack::read(link, &host.links) {
+            Ok(stack) => stack,
+            Err(cause) => {
+                findings.add(
+                    Level::Skip,
+                    "interface",
+                    format!("{cause:#}"),
+                    "run it again as root",
+                );
+                continue;
+            }
+        };
+        state(findings, host, link, &stack);
+        xdp(findings, subject, link, &stack);
+        offloads(findings, subject, link, &stack);
+        mtu(findings, subject, link, &stack);
     }
 }
 
-fn state(findings: &mut Findings, host: &HostView, link: &Link, driver: &str) {
+fn state(findings: &mut Findings, host: &HostView, link: &Link, stack: &DeviceStack) {
     let name = &link.name;
     let (fault, fix) = if link.mac.is_none() {
         ("is not Ethernet".into(), "list an Ethernet interface".into())
@@ -74,111 +60,94 @@ fn state(findings: &mut Findings, host: &HostView, link: &Link, driver: &str) {
             format!("set `interface` to the one that has the host's address, such as {master}"),
         )
     } else {
-        return findings.ok("interface", format!("{name} is up, with driver {driver}"));
+        let driver = |nic: &Nic| match nic.index == link.index {
+            true => nic.driver.clone(),
+            false => format!("{} on {}", nic.driver, nic.name),
+        };
+        let drivers = stack.nics.iter().map(driver).collect::<Vec<_>>().join(" and ");
+        return findings.ok("interface", format!("{name} is up, with driver {drivers}"));
     };
     findings.add(Level::Fail, "interface", format!("{name} {fault}"), fix);
 }
 
-fn xdp(findings: &mut Findings, subject: &Subject<'_>, link: &Link, driver: &str) {
-    let name = &link.name;
-    let choice = subject.config.xdp;
-    let running = subject
-        .status
-        .and_then(|status| status.interfaces.iter().find(|interface| interface.name == *name));
-    let attached = link.xdp.map(|(_, id)| program_name(id).unwrap_or_else(|| "unnamed".into()));
-    let slower = "generic XDP works but is slower; for native, use a driver that has it, with MTU 1500 and LRO off";
-    match (running.map(|interface| interface.xdp.as_str()), attached) {
-        (Some("generic"), _) if choice != XdpChoice::Generic => {
-            findings.add(Level::Warn, "xdp", format!("{name} fell back to generic XDP"), slower);
-        }
-        (Some(mode @ ("native" | "generic")), _) => {
-            findings.ok("xdp", format!("{name} runs {mode} XDP"))
-        }
-        (None, Some(program)) if program.starts_with("fairlead") => {
-            let message = format!(
-                "{name} forwards with a program that a daemon left, and nothing checks its backends"
-            );
-            findings.add(
-                Level::Warn,
-                "xdp",
-                message,
-                "start the daemon, which adopts it; a stop then removes it",
-            );
-        }
-        (_, Some(program)) => {
-            let message = format!("another program, {program}, holds the XDP hook of {name}");
-            findings.add(
-                Level::Fail,
-                "xdp",
-                message,
-                "stop the software that attached it; Fairlead never replaces it",
-            );
-        }
-        (Some(_), None) => findings.add(
-            Level::Fail,
-            "xdp",
-            format!("{name} is detached"),
-            "see the daemon's problems above",
-        ),
-        (None, None) if choice == XdpChoice::Generic || NATIVE_DRIVERS.contains(&driver) => {
-            findings.ok("xdp", format!("the XDP hook of {name} is free"));
-        }
-        (None, None) => findings.add(
-            Level::Warn,
-            "xdp",
-            format!("driver {driver} of {name} is not known to have native XDP"),
-            slower,
-        ),
-    }
+fn running<'a>(subject: &Subject<'a>, link: &Link) -> Option<&'a InterfaceStatus> {
+    subject.status?.interfaces.iter().find(|interface| interface.name == link.name)
 }
 
-fn offloads(findings: &mut Findings, link: &Link, driver: &str) {
-    let name = &link.name;
-    let features = match tools::run("ethtool", &["--show-features", name]) {
-        Ok(features) => features,
-        Err(cause) => {
-            return findings.add(
-                Level::Skip,
-                "offloads",
-                format!("{name}: {cause}"),
-                "install ethtool",
-            );
+fn xdp(findings: &mut Findings, subject: &Subject<'_>, link: &Link, stack: &DeviceStack) {
+    let (name, choice) = (&link.name, subject.config.xdp);
+    let attached = link.xdp.map(|(_, id)| program_name(id).unwrap_or_else(|| "unnamed".into()));
+    let is_left =
+        subject.has_pins || attached.as_ref().is_some_and(|it| it.starts_with("fairlead"));
+    let is_forced = matches!(choice, XdpChoice::Native | XdpChoice::Generic);
+    let hazard = stack.native_hazard();
+    let (level, message, fix) = match (running(subject, link), attached, hazard) {
+        (Some(it), ..) if it.xdp == "detached" => {
+            (Level::Fail, format!("{name} is detached"), "see the daemon's problems above")
+        }
+        (Some(InterfaceStatus { reason: Some(reason), .. }), ..) => {
+            return findings.ok("xdp", format!("{name} forwards from tc, as {reason}"));
+        }
+        (None, ..) if is_left && subject.status.is_none() => (
+            Level::Warn,
+            format!(
+                "{name} forwards with a program that a daemon left, and nothing checks its backends"
+            ),
+            "start the daemon, which adopts it; a stop then removes it",
+        ),
+        (None, Some(program), _) if choice != XdpChoice::Off => (
+            if is_forced { Level::Fail } else { Level::Warn },
+            format!("another program, {program}, holds the XDP hook of {name}"),
+            "stop the software that attached it, or let `xdp: auto` forward from tc, which is slower",
+        ),
+        (.., Some(_)) if choice == XdpChoice::Generic => (
+            Level::Warn,
+            format!(
+                "generic XDP on {name} drops merged packets, and corrupts unfinished checksums"
+            ),
+            USE_AUTO,
+        ),
+        (.., Some(hazard)) if choice == XdpChoice::Native => {
+            (Level::Warn, format!("native XDP does not fit {name}, as {hazard}"), USE_AUTO)
+        }
+        (Some(it), ..) => return findings.ok("xdp", format!("{name} runs {} XDP", it.xdp)),
+        (None, _, hazard) => {
+            let unknown = stack.nics.iter().find(|nic| !nic.is_known_to_have_xdp());
+            let message = match (choice, hazard, unknown) {
+                (XdpChoice::Off, ..) => format!("{name} will forward from tc"),
+                (XdpChoice::Auto, Some(hazard), _) => {
+                    format!("{name} will forward from tc, as {hazard}")
+                }
+                (XdpChoice::Auto, _, Some(Nic { driver, .. })) => {
+                    format!("{name} will forward from tc, unless {driver} has native XDP")
+                }
+                _ => format!("the XDP hook of {name} is free"),
+            };
+            return findings.ok("xdp", message);
         }
     };
-    let is_on = |feature: &str| {
-        features.lines().any(|line| line.trim().starts_with(&format!("{feature}: on")))
-    };
-    let before = findings.0.len();
-    for (feature, flag) in [("large-receive-offload", "lro"), ("rx-gro-hw", "rx-gro-hw")] {
-        if is_on(feature) {
-            let message = format!(
-                "{name} merges received packets ({feature}), which makes them too big to forward"
-            );
-            findings.add(Level::Warn, "offloads", message, format!("ethtool -K {name} {flag} off"));
+    findings.add(level, "xdp", message, fix);
+}
+
+fn offloads(findings: &mut Findings, subject: &Subject<'_>, link: &Link, stack: &DeviceStack) {
+    let (before, running) = (findings.0.len(), running(subject, link));
+    for Nic { name, driver, has_lro, .. } in &stack.nics {
+        if *has_lro && running.is_some() {
+            let message = format!("{name} merges packets by LRO, which cannot be undone");
+            findings.add(Level::Warn, "offloads", message, format!("ethtool -K {name} lro off"));
+        } else if *has_lro {
+            findings.ok("offloads", format!("{name} has LRO on, which the daemon turns off"));
         }
-    }
-    if driver == "veth" && is_on("tx-checksumming") {
-        let message = format!(
-            "{name} is a veth with checksum offload, and XDP forwards unfinished checksums as they are"
-        );
-        findings.add(
-            Level::Warn,
-            "offloads",
-            message,
-            "ethtool -K DEVICE tx off on every veth of the path, and gro on for this one's peer",
-        );
-    }
-    if driver == "veth" && has_lost_xdp_frames(name) {
-        let message = format!("{name} is a veth whose peer has refused frames that XDP forwarded");
-        findings.add(
-            Level::Warn,
-            "offloads",
-            message,
-            "ethtool -K PEER gro on, for this one's peer",
-        );
+        let is_native = running.is_some_and(|it| it.xdp == "native");
+        if driver == "veth" && is_native && has_lost_xdp_frames(name) {
+            let message =
+                format!("{name} is a veth whose peer has refused frames that XDP forwarded");
+            let fix = "ethtool -K PEER gro on, for this one's peer, or set `xdp: off`";
+            findings.add(Level::Warn, "offloads", message, fix);
+        }
     }
     if findings.0.len() == before {
-        findings.ok("offloads", format!("none of {name}'s is in the way"));
+        findings.ok("offloads", format!("none of {}'s is in the way", link.name));
     }
 }
 
@@ -191,21 +160,20 @@ fn has_lost_xdp_frames(veth: &str) -> bool {
     total("_xdp_tx_errors:") > total("_xdp_tx:")
 }
 
-fn mtu(findings: &mut Findings, subject: &Subject<'_>, link: &Link) {
+fn mtu(findings: &mut Findings, subject: &Subject<'_>, link: &Link, stack: &DeviceStack) {
     let Link { name, mtu, .. } = link;
     let config = subject.config;
-    let native = subject.status.is_some_and(|status| {
-        status.interfaces.iter().any(|i| i.name == *name && i.xdp == "native")
-    });
+    let seeks_native = matches!(config.xdp, XdpChoice::Auto | XdpChoice::Native)
+        && running(subject, link).is_none_or(|it| it.xdp != "native");
+    let limits = stack.nics.iter().filter_map(|nic| Some((nic.limit_below(*mtu)?, &nic.driver)));
+    let at_limit = |(limit, _): &(u32, _)| DeviceStack { mtu: *limit, ..stack.clone() };
+    let limit = limits.min().filter(|it| seeks_native && at_limit(it).native_hazard().is_none());
     let tunnels = config.services.iter().any(|service| service.forward.tunnel().is_some());
-    if *mtu > ONE_PAGE_MTU && config.xdp != XdpChoice::Generic && !native {
-        let message = format!("{name} has MTU {mtu}, at which many drivers refuse native XDP");
-        findings.add(
-            Level::Warn,
-            "mtu",
-            message,
-            "lower it to 3000 or less, or accept generic XDP",
-        );
+    if let Some((limit, driver)) = limit {
+        let message =
+            format!("{name} has MTU {mtu}, and {driver} is sure of native XDP only up to {limit}");
+        let fix = format!("lower it to {limit}, or accept tc, which is slower");
+        findings.add(Level::Warn, "mtu", message, fix);
     } else if *mtu < 1500 {
         let message = format!(
             "{name} has MTU {mtu}, so clients' full-size packets depend on ICMP getting through"

@@ -74,6 +74,8 @@ struct Subject<'a> {
     config: &'a Config,
     /// `None` before the daemon starts.
     status: Option<&'a Status>,
+    /// Whether a daemon runs, or has left its programs.
+    has_pins: bool,
     /// Every address on the host, VIPs included.
     addresses: BTreeSet<IpAddr>,
 }
@@ -94,7 +96,8 @@ pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> V
         findings.add(Level::Skip, "interface", message, "let this process open netlink sockets");
     });
     let addresses = host.iter().flat_map(|host| host.view.addresses()).map(|it| it.net.addr());
-    let subject = Subject { config: &config, status, addresses: addresses.collect() };
+    let has_pins = pin_dir.join("meta").exists();
+    let subject = Subject { config: &config, status, has_pins, addresses: addresses.collect() };
     listeners::examine(&mut findings, &subject, host.as_ref().ok());
     let endpoints = backends::endpoints(&subject);
     if let Ok(host) = &host {

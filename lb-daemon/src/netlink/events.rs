@@ -45,8 +45,6 @@ pub struct EventSocket {
 impl EventSocket {
     /// For links, addresses, routes and rules, and any `more` groups.
     pub fn open(more: &[Group]) -> io::Result<Self> {
-        let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
-        socket.socket_mut().bind_auto()?;
         let groups = [
             Group::Link,
             Group::Ipv4Ifaddr,
@@ -56,7 +54,13 @@ impl EventSocket {
             Group::Ipv4Rule,
             Group::Ipv6Rule,
         ];
-        for &group in groups.iter().chain(more) {
+        Self::of(&[&groups, more].concat())
+    }
+
+    pub fn of(groups: &[Group]) -> io::Result<Self> {
+        let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
+        socket.socket_mut().bind_auto()?;
+        for &group in groups {
             socket.socket_ref().add_membership(group as u32)?;
         }
         Ok(Self { socket, buffer: Vec::with_capacity(MAX_EVENT_BYTES) })

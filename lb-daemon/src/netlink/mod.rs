@@ -16,7 +16,7 @@ mod view;
 
 pub use change::HostChange;
 pub use connection::Connection;
-pub use events::Watched;
+pub use events::{EventSocket, Watched};
 pub use mark::GATEWAY_TABLE;
 pub use monitor::HostMonitor;
 pub use networks::networks;

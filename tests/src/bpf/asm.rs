@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::syscall::{Map, Program, Verdict};
+use super::syscall::{Kind, Map, Program, Verdict};
 
 #[derive(Clone, Copy)]
 pub struct Reg(u8);
@@ -181,7 +181,11 @@ impl Asm {
     }
 
     pub fn finish(self, name: &str, frags: bool) -> io::Result<Program> {
-        Program::load(name, self.0.as_flattened(), frags)
+        Program::load(name, self.0.as_flattened(), Kind::Xdp { frags })
+    }
+
+    pub fn finish_for_tc(self, name: &str) -> io::Result<Program> {
+        Program::load(name, self.0.as_flattened(), Kind::Tc)
     }
 }
 

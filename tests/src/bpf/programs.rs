@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
-use super::asm::{Asm, Helper, If, Op, PACKET, R0, R1, STATE};
+use super::asm::{Asm, CONTEXT, Helper, If, Op, PACKET, R0, R1, R2, R3, STATE};
 use super::syscall::{Map, Program, Verdict};
 use crate::packet::Mac;
 
@@ -13,7 +13,39 @@ const IPV4: [u8; 2] = [0x08, 0x00];
 pub fn verdict_only(verdict: Verdict) -> io::Result<Program> {
     let mut asm = Asm::new();
     asm.exit(verdict);
-    asm.finish("lab_verdict", false)
+    asm.finish("lab_verdict", true)
+}
+
+/// A tc program that accepts every packet, so that no later one sees it.
+pub fn accept_all() -> io::Result<Program> {
+    let mut asm = Asm::new();
+    // Its number is that of `TC_ACT_OK`.
+    asm.exit(Verdict::Aborted);
+    asm.finish_for_tc("lab_accept")
+}
+
+/// A program that hands `next` a frame with only `first` bytes in its first buffer, and the bytes
+/// of padding that its own frame must begin with.
+pub struct Shortener {
+    pub program: Program,
+    pub padding: usize,
+    _next: Map,
+}
+
+pub fn shortening_first_buffer(next: &Program, first: usize) -> io::Result<Shortener> {
+    /// What a test run puts in its first buffer: a page, less the headroom and the kernel's record.
+    const FULL: usize = 4096 - 256 - 320;
+    let slot = Map::create(Map::PROGRAM_ARRAY, 4, 4, 1)?;
+    slot.set_program(next)?;
+    let (mut asm, padding) = (Asm::new(), FULL - first);
+    asm.op(Op::Move, R2, padding as i32);
+    asm.call(Helper::AdjustHead);
+    asm.op(Op::Move, R1, CONTEXT);
+    asm.map(R2, &slot);
+    asm.op(Op::Move, R3, 0);
+    asm.call(Helper::TailCall);
+    asm.exit(Verdict::Aborted);
+    Ok(Shortener { program: asm.finish("lab_shorten", true)?, padding, _next: slot })
 }
 
 /// Sends each packet for `vip` back out, from `own` to `backend`.

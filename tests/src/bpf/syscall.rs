@@ -25,8 +25,11 @@ const OBJ_GET_INFO_BY_FD: u32 = 15;
 const LINK_CREATE: u32 = 28;
 const LINK_DETACH: u32 = 34;
 
+const PROGRAM_TYPE_TC: u32 = 3;
 const PROGRAM_TYPE_XDP: u32 = 6;
 const ATTACH_TYPE_XDP: u32 = 37;
+const ATTACH_TYPE_TCX_INGRESS: u32 = 46;
+const ATTACH_TYPE_TCX_EGRESS: u32 = 47;
 
 /// The call's argument. It borrows every buffer that it points to.
 struct Attr<'a>([u8; 128], PhantomData<&'a [u8]>);
@@ -170,6 +173,11 @@ impl Map {
         Ok(())
     }
 
+    /// Makes `program` the first entry of an array of programs.
+    pub fn set_program(&self, program: &Program) -> io::Result<()> {
+        self.set(&[], &program.raw_fd().to_ne_bytes())
+    }
+
     /// An array's element, as 64-bit words.
     pub fn words(&self, index: u32) -> io::Result<Vec<u64>> {
         let key = padded(&index.to_ne_bytes(), self.key_size);
@@ -202,7 +210,15 @@ impl Verdict {
     }
 }
 
-/// An XDP program in the kernel.
+pub(super) enum Kind {
+    /// `frags` is `BPF_F_XDP_HAS_FRAGS`, on which programs that call one another must agree.
+    Xdp {
+        frags: bool,
+    },
+    Tc,
+}
+
+/// A program in the kernel.
 pub struct Program(OwnedFd);
 
 /// Keeps a program on an interface.
@@ -213,14 +229,17 @@ impl Program {
         open_pin(path).map(Self)
     }
 
-    /// `frags` is `BPF_F_XDP_HAS_FRAGS`, on which programs that call one another must agree.
-    pub(super) fn load(name: &str, code: &[u8], frags: bool) -> io::Result<Self> {
+    pub(super) fn load(name: &str, code: &[u8], kind: Kind) -> io::Result<Self> {
+        let (kind, hook, frags) = match kind {
+            Kind::Xdp { frags } => (PROGRAM_TYPE_XDP, ATTACH_TYPE_XDP, frags),
+            Kind::Tc => (PROGRAM_TYPE_TC, 0, false),
+        };
         let mut log = vec![0; 1 << 18];
-        let attr = Attr::new().word(0, PROGRAM_TYPE_XDP).word(4, (code.len() / 8) as u32);
+        let attr = Attr::new().word(0, kind).word(4, (code.len() / 8) as u32);
         let attr = attr.input(8, code).input(16, b"Dual MIT/GPL\0");
         let attr = attr.word(24, 1).word(28, log.len() as u32).output(32, &mut log);
         let attr = attr.word(44, u32::from(frags) << 5).bytes(48, name.as_bytes());
-        attr.word(68, ATTACH_TYPE_XDP).open(PROG_LOAD).map(Self).map_err(|error| {
+        attr.word(68, hook).open(PROG_LOAD).map(Self).map_err(|error| {
             let log = String::from_utf8_lossy(&log);
             io::Error::other(format!("{name}: {error}\n{}", log.trim_end_matches('\0')))
         })
@@ -262,19 +281,47 @@ impl Program {
             .map(Attachment)
     }
 
+    pub fn attach_tcx_first(
+        &self,
+        host: &Host,
+        interface: &str,
+        ingress: bool,
+    ) -> io::Result<Attachment> {
+        const BEFORE: u32 = 1 << 3;
+        let hook = if ingress { ATTACH_TYPE_TCX_INGRESS } else { ATTACH_TYPE_TCX_EGRESS };
+        let attr = Attr::new().fd(0, &self.0).word(4, host.ifindex(interface));
+        host.enter(|| attr.word(8, hook).word(12, BEFORE).open(LINK_CREATE)).map(Attachment)
+    }
+
     /// Runs it on a frame that seems to arrive on `ifindex` of the calling thread's namespace.
     /// Nothing is sent.
     pub fn run(&self, ifindex: u32, frame: &[u8]) -> io::Result<(Verdict, Vec<u8>)> {
         // Metadata dirties the headroom, so a header byte that the program leaves unwritten shows.
-        const DIRT: [u8; 32] = [0xa5; 32];
-        let input = [&DIRT, frame].concat();
-        let context = context(ifindex, DIRT.len(), input.len());
+        self.run_after(&[0xa5; 32], ifindex, frame)
+    }
+
+    pub fn run_without_metadata(
+        &self,
+        ifindex: u32,
+        frame: &[u8],
+    ) -> io::Result<(Verdict, Vec<u8>)> {
+        self.run_after(&[], ifindex, frame)
+    }
+
+    fn run_after(
+        &self,
+        metadata: &[u8],
+        ifindex: u32,
+        frame: &[u8],
+    ) -> io::Result<(Verdict, Vec<u8>)> {
+        let input = [metadata, frame].concat();
+        let context = context(ifindex, metadata.len(), input.len());
         let mut output = vec![0; input.len() + 2048];
         let attr = self.test(&input, &context).word(12, output.len() as u32);
         let mut attr = attr.output(24, &mut output);
         attr.call(PROG_TEST_RUN)?;
         let (verdict, length) = (word_at(&attr.0, 4), word_at(&attr.0, 12));
-        Ok((Verdict::of(verdict), output[DIRT.len()..length as usize].to_vec()))
+        Ok((Verdict::of(verdict), output[metadata.len()..length as usize].to_vec()))
     }
 
     /// Runs it `times` times on one buffer, and returns the last verdict.

@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use lb_tests::bpf::{Verdict, verdict_only};
-use lb_tests::{Daemon, Host, Signal, Site, binary, wait_for, wait_until};
+use lb_tests::{Daemon, Host, Signal, Site, wait_for};
 
 use crate::cases::{Case, assert_megabyte_echoes, cases, failure, used};
 
@@ -18,17 +17,15 @@ fn everything_on(host: &Host) -> String {
         "ip -6 rule show",
         "ip neighbour show nud permanent",
         "tc qdisc show",
-        "tc filter show dev eth0 ingress",
-        "tc filter show dev eth0 egress",
-        "tc filter show dev lo ingress",
-        "tc filter show dev lo egress",
         "nft list ruleset",
         "grep -r . /proc/sys/net/ipv4/conf /proc/sys/net/ipv4/ip_local_port_range",
         "cat /proc/sys/net/ipv4/ip_local_reserved_ports /proc/sys/net/ipv4/ip_nonlocal_bind",
         "ss --listening --numeric --tcp --udp",
     ];
     let pins = fs::read_dir(host.bpf_dir()).unwrap().map(|entry| entry.unwrap().file_name());
-    format!("{}pins: {:?}", commands.map(|it| host.run(it)).concat(), pins.collect::<Vec<_>>())
+    let hooks = ["eth0 ingress", "eth0 egress", "lo ingress", "lo egress"];
+    let (said, programs) = (commands.map(|it| host.run(it)), hooks.map(|it| host.tc_programs(it)));
+    format!("{}tc: {programs:?}\npins: {:?}", said.concat(), pins.collect::<Vec<_>>())
 }
 
 #[track_caller]
@@ -56,26 +53,6 @@ fn stop_leaves_nothing_behind(case: Case) {
     assert!(!site.balancer.admin_socket().exists());
 }
 
-#[test]
-fn foreign_xdp_program_is_reported_and_never_replaced() {
-    let site = Site::new();
-    let foreign = verdict_only(Verdict::Pass).unwrap();
-    let _attached = foreign.attach(&site.balancer, "eth0").unwrap();
-    let before = site.balancer.run("ip link show eth0");
-    assert!(before.contains(&format!("id {}", foreign.id().unwrap())));
-
-    let mut daemon = Daemon::spawn(&site.balancer, &Case::NAT.config(&site, ""), &binary(), &[]);
-    wait_until("the log reports the other program", || {
-        daemon
-            .log()
-            .lines()
-            .any(|line| ["eth0", "XDP", "another"].iter().all(|word| line.contains(word)))
-    });
-    assert_eq!(site.balancer.run("ip link show eth0"), before);
-    daemon.stop();
-    assert_eq!(site.balancer.run("ip link show eth0"), before);
-}
-
 cases!(generic_xdp_forwards_too: nat_v4 dsr_v6 ipip_v4 gue_v6);
 fn generic_xdp_forwards_too(case: Case) {
     let site = Site::new();
@@ -84,16 +61,6 @@ fn generic_xdp_forwards_too(case: Case) {
     assert!(site.balancer.run("ip link show eth0").contains("xdpgeneric"));
     assert_eq!(used(&site.client.spread(case.web(), 60)), [true; 3]);
     assert_megabyte_echoes(&site.client, case.web());
-}
-
-#[test]
-fn interface_without_native_xdp_falls_back_and_says_so() {
-    let site = Site::new();
-    site.bridge_balancer();
-    let daemon = site.start(&Case::NAT.config(&site, "").replace("eth0", "br0"));
-    assert_eq!(daemon.status()["interfaces"][0]["xdp"], "generic");
-    daemon.wait_log("generic");
-    assert_eq!(used(&site.client.spread(Case::NAT.web(), 60)), [true; 3]);
 }
 
 cases!(next_hop_follows_a_backends_new_mac: nat_v4 dsr_v6);
@@ -133,7 +100,7 @@ fn receiver_is_safe_to_repeat_and_down_undoes_it(case: Case) {
     let config = case.config(&site, &case.pool(&site, &[""]));
     let daemon = site.start(&config);
     assert!(!backend.has_address(case.web().ip()));
-    let filters = || backend.run("tc filter show dev eth0 ingress").lines().count();
+    let filters = || backend.tc_programs("eth0 ingress");
     let (mut held, once) = (site.client.hold(case.web(), 5), filters());
 
     backend.receiver_up(&config);

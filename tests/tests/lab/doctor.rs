@@ -102,15 +102,13 @@ fn faults_of_the_interface_and_the_backends_are_named() {
     assert_finds(&site.balancer, "interfce: eth0", &["fail: doctor.yaml, line 1: unknown key"]);
     site.backends[0].set_ready(false);
     site.lan.cut(&site.backends[1].host);
-    site.balancer.run("ethtool -K eth0 tx on");
     site.balancer.ip("link set eth0 mtu 9000");
-    let expected = [
-        "b1 is down: /readyz answered 5",
-        "198.18.0.12 does not answer ARP",
-        "checksum offload",
-        "MTU 9000",
-    ];
+    let expected =
+        ["b1 is down: /readyz answered 5", "198.18.0.12 does not answer ARP", "MTU 9000"];
     assert_finds(&site.balancer, &config, &expected);
+    site.balancer.run("ethtool -K eth0 tx on");
+    assert_finds(&site.balancer, &format!("xdp: native\n{config}"), &["checksum offload"]);
+    assert_finds(&site.balancer, &format!("xdp: generic\n{config}"), &["unfinished checksums"]);
 
     let routed = Site::routed();
     assert_finds(

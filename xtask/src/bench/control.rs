@@ -134,7 +134,7 @@ fn milliseconds(duration: Duration) -> f64 {
 fn reaction(testbed: &Testbed, daemon: &Daemon, server: &CheckServer) -> Result<f64> {
     // The daemon may still be busy with the last request or failure.
     thread::sleep(Duration::from_millis(300));
-    let program = daemon.program();
+    let program = daemon.xdp_entry();
     let chosen = |attempt| -> Result<IpAddr> {
         Ok(Frame::parse(&send_syn(testbed, &program, 0, attempt)?.1)?.packet.to)
     };

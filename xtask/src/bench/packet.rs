@@ -66,7 +66,7 @@ impl Contestant {
             Kind::Baseline(program) | Kind::Katran(Katran { program, .. }) => {
                 Replay::new(program, traffic, steps)
             }
-            Kind::Fairlead { daemon, .. } => Replay::new(&daemon.program(), traffic, steps),
+            Kind::Fairlead { daemon, .. } => Replay::new(&daemon.xdp_entry(), traffic, steps),
         }?)
     }
 

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use crate::reader::{Files, Reader};
+use crate::reader::{Field, Files, Reader};
 use crate::values::{self, Problem};
 use crate::{file, sections, yaml};
 use lb_core::diagnostic::{Diagnostic, Diagnostics, Severity};
@@ -20,9 +20,9 @@ pub fn load(path: &Path) -> Result<Loaded, Diagnostics> {
     parse(&read_file(path)?, &path.to_string_lossy())
 }
 
-/// As [`load`], but leaves secret and CA files unread, since a backend lacks them.
+/// As [`load`], for a backend. It has neither the balancer's interfaces nor its secret and CA files.
 pub fn load_for_receiver(path: &Path) -> Result<Loaded, Diagnostics> {
-    parse_with(&read_file(path)?, &path.to_string_lossy(), Files::Skip)
+    parse_by(&read_file(path)?, &path.to_string_lossy(), Files::Skip, sections::read_for_receiver)
 }
 
 /// Relative paths in `text` start from the directory of `file_name`.
@@ -49,6 +49,15 @@ fn read_file(path: &Path) -> Result<String, Diagnostic> {
 }
 
 pub fn parse_with(text: &str, file_name: &str, files: Files) -> Result<Loaded, Diagnostics> {
+    parse_by(text, file_name, files, sections::read)
+}
+
+fn parse_by(
+    text: &str,
+    file_name: &str,
+    files: Files,
+    read: fn(&Field<'_>) -> Config,
+) -> Result<Loaded, Diagnostics> {
     if text.len() > MAX_FILE_BYTES {
         return Err(unreadable(file_name, file::too_big(MAX_FILE_BYTES)).into());
     }
@@ -68,7 +77,7 @@ pub fn parse_with(text: &str, file_name: &str, files: Files) -> Result<Loaded, D
         let help = "write `key: value`, with a space after the colon; `fairlead import` reads HAProxy's and keepalived's files";
         return Err(Diagnostic::error(file_name, "expected keys with values", help).into());
     }
-    let config = sections::read(&root);
+    let config = read(&root);
     let (errors, warnings): (Vec<_>, _) =
         reader.finish().into_iter().partition(|d| d.severity == Severity::Error);
     if errors.is_empty() { Ok(Loaded { config, warnings }) } else { Err(Diagnostics(errors)) }

@@ -106,7 +106,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-choice!(XdpChoice { Auto = "auto", Native = "native", Generic = "generic" });
+choice!(XdpChoice { Auto = "auto", Native = "native", Generic = "generic", Off = "off" });
 choice!(VipGate { Any = "any", All = "all" });
 choice!(Protocol { Tcp = "tcp", Udp = "udp" });
 choice!(Balance { Hash = "hash", Source = "source", RoundRobin = "roundrobin", LeastConn = "leastconn" });

@@ -50,8 +50,11 @@ pub struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct InterfaceStatus {
     pub name: String,
-    /// `native`, `generic`, or `detached` while the interface is missing or taken.
+    /// `native`, `generic`, `tc`, or `detached` while the interface is missing.
     pub xdp: String,
+    /// Why it is `tc`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     pub up: bool,
     pub mtu: u32,
 }

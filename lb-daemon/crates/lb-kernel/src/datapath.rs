@@ -3,31 +3,39 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use lb_common::address::{ADDRESS_SLOTS, Addr, VACATED};
 use lb_common::backend::{BACKEND_IDS, IDS_A_BLOCK};
 use lb_common::service::Interface;
-use lb_core::model::Config;
-use lb_core::topology::{Host, Link, XdpMode};
+use lb_core::model::{Config, XdpChoice};
+use lb_core::topology::{Host, Link};
 use rtnetlink::Handle;
 
 use crate::conntrack::Conntrack;
-use crate::hooks::Hooks;
+use crate::hooks::{self, Forwarding, Hooks, Links, Target, UnlistedHooks};
 use crate::maps::{InterfaceNames, KernelMaps, KernelWriter};
 use crate::pins::{self, Pins};
 use crate::programs::{self, Programs};
 use crate::services::{Adopted, ServiceMaps};
-use crate::unlisted::UnlistedHooks;
-use crate::{features, interface_slots, loopback};
+use crate::{features, interface_slots};
+
+/// Getting ahead of another tcx program takes a load, and that program's owner may insist too.
+const OVERTAKING_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Datapath {
     pins: Pins,
     hooks: Hooks,
     unlisted: UnlistedHooks,
+    /// Every link of the host. Those of containers change between two readings of the host.
+    links: Links,
+    /// As of the last commit.
+    choice: Option<XdpChoice>,
+    next_overtaking: Instant,
     conntrack: Arc<Conntrack>,
     programs: Option<Arc<Programs>>,
     /// Earlier loads that may still be on some hook. Holding them keeps their tables true.
@@ -51,11 +59,13 @@ pub struct Attachments {
     /// The interfaces that should have them.
     pub listed: Vec<String>,
     /// By interface index.
-    modes: BTreeMap<u32, XdpMode>,
+    forwarding: BTreeMap<u32, Forwarding>,
     /// As the programs know them, which is a load later than the host does.
     interfaces: Vec<Interface>,
     /// What could not be done. [`Datapath::repair`] tries again.
     pub failures: Vec<String>,
+    /// What works for now, but may lose packets.
+    pub warnings: Vec<String>,
     /// The interfaces that are not listed and could not be given a program, each with the cause.
     pub unserved: BTreeMap<String, String>,
 }
@@ -65,8 +75,9 @@ impl Attachments {
         self.interfaces.iter().find(|it| it.ifindex == link.index).map_or(link.mtu, |it| it.mtu)
     }
 
-    pub fn mode_of(&self, link: &Link) -> Option<XdpMode> {
-        self.modes.get(&link.index).copied()
+    /// `None` if nothing balances the link's packets.
+    pub fn forwarding_of(&self, link: &Link) -> Option<&Forwarding> {
+        self.forwarding.get(&link.index)
     }
 }
 
@@ -75,14 +86,20 @@ impl Datapath {
     pub fn open(pin_dir: &Path, max_flows: u32, host: &Host) -> Result<Self> {
         features::require()?;
         let mut pins = Pins::open(pin_dir, max_flows)?;
-        let (conntrack, interface_names) = open_maps(&mut pins, host).inspect_err(|_| {
+        let opened = open_maps(&mut pins, host).and_then(|(conntrack, names)| {
+            let hooks = Hooks::adopt(&mut pins, &host.links, &interface_slots::names(&names))?;
+            Ok((conntrack, names, hooks))
+        });
+        let (conntrack, interface_names, hooks) = opened.inspect_err(|_| {
             if !pins.adopted {
                 let _ = pins.remove();
             }
         })?;
-        let hooks = Hooks::adopt(&pins, host);
         Ok(Self {
-            unlisted: UnlistedHooks::adopt(&pins, host),
+            unlisted: UnlistedHooks::adopt(&pins, &host.links),
+            links: host.links.clone(),
+            choice: None,
+            next_overtaking: Instant::now(),
             pins,
             hooks,
             conntrack,
@@ -99,12 +116,24 @@ impl Datapath {
 
     /// The next [`Self::repair`] follows this, and [`Self::link_changed`].
     pub fn host_changed(&mut self, host: &Host) {
-        self.unlisted.set_links(host);
+        let before = std::mem::replace(&mut self.links, host.links.clone());
+        let shape =
+            |link: &Link| (link.index, link.name.clone(), link.mtu, link.port_of, link.vlan);
+        self.is_right &= before.values().map(shape).eq(self.links.values().map(shape));
     }
 
     /// `None` is a link that has gone.
     pub fn link_changed(&mut self, ifindex: u32, link: Option<Link>) {
-        self.unlisted.set_link(ifindex, link);
+        let before = match link {
+            Some(link) => self.links.insert(ifindex, link),
+            None => self.links.remove(&ifindex),
+        };
+        // A bond's ports and their offloads decide whether XDP is safe.
+        let is_in_bond = |link: &Link| {
+            let master = link.port_of.and_then(|index| self.links.get(&index));
+            master.is_some_and(|it| matches!(it.kind.as_deref(), Some("bond" | "team")))
+        };
+        self.is_right &= !before.iter().chain(self.links.get(&ifindex)).any(is_in_bond);
     }
 
     pub fn was_adopted(&self) -> bool {
@@ -113,15 +142,16 @@ impl Datapath {
 
     /// Fails unless every listed interface could be used.
     pub fn check_interfaces(&self, config: &Config, host: &Host) -> Result<()> {
-        config.interfaces.iter().try_for_each(|name| self.hooks.usable(host, name).map(drop))
+        config.interfaces.iter().try_for_each(|name| hooks::usable(&host.links, name).map(drop))
     }
 
-    /// Loads the programs unless those that run will do.
-    fn load(&mut self, config: &Config, host: &Host) -> Result<PreparedPrograms> {
+    /// Loads the programs, unless those that run will do and none are wanted `afresh`.
+    fn load(&mut self, config: &Config, host: &Host, afresh: bool) -> Result<PreparedPrograms> {
         let (slots, interface_names) =
             interface_slots::assign(&self.interface_names, &config.interfaces);
         let settings = programs::settings(&self.pins.meta, config, &slots, host);
-        let programs = match self.programs.as_ref().filter(|it| it.settings == settings) {
+        let programs = match self.programs.as_ref().filter(|it| it.settings == settings && !afresh)
+        {
             Some(programs) => programs.clone(),
             None => {
                 Arc::new(Programs::load(&mut self.pins, &self.conntrack.maps.globals, settings)?)
@@ -130,7 +160,8 @@ impl Datapath {
         Ok(PreparedPrograms { programs, slots, interface_names, new_interfaces: Vec::new() })
     }
 
-    /// Does all that may refuse a configuration. The interfaces that have programs are not touched.
+    /// Does all that may refuse a configuration. Of the interfaces that have programs, it changes
+    /// only the XDP mode.
     pub async fn prepare(
         &mut self,
         config: &Config,
@@ -138,16 +169,18 @@ impl Datapath {
         handle: &Handle,
     ) -> Result<PreparedPrograms> {
         self.check_interfaces(config, host)?;
-        if self.programs.is_some() {
-            self.hooks.refuse_change_of_mode(config, host)?;
-        }
-        let prepared = self.load(config, host)?;
-        let added = self.hooks.add_new(&mut self.pins, &prepared.programs, config, host, handle);
-        Ok(PreparedPrograms { new_interfaces: added.await?, ..prepared })
+        let prepared = self.load(config, host, false)?;
+        let is_new_choice = self.choice.is_some_and(|running| running != config.xdp);
+        let target = &mut Target { pins: &mut self.pins, links: &self.links, handle };
+        let added = self.hooks.add_new(target, &prepared.programs, config, is_new_choice).await;
+        // A repair then puts back whatever was tried.
+        self.is_right &= added.is_ok();
+        Ok(PreparedPrograms { new_interfaces: added?, ..prepared })
     }
 
-    pub async fn abandon(&mut self, prepared: PreparedPrograms, host: &Host, handle: &Handle) {
-        self.hooks.release_all(&mut self.pins, prepared.new_interfaces, host, handle).await;
+    pub async fn abandon(&mut self, prepared: PreparedPrograms, handle: &Handle) {
+        let target = &mut Target { pins: &mut self.pins, links: &self.links, handle };
+        self.hooks.release_all(target, prepared.new_interfaces).await;
     }
 
     /// Makes the pins this daemon's. It comes once, before the first [`Self::commit`].
@@ -170,22 +203,38 @@ impl Datapath {
             self.pins.hold(pins::PROGRAM, programs.xdp.clone());
             self.superseded.extend(self.programs.take());
         }
-        let mut failures = self.hooks.ensure(&mut self.pins, &programs, config, host, handle).await;
+        let mut failures = Vec::new();
+        if is_new || !self.is_right {
+            let called = self.conntrack.maps.xdp_slot.set(&0, &(programs.xdp.as_raw_fd() as u32));
+            failures.extend(called.context("cannot replace the XDP program").err());
+        }
+        let target = &mut Target { pins: &mut self.pins, links: &self.links, handle };
+        failures.extend(self.hooks.ensure(target, &programs, config).await);
+        failures.extend(self.allow_redirects(&programs).err());
+        if failures.is_empty() {
+            self.superseded.clear();
+        }
+        self.choice = Some(config.xdp);
         self.follow_host(&programs, config, host, handle, true).await;
         if interface_names != self.interface_names || !self.is_right {
             let stored = self.conntrack.maps.interfaces.set(&0, &interface_names);
             failures.extend(stored.context("cannot write to a BPF map").err());
         }
         failures.extend(self.pins.restore().err());
-        if self.hooks.all_run(programs.xdp.as_fd()) {
-            self.superseded.clear();
-        }
         (self.programs, self.interface_names) = (Some(programs), interface_names);
         self.report(config, failures)
     }
 
+    fn allow_redirects(&mut self, programs: &Programs) -> Result<()> {
+        let slots = programs.settings.interfaces.iter().enumerate();
+        let able = slots.filter(|(_, it)| self.hooks.redirects(it.ifindex));
+        let redirects = able.map(|(slot, _)| 1 << slot).sum();
+        let written = self.conntrack.maps.globals.update(|it| it.redirects = redirects);
+        written.context("cannot write to a BPF map")
+    }
+
     /// Follows the host's links, and puts back what was removed. `suspect` says that a tc filter
-    /// may be gone; pins and XDP links go with no event, and are looked at each time.
+    /// may be gone; pins and links go with no event, and are looked at each time.
     pub async fn repair(
         &mut self,
         config: &Config,
@@ -193,7 +242,13 @@ impl Datapath {
         handle: &Handle,
         suspect: bool,
     ) -> Attachments {
-        let (prepared, failure) = match (self.load(config, host), self.programs.clone()) {
+        let overtakes = Instant::now() >= self.next_overtaking
+            && self.hooks.are_overtaken(&self.pins, &self.links);
+        if overtakes {
+            self.next_overtaking = Instant::now() + OVERTAKING_PAUSE;
+        }
+        let (prepared, failure) = match (self.load(config, host, overtakes), self.programs.clone())
+        {
             (Ok(prepared), _) => (prepared, None),
             (Err(error), None) => return self.report(config, vec![error]),
             // The programs that there are still belong on every hook.
@@ -207,11 +262,12 @@ impl Datapath {
         let is_intact = self.is_right
             && !suspect
             && self.pins.are_intact()
-            && self.hooks.all_run(prepared.programs.xdp.as_fd())
-            && !loopback::needs_repair();
+            && self.programs.as_ref().is_some_and(|it| Arc::ptr_eq(it, &prepared.programs))
+            && self.hooks.are_intact(&self.pins, &self.links);
         let mut attachments = if is_intact {
             self.follow_host(&prepared.programs, config, host, handle, false).await;
-            self.report(config, Vec::new())
+            let failure = self.pins.restore().err();
+            self.report(config, failure.into_iter().collect())
         } else {
             self.commit(prepared, config, host, handle).await
         };
@@ -228,8 +284,8 @@ impl Datapath {
         recheck: bool,
     ) {
         self.conntrack.set_host(host, &config.interfaces);
-        let (program, listed) = (programs.local.as_fd(), &config.interfaces);
-        self.unlisted.ensure(&mut self.pins, program, listed, handle, recheck).await;
+        let target = &mut Target { pins: &mut self.pins, links: &self.links, handle };
+        self.unlisted.ensure(target, programs.ingress.as_fd(), &config.interfaces, recheck).await;
     }
 
     fn report(&mut self, config: &Config, failures: Vec<anyhow::Error>) -> Attachments {
@@ -239,9 +295,10 @@ impl Datapath {
         Attachments {
             interfaces,
             listed: config.interfaces.clone(),
-            modes: self.hooks.modes(),
+            forwarding: self.hooks.forwarding.clone(),
+            warnings: self.hooks.warnings.clone(),
             failures,
-            unserved: self.unlisted.failures(),
+            unserved: self.unlisted.failures(&self.links),
         }
     }
 
@@ -251,9 +308,10 @@ impl Datapath {
     }
 
     /// Detaches and removes everything.
-    pub async fn remove(&mut self, host: &Host, handle: &Handle) -> Result<()> {
-        self.unlisted.remove_all(&mut self.pins, handle).await;
-        let detached = self.hooks.remove_all(&mut self.pins, host, handle).await;
+    pub async fn remove(&mut self, handle: &Handle) -> Result<()> {
+        let target = &mut Target { pins: &mut self.pins, links: &self.links, handle };
+        self.unlisted.remove_all(target).await;
+        let detached = self.hooks.remove_all(target).await;
         detached.and(self.pins.remove().context("cannot remove the pins"))
     }
 }

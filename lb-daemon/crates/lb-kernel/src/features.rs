@@ -7,9 +7,25 @@ use aya::maps::MapType;
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported};
 
-pub const REMEDY: &str = "use Linux 6.1 or later";
 pub const COMPILER_IS_OFF: &str = "the kernel's BPF compiler is off";
 pub const COMPILER_REMEDY: &str = "sysctl net.core.bpf_jit_enable=1";
+
+/// For a kernel that lacks something.
+pub fn remedy() -> &'static str {
+    let read =
+        |name| std::fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap_or_default();
+    remedy_for(&read("osrelease"), &read("version"))
+}
+
+fn remedy_for(release: &str, build: &str) -> &'static str {
+    if release.starts_with("5.15.") && build.contains("Ubuntu") {
+        "use Linux 6.1 or later, such as Ubuntu 22.04's HWE kernel: `apt install linux-generic-hwe-22.04`"
+    } else if release.contains(".el8") || release.contains(".el9") {
+        "use RHEL 9.2 or later"
+    } else {
+        "use Linux 6.1 or later"
+    }
+}
 
 /// Says what the kernel lacks, if anything. An error means that it would not tell.
 pub fn lack() -> Result<Option<String>> {
@@ -50,13 +66,18 @@ fn is_unknown_call(error: &anyhow::Error) -> bool {
 /// A refused probe passes, as the step that is refused next says more.
 pub fn require() -> Result<()> {
     match lack() {
-        Ok(Some(lack)) => bail!("{lack}; {REMEDY}"),
+        Ok(Some(lack)) => bail!("{lack}; {}", remedy()),
         Ok(None) | Err(_) => Ok(()),
     }
 }
 
-/// The name of a loaded program, if this process may ask for it.
-pub fn program_name(id: u32) -> Option<String> {
-    let program = aya::programs::loaded_programs().flatten().find(|program| program.id() == id)?;
-    program.name_as_str().filter(|name| !name.is_empty()).map(String::from)
+#[test]
+fn remedy_names_the_kernel_that_the_distribution_offers() {
+    for (release, build, named) in [
+        ("5.15.0-119-generic\n", "#129-Ubuntu SMP Fri Aug 2 2024\n", "linux-generic-hwe-22.04"),
+        ("4.18.0-553.el8_10.x86_64\n", "#1 SMP Fri May 10 2024\n", "RHEL 9.2"),
+        ("5.10.0-32-amd64\n", "#1 SMP Debian 5.10.223-1\n", "Linux 6.1"),
+    ] {
+        assert!(remedy_for(release, build).contains(named), "{release}");
+    }
 }

@@ -21,6 +21,10 @@ pub fn assign(stored: &InterfaceNames, listed: &[String]) -> (Vec<u8>, Interface
     (listed.into_iter().map(place).collect(), names)
 }
 
+pub fn names(stored: &InterfaceNames) -> Vec<String> {
+    stored.iter().map(|name| String::from_utf8_lossy(name).trim_end_matches('\0').into()).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

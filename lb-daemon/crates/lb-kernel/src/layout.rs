@@ -1,4 +1,4 @@
-//! The maps that each layout pins.
+//! What each layout pins.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -12,14 +12,17 @@ enum Group {
     Flows,
     /// These are by backend id, so they go with the flows too.
     Traffic,
+    /// The program that the drivers run, and the slot that it calls.
+    XdpEntry,
     Alone,
 }
 
 const ALWAYS: RangeInclusive<u32> = 1..=LAYOUT_VERSION;
 const SINCE_2: RangeInclusive<u32> = 2..=LAYOUT_VERSION;
 const SINCE_3: RangeInclusive<u32> = 3..=LAYOUT_VERSION;
+const SINCE_4: RangeInclusive<u32> = 4..=LAYOUT_VERSION;
 
-const PINS: [(&str, RangeInclusive<u32>, Group); 20] = [
+const PINS: [(&str, RangeInclusive<u32>, Group); 23] = [
     ("flow_index", ALWAYS, Group::Flows),
     ("flow_records", ALWAYS, Group::Flows),
     ("nat_cells", ALWAYS, Group::Flows),
@@ -40,6 +43,9 @@ const PINS: [(&str, RangeInclusive<u32>, Group); 20] = [
     ("events", ALWAYS, Group::Alone),
     ("interfaces", SINCE_2, Group::Alone),
     ("moved_ports", SINCE_3, Group::Alone),
+    ("offloads", SINCE_4, Group::Alone),
+    ("xdp_slot", SINCE_4, Group::XdpEntry),
+    (crate::pins::XDP_ENTRY, SINCE_4, Group::XdpEntry),
 ];
 
 fn groups_of(version: u32) -> impl Iterator<Item = (&'static str, Group)> {
@@ -66,6 +72,7 @@ pub fn reusable(dir: &Path, version: u32) -> BTreeSet<&'static str> {
     let is_whole = |&(name, group): &(&str, Group)| match group {
         Group::Flows => flows.is_none(),
         Group::Traffic => flows.is_none() && traffic.is_none(),
+        Group::XdpEntry => missing(group).is_none(),
         Group::Alone => exists(name),
     };
     groups_of(version).filter(is_whole).map(|(name, _)| name).collect()

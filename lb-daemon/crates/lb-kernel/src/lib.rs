@@ -2,11 +2,11 @@
 
 mod conntrack;
 mod datapath;
+pub mod drivers;
 pub mod features;
 mod hooks;
 mod interface_slots;
 mod layout;
-mod loopback;
 mod maps;
 mod object;
 mod pins;
@@ -15,13 +15,12 @@ pub mod receiver;
 mod services;
 mod sys;
 mod tc;
-mod unlisted;
 
 pub use conntrack::{BackendUsage, Conntrack, ConntrackGc, Notice, ProbeAnswer, Readings};
 pub use datapath::{Attachments, Datapath, PreparedPrograms};
-pub use hooks::mode_name;
+pub use hooks::Forwarding;
 #[cfg(feature = "fake")]
 pub use maps::fake::FakeMaps;
-pub use pins::random;
+pub use pins::{is_on_bpf_filesystem, random};
 pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
-pub use sys::{limit_free_memory, release_free_memory, send_frame};
+pub use sys::{limit_free_memory, program_name, release_free_memory, send_frame};

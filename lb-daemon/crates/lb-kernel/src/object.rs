@@ -34,6 +34,7 @@ pub fn map_fd<'a>(object: &'a Ebpf, name: &str) -> Option<BorrowedFd<'a>> {
         AnyMap::Array(data)
         | AnyMap::ArrayOfMaps(data)
         | AnyMap::PerCpuArray(data)
+        | AnyMap::ProgramArray(data)
         | AnyMap::HashMap(data)
         | AnyMap::LruHashMap(data)
         | AnyMap::LpmTrie(data)

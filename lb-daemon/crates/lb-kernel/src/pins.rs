@@ -23,8 +23,8 @@ const NEW: &str = "new";
 /// The directory in which the loader finds the maps, while it runs.
 pub const LOADING: &str = "loading";
 pub const PROGRAM: &str = "xdp";
+pub const XDP_ENTRY: &str = "xdp_entry";
 pub const LINK_PREFIX: &str = "link_";
-/// Of the tcx links on the interfaces that are not listed.
 pub const TCX_PREFIX: &str = "tcx_";
 
 pub struct Pins {
@@ -55,11 +55,16 @@ fn file_id(path: &Path) -> Option<FileId> {
     fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
 }
 
+/// Whether it is, or would be if it were made.
+pub fn is_on_bpf_filesystem(dir: &Path) -> bool {
+    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
+    statfs(existing).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC)
+}
+
 /// Makes the directory if it is missing.
 fn lock(dir: &Path) -> Result<File> {
-    let existing = dir.ancestors().find(|dir| dir.exists()).unwrap_or(Path::new("."));
     ensure!(
-        statfs(existing).is_ok_and(|found| found.filesystem_type() == BPF_FS_MAGIC),
+        is_on_bpf_filesystem(dir),
         "{} is not on a BPF filesystem\n  help: run `mount -t bpf bpf /sys/fs/bpf`, or give another --pin-dir",
         dir.display()
     );
@@ -152,7 +157,8 @@ impl Pins {
             Self { dir: dir.into(), meta, meta_map, adopted, reusable, lock, held, maps };
         pins.hold_pinned(META, pins.meta_map.shared(), adopted);
         let is_link = |name: &String| name.starts_with(LINK_PREFIX) || name.starts_with(TCX_PREFIX);
-        for name in pins.names().into_iter().filter(is_link) {
+        let entry = pins.reusable.get(XDP_ENTRY).map(|&name| name.to_owned());
+        for name in pins.names().into_iter().filter(is_link).chain(entry) {
             let link = sys::open_pin(&pins.path(&name));
             let link =
                 link.with_context(|| format!("cannot open {}", pins.path(&name).display()))?;
@@ -307,7 +313,13 @@ impl Pins {
         }
     }
 
-    pub fn names(&self) -> Vec<String> {
+    /// The interface indexes that follow `prefix` in the names of pins.
+    pub fn indexes_after(&self, prefix: &str) -> impl Iterator<Item = u32> + use<> {
+        let (names, prefix) = (self.names(), prefix.to_owned());
+        names.into_iter().filter_map(move |name| name.strip_prefix(&prefix)?.parse().ok())
+    }
+
+    fn names(&self) -> Vec<String> {
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }

@@ -18,15 +18,17 @@ use lb_core::topology::Host;
 use nix::time::ClockId;
 
 use crate::maps::{Globals, GlobalsMap};
-use crate::pins::{LOADING, Pins};
+use crate::pins::{LOADING, Pins, XDP_ENTRY};
 use crate::services::Loopback;
 use crate::{object, sys};
 
 pub struct Programs {
     pub settings: BalancerSettings,
     pub xdp: Arc<OwnedFd>,
-    pub local: OwnedFd,
+    /// What the drivers run. It calls `xdp`, and is the same for every load and every daemon.
+    pub entry: Arc<OwnedFd>,
     pub ingress: OwnedFd,
+    pub gue: OwnedFd,
     pub egress: OwnedFd,
     pub control: Arc<OwnedFd>,
     _globals: Arc<GlobalsMap>,
@@ -86,7 +88,15 @@ impl Programs {
         let programs = Self {
             settings,
             xdp: object::program(&mut object, "fairlead")?.into(),
-            local: object::program(&mut object, "fairlead_local")?,
+            entry: match pins.held(XDP_ENTRY) {
+                Some(entry) => entry,
+                None => {
+                    let entry = Arc::new(object::program(&mut object, "fairlead_entry")?);
+                    pins.hold(XDP_ENTRY, entry.clone());
+                    entry
+                }
+            },
+            gue: object::program(&mut object, "fairlead_gue")?,
             ingress: object::program(&mut object, "fairlead_in")?,
             egress: object::program(&mut object, "fairlead_out")?,
             control: object::program(&mut object, "fairlead_ctl")?.into(),

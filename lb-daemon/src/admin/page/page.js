@@ -68,7 +68,7 @@ function endpoint(address, port) {
 function toneOf(state) {
   if (["up", "present", "master", "established", "synced", "native"].includes(state)) return "good";
   if (["down", "fault", "detached"].includes(state)) return "bad";
-  return ["backup", "disabled"].includes(state) ? "plain" : "notice";
+  return ["backup", "disabled", "tc"].includes(state) ? "plain" : "notice";
 }
 
 /** @type {(element: Element, text: string) => void} */
@@ -287,7 +287,7 @@ function peerItems(status) {
   /** @type {(name: string, value: string, details: string[]) => Item} */
   const item = (name, value, details) => ({ name, value, detail: details.filter(Boolean).join(" · "), tone: toneOf(value) });
   return [
-    ...status.interfaces.map((link) => item(link.name, link.up ? link.xdp : "down", [`XDP ${link.xdp}`, `MTU ${link.mtu}`])),
+    ...status.interfaces.map((link) => item(link.name, link.up ? link.xdp : "down", [link.reason ?? `XDP ${link.xdp}`, `MTU ${link.mtu}`])),
     ...status.vrrp.map((group) => {
       const clash = group.clashes.length ? `this id is also used by ${group.clashes.join(", ")}` : "";
       const tracks = (group.failing_tracks ?? []).map(({ reason, output }) => (output ? `${reason}: ${output}` : reason));

@@ -90,6 +90,7 @@ declare namespace Api {
   interface InterfaceStatus {
     name: string;
     xdp: string;
+    reason?: string | null;
     up: boolean;
     mtu: number;
   }

@@ -4,7 +4,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use bytemuck::Zeroable;
 use lb_common::address::Tuple;
-use lb_common::backend::NextHop;
+use lb_common::backend::{NextHop, Traffic};
 use lb_common::command::Command;
 use lb_common::conntrack::{
     ConntrackEntry, IndexEntry, LOCAL_INTERFACE, Slot, Tries, UNLISTED_INTERFACE,
@@ -50,8 +50,8 @@ pub struct PacketContext {
     /// The packet has just been given a NAT port.
     pub has_new_port: bool,
     pub edits: Edits,
-    /// The packet is several segments, which the kernel will split.
-    pub is_gso: bool,
+    /// If the packet is several segments, which the kernel will split, the data in each. Else 0.
+    pub gso_size: u32,
     pub search: Search,
 
     /// The tuple with which the packet leaves.
@@ -105,7 +105,7 @@ impl PacketContext {
     #[inline(always)]
     fn reset(&mut self) -> &mut Self {
         (self.avoid, self.frontend_id, self.entry.tries) = (0, 0, Tries::NONE);
-        (self.dry_run, self.is_gso, self.is_balanced) = (false, false, false);
+        (self.dry_run, self.gso_size, self.is_balanced) = (false, 0, false);
         (self.has_new_port, self.edits) = (false, Edits::zeroed());
         self
     }
@@ -120,6 +120,23 @@ impl PacketContext {
     #[inline(always)]
     pub fn is_from_wire(&self) -> bool {
         self.entry.interface < UNLISTED_INTERFACE
+    }
+
+    /// The length of the packet on the wire, or of its longest segment.
+    #[inline(always)]
+    pub fn wire_length(&self) -> u32 {
+        match self.gso_size {
+            0 => self.packet.outer.length,
+            size => self.packet.outer.length.min(self.packet.headers_len().wrapping_add(size)),
+        }
+    }
+
+    /// Counts the packet as the segments that it is on the wire.
+    #[inline(always)]
+    pub fn count_in(&self, traffic: &mut Traffic) {
+        let (length, headers) = (self.packet.outer.length, self.packet.headers_len());
+        let more = length.saturating_sub(headers + 1).checked_div(self.gso_size).unwrap_or(0);
+        traffic.add(1 + more, length + more * headers);
     }
 
     /// Notes the reason, and returns `false`.

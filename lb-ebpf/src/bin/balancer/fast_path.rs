@@ -207,7 +207,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             stats::count_drop(Reason::NoRoom);
             return Some(XDP_DROP);
         }
-        traffic.add_packet(self.length);
+        traffic.add(1, self.length);
         Some(link::transmit(self.frame, backend.next_hop.ifindex))
     }
 
@@ -235,7 +235,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
         }
         self.translate(&tuple, &out)?;
         self.head.set_macs(&backend.next_hop);
-        traffic.add_packet(self.length);
+        traffic.add(1, self.length);
         Some(link::transmit(self.frame, backend.next_hop.ifindex))
     }
 
@@ -285,7 +285,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
         self.translate(&self.tuple(), &out)?;
         self.head.set_macs(&next_hop);
         if let Some(traffic) = stats::traffic_out(flow.seen.backend()) {
-            traffic.add_packet(self.length);
+            traffic.add(1, self.length);
         }
         Some(link::transmit(self.frame, next_hop.ifindex))
     }

@@ -1,7 +1,8 @@
 //! The balancer's programs.
 //!
 //! XDP tries `fast_path`, which forwards an established flow's ordinary packets. `slow_path` takes
-//! all else. Each module uses only those to its right:
+//! all else, and in tc it takes all that XDP has passed or never saw.
+//! Each module uses only those to its right:
 //!
 //! ```text
 //! { fast_path, slow_path -> tc } -> { conntrack -> select, output } -> stats -> { context, maps }
@@ -19,9 +20,18 @@ mod slow_path;
 mod stats;
 mod tc;
 
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use lb_ebpf::frame::{Skb, Xdp};
+
+/// What the driver runs. It never changes, since some drivers reset the card to swap a program.
+#[xdp(frags)]
+pub fn fairlead_entry(context: XdpContext) -> u32 {
+    // SAFETY: the slot holds an XDP program or nothing, and nothing here needs to be dropped.
+    let _ = unsafe { maps::XDP_SLOT.tail_call(&context, 0) };
+    XDP_PASS
+}
 
 // The macro wraps this in another function, and a call would cost a quarter of a packet's time.
 #[xdp(frags)]
@@ -31,17 +41,19 @@ pub fn fairlead(context: XdpContext) -> u32 {
     fast_path::forward(frame).unwrap_or_else(|| slow_path::from_wire(frame))
 }
 
-/// On the egress of `lo`, and the ingress of the interfaces that are not listed.
-#[classifier]
-pub fn fairlead_local(context: TcContext) -> i32 {
-    slow_path::from_host(Skb(context.skb.skb))
-}
-
+/// On the ingress of every interface but `lo`, and on the egress of `lo`.
 #[classifier]
 pub fn fairlead_in(context: TcContext) -> i32 {
-    tc::ingress(Skb(context.skb.skb))
+    slow_path::from_tc(Skb(context.skb.skb))
 }
 
+/// On the ingress of `lo`.
+#[classifier]
+pub fn fairlead_gue(context: TcContext) -> i32 {
+    output::direct::finish_gue(Skb(context.skb.skb))
+}
+
+/// On the egress of the listed interfaces.
 #[classifier]
 pub fn fairlead_out(context: TcContext) -> i32 {
     tc::egress(Skb(context.skb.skb))

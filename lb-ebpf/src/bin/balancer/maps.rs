@@ -3,12 +3,12 @@
 //! The daemon makes every map that has 1 entry here, with its real size, and hands it to each load.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, RingBuf};
+use aya_ebpf::maps::{Array, HashMap, LruHashMap, PerCpuArray, ProgramArray, RingBuf};
 use lb_common::address::{Addr, Tuple};
 use lb_common::backend::{BackendEntry, BackendLoad, NextHop, TrafficBlock};
 use lb_common::conntrack::{Bucket, ConntrackEntry};
 use lb_common::ports::MovedPort;
-use lb_common::service::BalancerSettings;
+use lb_common::service::{BalancerSettings, FastPathTables};
 use lb_ebpf::machine::patched;
 
 #[map(name = "flow_index")]
@@ -65,12 +65,28 @@ pub static TRAFFIC_OUT_HIGH: PerCpuArray<TrafficBlock> = PerCpuArray::with_max_e
 #[map(name = "counters")]
 pub static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
+/// Its one entry is the XDP program that forwards.
+#[map(name = "xdp_slot")]
+pub static XDP_SLOT: ProgramArray = ProgramArray::with_max_entries(1, 0);
+
 #[map(name = "events")]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(1, 0);
 
 #[unsafe(no_mangle)]
 // SAFETY: `BalancerSettings` is plain integers.
 static SETTINGS: BalancerSettings = unsafe { core::mem::zeroed() };
+
+/// Mutable, so that it is in `.bss`, which the daemon can write.
+#[unsafe(no_mangle)]
+// SAFETY: `FastPathTables` is plain integers.
+static mut FAST_PATH_TABLES: FastPathTables = unsafe { core::mem::zeroed() };
+
+#[inline(always)]
+pub fn fast_path_tables() -> &'static FastPathTables {
+    let tables = &raw const FAST_PATH_TABLES;
+    // SAFETY: no program writes it, and any bits that the daemon writes are valid.
+    patched(unsafe { &*tables })
+}
 
 #[inline(always)]
 pub fn is_backend(key: &Addr) -> bool {

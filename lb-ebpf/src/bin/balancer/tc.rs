@@ -1,7 +1,6 @@
-//! The tc filters, as far as they watch the host's own traffic.
+//! The tc programs, as far as they watch the host's own traffic.
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
-use aya_ebpf::helpers::generated::bpf_skb_vlan_pop;
 use lb_common::conntrack::{IndexFlags, LOCAL_INTERFACE, LastHop, TcpFlags};
 use lb_common::event::{Cause, EventKind};
 use lb_common::ports::NAT_PROBE_PORTS;
@@ -9,7 +8,7 @@ use lb_common::service::RoleFlags;
 use lb_common::{FORWARDED_MARK, UNBALANCED_MARK, probe};
 use lb_ebpf::frame::{Frame, Skb};
 use lb_ebpf::machine::{Entries, non_null};
-use lb_ebpf::parse::{Packet, parse, parse_pulling, syn_options};
+use lb_ebpf::parse::{Packet, parse, syn_options};
 use lb_ebpf::tunnel;
 use lb_ebpf::wire::{IcmpKind, icmp_protocol};
 use network_types::eth::EthHdr;
@@ -22,29 +21,21 @@ use crate::output::link;
 use crate::select::frontend;
 use crate::stats;
 
-/// On the listed interfaces: what XDP has passed.
+/// For a packet that is of no flow.
 #[inline(always)]
-pub fn ingress(frame: Skb) -> i32 {
-    let link = frame.head::<{ EthHdr::LEN }>();
-    if let Some(link) = link.filter(|link| link.source_mac() == settings().handover_mac) {
-        let mac = link.destination_mac();
-        // SAFETY: the pointer is the program's context. The NIC may have kept a tag aside.
-        unsafe { bpf_skb_vlan_pop(frame.0) };
-        return link::hand_over(frame, mac);
-    }
-    let Some(ctx) = PacketContext::for_packet() else { return TC_ACT_UNSPEC };
-    if !parse_pulling(frame, &mut ctx.packet) {
-        return TC_ACT_UNSPEC;
-    }
+pub fn ingress(frame: Skb, ctx: &mut PacketContext, is_listed: bool) -> i32 {
     match inspect_incoming(frame, ctx) {
-        TC_ACT_UNSPEC if is_direct_reply_to_host(ctx) => link::to_host(frame),
+        TC_ACT_UNSPEC if is_listed && is_direct_reply_to_host(ctx) => {
+            frame.pop_tags();
+            link::to_host(frame)
+        }
         action => action,
     }
 }
 
 /// Reports what concerns the daemon in a packet for the host, and gives it its socket's port.
 #[inline(never)]
-pub fn inspect_incoming(frame: Skb, ctx: &mut PacketContext) -> i32 {
+fn inspect_incoming(frame: Skb, ctx: &mut PacketContext) -> i32 {
     let packet = &ctx.packet;
     if let Some(mtu) = tunnel_too_big(packet) {
         report(ctx, EventKind::PathMtu, mtu);

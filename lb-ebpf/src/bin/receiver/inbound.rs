@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
-use aya_ebpf::helpers::generated::{bpf_csum_update, bpf_redirect};
+use aya_ebpf::helpers::generated::bpf_redirect;
 use lb_common::address::{Ports, Tuple};
 use lb_common::checksum::Sum;
 use lb_common::probe;
@@ -12,7 +12,7 @@ use lb_ebpf::frame::{Frame, Skb};
 use lb_ebpf::mss;
 use lb_ebpf::parse::{Flaw, parse, parse_pulling, syn_options};
 use lb_ebpf::socket::socket_for;
-use lb_ebpf::translate::{address_change, readdress, translate};
+use lb_ebpf::translate::{readdress, translate};
 use lb_ebpf::wire::{IcmpHdr, IcmpKind};
 use network_types::eth::EthHdr;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
@@ -62,12 +62,6 @@ pub fn run(frame: Skb) -> Option<i32> {
     }
     if !translate(frame, &ctx.packet, &ctx.out) {
         return Some(TC_ACT_SHOT);
-    }
-    if !ctx.out.is_v4() {
-        let change = address_change(&ctx.packet.tuple, &ctx.out, false);
-        // SAFETY: the pointer is the program's context. IPv6 has no header checksum to cancel the
-        // new address in a sum that the NIC made.
-        unsafe { bpf_csum_update(frame.0, change.fold().into()) };
     }
     Some(TC_ACT_UNSPEC)
 }

@@ -92,9 +92,8 @@ fn released_receiver_serves_the_current_balancer_and_is_replaced_in_place(case: 
         // One receiver has been replaced, and the other is still the release's.
         for host in hosts().take(2) {
             host.receiver_down();
-            let filters = ["ingress", "egress"]
-                .map(|hook| host.run(&format!("tc filter show dev eth0 {hook}")));
-            assert_eq!(filters, ["", ""], "on {}", host.name());
+            let left = ["eth0 ingress", "eth0 egress"].map(|hook| host.tc_programs(hook)).concat();
+            assert_eq!(left, [""; 0], "on {}", host.name());
         }
     }
 }

@@ -29,6 +29,7 @@ fn upgrade(site: &Site, daemon: &mut Daemon, open: &mut OpenConnections, vip: So
     });
     assert_ne!(daemon.program().id().unwrap(), released_program, "the program was not replaced");
     assert_eq!(daemon.status()["problems"], json!([]));
+    assert_eq!(site.balancer.tc_programs("eth0 ingress"), ["fairlead_in"]);
 }
 
 /// For a service whose connections are silent, but for one delayed ACK each.
@@ -180,7 +181,7 @@ fn release_takes_over_again_when_the_new_daemon_fails_to_start(case: Case) {
 }
 
 #[test]
-fn upgrade_to_an_xdp_mode_that_the_driver_refuses_goes_on_in_the_old_mode() {
+fn upgrade_to_an_xdp_mode_that_the_driver_refuses_goes_on_from_tc() {
     for release in releases() {
         let site = Site::new();
         site.bridge_balancer();
@@ -189,8 +190,8 @@ fn upgrade_to_an_xdp_mode_that_the_driver_refuses_goes_on_in_the_old_mode() {
         let mut held = site.client.hold(Case::NAT.web(), 9);
         daemon.write_config(&format!("xdp: native\n{config}"));
         daemon.restart_with(&binary(), Signal::SIGUSR2);
-        daemon.wait_log("its driver refused `xdp: native`");
-        assert_eq!(daemon.status()["interfaces"][0]["xdp"], "generic");
+        daemon.wait_log("forwards from tc despite `xdp: native`");
+        assert_eq!(daemon.status()["interfaces"][0]["xdp"], "tc");
         assert_eq!(held.survivors(), 9);
         daemon.cli("reload").success();
     }

@@ -12,9 +12,9 @@ const WEB: &str = "name: web, port: 80, balance: roundrobin";
 const API: &str = "name: api, port: 6443, balance: roundrobin";
 
 /// Changes if the daemon loads a program or writes to a map.
-fn footprint(daemon: &Daemon, interface: &str) -> (u64, u64) {
-    let program = daemon.host.xdp_program_id(interface).expect("a program is attached");
-    (program, daemon.status().counter("map_writes"))
+fn footprint(daemon: &Daemon, interface: &str) -> (u32, Option<u64>, u64) {
+    let attached = daemon.host.xdp_program_id(interface);
+    (daemon.program().id().unwrap(), attached, daemon.status().counter("map_writes"))
 }
 
 /// Returns the reason. The running file has `WEB` and `API`.
@@ -92,21 +92,6 @@ fn reload_that_is_refused_for_any_cause_touches_nothing() {
     }
 }
 
-#[test]
-fn change_of_xdp_mode_is_refused_with_the_reason_and_keeps_busy_connections() {
-    for (running, wanted) in [("native", "generic"), ("generic", "native")] {
-        let site = Site::new();
-        let file = |mode| format!("xdp: {mode}\n{}", Case::NAT.services(&site, &[API, WEB]));
-        let daemon = site.start(&file(running));
-        let reason = site
-            .client
-            .hold(Case::NAT.web(), 300)
-            .busy_during(|| assert_refusal_touches_nothing(&site, &daemon, "eth0", &file(wanted)));
-        assert!(reason.contains("xdp") && reason.contains("restart"), "{reason}");
-        assert_eq!(daemon.status()["interfaces"][0]["xdp"], running);
-    }
-}
-
 cases!(adding_and_removing_services_loads_no_program: nat_v4 dsr_v6);
 fn adding_and_removing_services_loads_no_program(case: Case) {
     let site = Site::new();
@@ -119,12 +104,12 @@ fn adding_and_removing_services_loads_no_program(case: Case) {
         site.pool(other_family)
     );
     let daemon = site.start(&case.services(&site, &[WEB]));
-    let program = site.balancer.xdp_program_id("eth0");
+    let program = daemon.program().id().unwrap();
     let mut open = OpenConnections::new(&site.client, case.web(), 3);
     let mut reload = |services: &[&str]| {
         open.assert_survive(&site.backends, || daemon.reload(&case.services(&site, services)));
         daemon.wait_serving();
-        assert_eq!(site.balancer.xdp_program_id("eth0"), program, "{services:?} loaded a program");
+        assert_eq!(daemon.program().id().unwrap(), program, "{services:?} loaded a program");
     };
     reload(&[&range, WEB]);
     site.client.ask((other_vip, 443)).unwrap();

@@ -19,14 +19,14 @@ fn changes_whose_messages_were_lost_are_found() {
     };
     let before = drops();
     host.ip(&format!("route add blackhole 198.18.0.11\naddress del {vip}/32 dev eth0"));
-    host.run("tc qdisc del dev eth0 clsact");
+    host.remove_tc_programs("eth0");
     assert!(drops() > before, "the sockets' queues were not full");
 
     run.daemon.signal(Signal::SIGCONT);
     wait_until_within(PROMPTLY, "all three changes are noticed", || {
         run.daemon.status().backend("web", "b1")["reason"] == "this host has no route to it"
             && host.has_address(vip)
-            && host.run("tc filter show dev eth0 ingress").contains("fairlead_in")
+            && host.tc_programs("eth0 ingress") == ["fairlead_in"]
     });
     host.ip("route del blackhole 198.18.0.11");
     run.assert_recovers("lost messages");

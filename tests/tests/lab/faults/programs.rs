@@ -24,7 +24,7 @@ fn pins(host: &Host) -> BTreeSet<std::ffi::OsString> {
 #[test]
 fn detached_xdp_link_is_attached_again_unless_another_program_has_the_hook() {
     let mut run = Running::new(Case::NAT);
-    let (host, vip) = (run.site.balancer.clone(), Case::NAT.web().ip());
+    let host = run.site.balancer.clone();
     detach_xdp(&host);
     wait_until_within(PROMPTLY, "XDP is attached again", || has_xdp(&host));
     run.daemon.wait_log("something else detached");
@@ -35,30 +35,29 @@ fn detached_xdp_link_is_attached_again_unless_another_program_has_the_hook() {
     detach_xdp(&host);
     let attached = foreign.attach(&host, "eth0").unwrap();
     run.daemon.signal(Signal::SIGCONT);
-    run.daemon.wait_status("the VIP is given up, with the reason", |status| {
-        !status.has_vip(vip) && status["problems"].to_string().contains("another XDP program")
+    run.daemon.wait_status("tc forwards, with the reason", |status| {
+        status["interfaces"][0]["reason"].to_string().contains("another XDP program")
     });
     assert!(host.ip("link show eth0").contains(&format!("id {}", foreign.id().unwrap())));
-    drop(attached);
     run.assert_recovers("another program");
+    drop(attached);
+    run.daemon.cli("reload").success();
+    run.daemon.wait_status("XDP is back", |status| status["interfaces"][0]["xdp"] == "native");
 }
 
 #[test]
-fn removed_filters_and_qdiscs_are_put_back() {
+fn removed_tc_programs_are_put_back() {
     let mut run = Running::new(Case::NAT);
     let host = run.site.balancer.clone();
     let mut local = host.hold(Case::NAT.web(), 3);
-    let hooks = ["eth0 ingress", "eth0 egress", "lo egress"];
-    let filters = || hooks.map(|hook| host.run(&format!("tc filter show dev {hook}")));
-    let before = filters();
-    assert!(before.iter().all(|filter| filter.contains("fairlead")));
-    let removals = hooks.map(|hook| format!("filter del dev {hook}"));
-    let qdiscs = ["qdisc del dev eth0 clsact", "qdisc del dev lo clsact"];
-    for removal in removals.iter().map(String::as_str).chain(qdiscs) {
-        host.run(&format!("tc {removal}"));
-        wait_until_within(PROMPTLY, &format!("`{removal}` is undone"), || filters() == before);
+    let hooks = ["eth0 ingress", "eth0 egress", "lo ingress", "lo egress"];
+    for device in ["eth0", "lo"] {
+        host.remove_tc_programs(device);
+        wait_until_within(PROMPTLY, &format!("{device} has its programs again"), || {
+            hooks.iter().all(|hook| host.tc_programs(hook).len() == 1)
+        });
     }
-    run.assert_recovers("removed filters");
+    run.assert_recovers("removed programs");
     assert_eq!(local.survivors(), 3);
 }
 

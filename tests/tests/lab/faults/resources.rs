@@ -136,7 +136,7 @@ fn with_no_descriptor_to_spare_backends_stay_up_and_changes_wait() {
     run.daemon.signal(Signal::SIGHUP);
     run.daemon.wait_log("reload refused");
     run.site.balancer.ip("link set eth0 mtu 1450");
-    run.site.balancer.run("tc qdisc del dev lo clsact");
+    run.site.balancer.remove_tc_programs("lo");
     run.daemon.wait_log("ip_local_port_range: Too many open files");
     assert_eq!(used(&run.site.client.spread(Case::NAT.web(), 12)), [true; 3]);
 

@@ -33,7 +33,7 @@ fn connections_and_health_outlive_the_daemon(forward: &str) {
         for (signal, program) in
             [(Signal::SIGUSR2, binary()), (Signal::SIGKILL, binary()), (Signal::SIGUSR2, upgraded)]
         {
-            let old = site.balancer.xdp_program_id("eth0");
+            let (old, forwarding) = (site.balancer.xdp_program_id("eth0"), daemon.program());
             daemon.process.stop(signal);
             assert_eq!(
                 (site.balancer.xdp_program_id("eth0"), held.survivors()),
@@ -47,10 +47,9 @@ fn connections_and_health_outlive_the_daemon(forward: &str) {
                 ["b1", "b2", "b3"].map(|name| status.backend("web", name)["state"].clone()),
                 ["up", "up", "down"]
             );
-            assert!(
-                site.balancer.xdp_program_id("eth0").is_some_and(|new| Some(new) != old),
-                "the program was not replaced"
-            );
+            assert_ne!(daemon.program().id().unwrap(), forwarding.id().unwrap());
+            // Some drivers reset the card when their program is swapped.
+            assert_eq!(site.balancer.xdp_program_id("eth0"), old, "the driver saw a swap");
             assert_eq!(held.survivors(), 60, "after {signal} and a new daemon");
         }
     });

@@ -64,7 +64,7 @@ impl Stage {
         let daemon = Daemon::start(&site.balancer, &config);
         daemon.wait_serving();
         let counters = Map::pinned(&site.balancer.pin_dir().join("counters")).unwrap();
-        let program = daemon.program();
+        let program = daemon.xdp_entry();
         Arc::new(Self { program, counters, cases, next_port: 40_000.into(), daemon, site })
     }
 

@@ -33,7 +33,7 @@ section! {
         version: Version, shows(1, 1);
         /// A name or a list. Required once there is a service.
         interface => interfaces: MostlyOne<Set<Interface>>, at_most(MAX_INTERFACES, "interfaces");
-        /// How the program is attached. auto tries native, then generic.
+        /// Where packets are forwarded. auto uses native XDP where that is safe, and otherwise tc, as off does.
         xdp => xdp: OneOf<XdpChoice> = XdpChoice::Auto;
         /// A VIP stays while any, or all, of its services meet min_backends.
         vip_gate => vip_gate: OneOf<VipGate> = VipGate::Any;
@@ -63,12 +63,20 @@ section! {
 }
 
 pub fn read(root: &Field<'_>) -> Config {
+    read_file(root, true)
+}
+
+pub fn read_for_receiver(root: &Field<'_>) -> Config {
+    read_file(root, false)
+}
+
+fn read_file(root: &Field<'_>, needs_interface: bool) -> Config {
     let table = root.table(FileSection::KEYS);
     if let Some(version) = Version::read(&table, "version", &()).filter(|version| *version != 1) {
         let message = format!("version {version} is newer than this Fairlead reads");
         table.at("version").error(message, "upgrade Fairlead, or write the file for `version: 1`");
     }
-    if table.get("services").is_some_and(|services| services.has_items()) {
+    if needs_interface && table.get("services").is_some_and(|services| services.has_items()) {
         table.require("interface", "eth0");
     }
     let (config, _) = FileSection::read_keys(&table, &());

@@ -48,6 +48,7 @@ pub struct KernelMaps {
     pub counters: Map<u32, u64>,
     pub events: Arc<OwnedFd>,
     pub interfaces: Map<u32, InterfaceNames>,
+    pub xdp_slot: Map<u32, u32>,
 
     // Each daemon fills its own, so their layout is no part of a release.
     address_index: Map<u32, AddressIndexEntry>,
@@ -83,6 +84,7 @@ impl KernelMaps {
             counters: pins.map("counters", MapShape::per_cpu_array(COUNTER_SLOTS))?,
             events: pins.map::<(), ()>("events", MapShape::ring(EVENT_BYTES))?.shared(),
             interfaces: pins.map("interfaces", array(1))?,
+            xdp_slot: pins.map("xdp_slot", MapShape::program_array(1))?,
 
             address_index: pins.unpinned("address_index", array(ADDRESS_INDEX_SIZE))?,
             roles: pins.unpinned("roles", array(ADDRESS_SLOTS))?,

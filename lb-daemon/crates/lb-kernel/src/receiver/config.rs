@@ -1,11 +1,11 @@
 //! What the receiver on this node should answer for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
 use lb_common::mode::Modes;
-use lb_common::receiver::{ReceiverService, ServiceKey};
+use lb_common::receiver::{ReceiverService, ReceiverSettings, ServiceKey};
 use lb_common::{TCP, UDP};
 
 use crate::object::Prefix;
@@ -30,7 +30,8 @@ fn lists(service: &Service, address: IpAddr) -> bool {
     })
 }
 
-/// The interface that holds a listed backend's address, or else the one that the file names.
+/// The interface that holds a listed backend's address, or else the one that the file names, or
+/// else the one on a VIP's subnet.
 pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> Result<&'a Link> {
     let is_backend = |link: &&Link| {
         host.addresses_on(link.index)
@@ -41,10 +42,17 @@ pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> 
     if found.is_empty() {
         found = config.interfaces.iter().filter_map(|name| host.link(name)).collect();
     }
+    if found.is_empty() {
+        let vips = || services.iter().flat_map(|service| &service.vips);
+        let near = host.addresses.iter().filter(|(_, net)| vips().any(|vip| net.contains(vip)));
+        let indexes: BTreeSet<_> = near.map(|(index, _)| index).collect();
+        found = indexes.into_iter().filter_map(|index| host.links.get(index)).collect();
+        found.retain(|link| link.mac.is_some());
+    }
     match found[..] {
         [link] => Ok(link),
         [] => bail!(
-            "no interface here has the address of a backend, or a name that the file lists\n  help: give --interface NAME"
+            "no interface here has the address of a backend, a name that the file lists, or the subnet of a VIP\n  help: give --interface NAME"
         ),
         _ => {
             let names: Vec<_> = found.iter().map(|link| link.name.as_str()).collect();
@@ -57,20 +65,23 @@ pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> 
 }
 
 pub struct ReceiverConfig {
+    pub settings: ReceiverSettings,
+    /// The node's addresses.
+    pub own: BTreeSet<IpAddr>,
     pub entries: Vec<(Prefix<ServiceKey>, ReceiverService)>,
     /// A line for each VIP and service.
     pub summary: Vec<String>,
 }
 
 impl ReceiverConfig {
-    pub fn new(services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
+    pub fn new(config: &Config, services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
         // By address, protocol, first port and the number of port bits that are free.
         let mut entries: BTreeMap<_, (IpAddr, Modes)> = BTreeMap::new();
-        let mut summary = Vec::new();
+        let (mut summary, own) = (Vec::new(), host.own_addresses());
         for service in services {
             let protocol = if service.protocol == Protocol::Tcp { TCP } else { UDP };
             let tunnel = Modes::of(service.forward.datapath_modes());
-            let is_listed = host.own_addresses().into_iter().any(|own| lists(service, own))
+            let is_listed = own.iter().any(|&own| lists(service, own))
                 || service.backends.iter().any(|it| matches!(it.location, Location::Host(_)));
             for &vip in &service.vips {
                 let candidates = || {
@@ -112,7 +123,9 @@ impl ReceiverConfig {
             };
             (key, ReceiverService { node: node.into(), tunnels, reserved: 0 })
         };
-        Ok(Self { entries: entries.into_iter().map(entry).collect(), summary })
+        let settings =
+            ReceiverSettings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };
+        Ok(Self { settings, own, entries: entries.into_iter().map(entry).collect(), summary })
     }
 }
 

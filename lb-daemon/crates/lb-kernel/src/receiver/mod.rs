@@ -1,120 +1,138 @@
-//! `fairlead receiver`: prepares a backend for the direct modes, or undoes that.
+//! The receiver, which prepares a backend for the direct modes.
 
 mod config;
+mod links;
+mod program;
+mod status;
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use aya::maps::MapInfo;
-use aya::programs::loaded_programs;
-use bytemuck::Pod;
-use lb_common::address::{Addr, Tuple};
-use lb_common::receiver::{Origin, ReceiverSettings, ServiceKey};
-use rtnetlink::Handle;
-
-use crate::object;
-use crate::sys::Map;
-use crate::tc::{Filter, Side};
+use anyhow::{Context, Result, ensure};
+use config::ReceiverConfig;
 use lb_core::model::Config;
 use lb_core::topology::{Host, Link};
+use links::LinkPins;
+use program::Loaded;
+use rtnetlink::Handle;
+pub use status::{ReceiverStatus, status};
 
-const PRIORITY: u16 = 71;
-const INGRESS: Filter = Filter { name: "fairlead_rx_in", side: Side::Ingress, priority: PRIORITY };
-const EGRESS: Filter = Filter { name: "fairlead_rx_out", side: Side::Egress, priority: PRIORITY };
-const ORIGINS: &str = "rx_origins";
-const KEPT_VIPS: &str = "rx_kept_vips";
+use crate::sys;
+use crate::tc::{Order, Side, TcHook};
+
+const INGRESS: TcHook =
+    TcHook { name: "fairlead_rx_in", side: Side::Ingress, order: Order::AfterBalancer };
+const EGRESS: TcHook = TcHook { name: "fairlead_rx_out", side: Side::Egress, ..INGRESS };
+
+/// Getting ahead of another tcx program takes a load, and that program's owner may insist too.
+const OVERTAKING_PAUSE: Duration = Duration::from_secs(10);
 
 fn named<'a>(host: &'a Host, name: &str) -> Result<&'a Link> {
     host.link(name).with_context(|| format!("interface {name} does not exist"))
 }
 
-pub async fn up(
-    handle: &Handle,
-    host: &Host,
-    config: &Config,
-    interface: Option<&str>,
-) -> Result<String> {
-    let services = config::direct_services(config)?;
-    let link = match interface {
-        Some(name) => named(host, name)?,
-        None => config::interface(config, &services, host)?,
-    };
-    if link.mac.is_none() {
-        bail!("interface {} is not Ethernet", link.name);
-    }
-    let plan = config::ReceiverConfig::new(&services, host, link)?;
-    let own = host.own_addresses();
-    let settings =
-        ReceiverSettings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };
-    let mut object = object::loader()
-        .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
-        .map_max_entries("rx_services", plan.entries.len() as u32)
-        .map_max_entries("rx_own", own.len() as u32)
-        .load(object::RECEIVER)
-        .context("cannot create the receiver's BPF maps (it needs root)")?;
-    let (entries, addresses) =
-        (object::map(&object, "rx_services")?, object::map::<Addr, u8>(&object, "rx_own")?);
-    plan.entries.iter().try_for_each(|(key, service)| entries.set(key, service))?;
-    own.into_iter().try_for_each(|address| addresses.set(&address.into(), &1))?;
-    let (ingress, egress) =
-        (object::program(&mut object, INGRESS.name)?, object::program(&mut object, EGRESS.name)?);
-
-    // Open connections must keep their way back, those that begin meanwhile included.
-    let origins: Map<Tuple, Origin> = object::map(&object, ORIGINS)?;
-    let earlier = earlier_map(handle, link, ORIGINS).await;
-    let kept_vips: Map<ServiceKey, u8> = object::map(&object, KEPT_VIPS)?;
-    carry_over(earlier_map(handle, link, KEPT_VIPS).await.as_ref(), &kept_vips);
-    carry_over(earlier.as_ref(), &origins);
-    for (filter, program) in [(INGRESS, &ingress), (EGRESS, &egress)] {
-        filter
-            .ensure(handle, link.index, program.as_fd())
-            .await
-            .with_context(|| format!("interface {}", link.name))?;
-    }
-    carry_over(earlier.as_ref(), &origins);
-    Ok(format!("The receiver is up on {}:\n{}", link.name, plan.summary.join("\n")))
+/// Without them, the kernel would not tell the receiver's programs from others.
+pub fn require_privileges() -> Result<()> {
+    ensure!(sys::may_open_by_id(), "the receiver needs root, or CAP_SYS_ADMIN and CAP_NET_ADMIN");
+    Ok(())
 }
 
-async fn earlier_map<K: Pod, V: Pod>(
-    handle: &Handle,
-    link: &Link,
-    name: &str,
-) -> Option<Map<K, V>> {
-    let id = INGRESS.program(handle, link.index).await.ok()??;
-    let program = loaded_programs().flatten().find(|program| program.id() == id)?;
-    let mut maps = program.map_ids().ok()??.into_iter().filter_map(|id| MapInfo::from_id(id).ok());
-    let fd: OwnedFd = maps
-        .find(|map| map.name_as_str() == Some(name))?
-        .fd()
-        .ok()?
-        .as_fd()
-        .try_clone_to_owned()
-        .ok()?;
-    Map::new(fd).ok()
+pub struct Receiver {
+    pins: LinkPins,
+    /// The index of its interface, and when it was loaded.
+    running: Option<(u32, Instant, Loaded)>,
 }
 
-/// An entry that is missed comes back with its client's next packet.
-fn carry_over<K: Pod, V: Pod>(from: Option<&Map<K, V>>, to: &Map<K, V>) {
-    let Some(from) = from else { return };
-    for key in from.keys().filter(|key| to.get(key).is_err()) {
-        let _ = from.get(&key).and_then(|value| to.set(&key, &value));
+impl Receiver {
+    /// `pin_dir` is the balancer's, beside which the receiver has a directory of its own.
+    pub fn new(pin_dir: &Path) -> Self {
+        Self { pins: LinkPins::beside(pin_dir), running: None }
     }
-}
 
-pub async fn down(handle: &Handle, host: &Host, interface: Option<&str>) -> Result<String> {
-    let links = match interface {
-        Some(name) => vec![named(host, name)?],
-        None => host.links.values().collect(),
-    };
-    let mut cleared = Vec::new();
-    for link in links {
-        if INGRESS.remove(handle, link.index).await? | EGRESS.remove(handle, link.index).await? {
-            cleared.push(link.name.as_str());
+    /// Makes this host serve the file's direct services, and says what it serves. Once that is so,
+    /// it changes nothing.
+    pub async fn up(
+        &mut self,
+        handle: &Handle,
+        host: &Host,
+        config: &Config,
+        interface: Option<&str>,
+    ) -> Result<String> {
+        let services = config::direct_services(config)?;
+        let link = match interface {
+            Some(name) => named(host, name)?,
+            None => config::interface(config, &services, host)?,
+        };
+        ensure!(link.mac.is_some(), "interface {} is not Ethernet", link.name);
+        let wanted = ReceiverConfig::new(config, &services, host, link)?;
+        let last = self.running.as_ref().map(|(ifindex, ..)| *ifindex);
+        let warnings = self.ensure(handle, link, &wanted).await;
+        let warnings = warnings.with_context(|| format!("interface {}", link.name))?;
+        if let Some(left) = last.filter(|it| *it != link.index).and_then(|it| host.links.get(&it)) {
+            self.detach(handle, left).await?;
         }
+        let warnings = warnings.iter().map(|it| format!("warning: {it}"));
+        let lines: Vec<_> = wanted.summary.iter().cloned().chain(warnings).collect();
+        Ok(format!("The receiver is up on {}:\n{}", link.name, lines.join("\n")))
     }
-    Ok(if cleared.is_empty() {
-        "The receiver was not up.".into()
-    } else {
-        format!("The receiver is down on {}.", cleared.join(", "))
-    })
+
+    async fn ensure(
+        &mut self,
+        handle: &Handle,
+        link: &Link,
+        wanted: &ReceiverConfig,
+    ) -> Result<Vec<String>> {
+        if let Some((ifindex, since, loaded)) = &mut self.running
+            && (*ifindex, loaded.settings) == (link.index, wanted.settings)
+        {
+            loaded.write(wanted)?;
+            let warnings = self.pins.attach(handle, link.index, loaded).await?;
+            if warnings.is_empty() || !self.pins.has_links() || since.elapsed() < OVERTAKING_PAUSE {
+                return Ok(warnings);
+            }
+        }
+        let mut loaded = Loaded::new(wanted.settings)?;
+        loaded.write(wanted)?;
+        // Open connections must keep their way back, those that begin meanwhile included.
+        let earlier = match &self.running {
+            Some((.., running)) => Some(running.id()?),
+            None => INGRESS.find(handle, link.index).await?.map(|(program, _)| program),
+        };
+        let earlier = earlier.map(program::Learned::of);
+        earlier.iter().for_each(|it| loaded.inherit(it));
+        let warnings = self.pins.attach(handle, link.index, &loaded).await?;
+        earlier.iter().for_each(|it| loaded.inherit(it));
+        self.running = Some((link.index, Instant::now(), loaded));
+        sys::release_free_memory();
+        Ok(warnings)
+    }
+
+    async fn detach(&mut self, handle: &Handle, link: &Link) -> Result<bool> {
+        let detached = self.pins.detach(handle, link.index).await;
+        detached.with_context(|| format!("interface {}", link.name))
+    }
+
+    pub async fn down(
+        &mut self,
+        handle: &Handle,
+        host: &Host,
+        interface: Option<&str>,
+    ) -> Result<String> {
+        let links = match interface {
+            Some(name) => vec![named(host, name)?],
+            None => host.links.values().collect(),
+        };
+        self.running = None;
+        let mut cleared = Vec::new();
+        for link in links {
+            if self.detach(handle, link).await? {
+                cleared.push(link.name.as_str());
+            }
+        }
+        Ok(if cleared.is_empty() {
+            "The receiver was not up.".into()
+        } else {
+            format!("The receiver is down on {}.", cleared.join(", "))
+        })
+    }
 }

@@ -19,6 +19,7 @@ const MAP_UPDATE_BATCH: i32 = 26;
 
 const HASH: u32 = 1;
 const ARRAY: u32 = 2;
+const PROGRAM_ARRAY: u32 = 3;
 const PER_CPU_ARRAY: u32 = 6;
 const LRU_HASH: u32 = 9;
 const TRIE: u32 = 11;
@@ -49,6 +50,10 @@ impl<'a> MapShape<'a> {
 
     pub const fn per_cpu_array(entries: u32) -> Self {
         Self { kind: PER_CPU_ARRAY, ..Self::array(entries) }
+    }
+
+    pub const fn program_array(entries: u32) -> Self {
+        Self { kind: PROGRAM_ARRAY, ..Self::array(entries) }
     }
 
     pub const fn hash(entries: u32) -> Self {
@@ -97,8 +102,9 @@ impl<K: Pod, V: Pod> Map<K, V> {
             1
         };
         // No other kind is known to copy just `V`.
-        let known = matches!(kind, HASH | ARRAY | LRU_HASH | TRIE | ARRAY_OF_MAPS | RING)
-            || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
+        let known =
+            matches!(kind, HASH | ARRAY | PROGRAM_ARRAY | LRU_HASH | TRIE | ARRAY_OF_MAPS | RING)
+                || kind == PER_CPU_ARRAY && value.is_multiple_of(8);
         if !known || key as usize != size_of::<K>() || value as usize != size_of::<V>() {
             let message = format!(
                 "it has keys of {key} bytes and values of {value}, not {} and {}",

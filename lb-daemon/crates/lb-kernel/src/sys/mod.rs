@@ -1,10 +1,12 @@
 //! The system calls that aya and nix do not offer. This is the daemon's only `unsafe`.
 #![expect(unsafe_code, reason = "raw system calls")]
 
+pub mod ethtool;
 mod map;
 
+use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
 
 pub use map::{Map, MapShape};
@@ -12,13 +14,17 @@ pub use map::{Map, MapShape};
 const PIN: i32 = 6;
 const OPEN_PIN: i32 = 7;
 const TEST_RUN: i32 = 10;
+const OPEN_PROGRAM: i32 = 13;
 const INFO: i32 = 15;
+const QUERY: i32 = 16;
 const LINK_CREATE: i32 = 28;
 const LINK_UPDATE: i32 = 29;
+const OPEN_LINK: i32 = 30;
 const LINK_DETACH: i32 = 34;
 
 const ATTACH_XDP: u32 = 37;
 const ATTACH_TCX_INGRESS: u32 = 46;
+const ATTACH_TCX_EGRESS: u32 = 47;
 
 /// `union bpf_attr` as 64-bit words; the kernel reads missing ones as zero.
 ///
@@ -54,10 +60,10 @@ fn address_mut<T: ?Sized>(data: &mut T) -> u64 {
     std::ptr::from_mut(data).cast::<u8>().expose_provenance() as u64
 }
 
-/// The first six words of an object's description, none of which is an address.
-fn info(object: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
-    let mut info = [0_u32; 6];
-    // SAFETY: the length is that of `info`, and the lengths in it are 0.
+/// The first words of an object's description.
+fn info<const N: usize>(object: BorrowedFd<'_>) -> io::Result<[u32; N]> {
+    let mut info = [0_u32; N];
+    // SAFETY: the length is that of `info`, and the addresses and lengths in it are 0.
     unsafe {
         bpf(INFO, &mut [pair(number(object), size_of_val(&info) as u32), address_mut(&mut info)])
     }?;
@@ -66,7 +72,24 @@ fn info(object: BorrowedFd<'_>) -> io::Result<[u32; 6]> {
 
 /// The id of a program, map or link.
 pub fn id(object: BorrowedFd<'_>) -> io::Result<u32> {
-    Ok(info(object)?[1])
+    Ok(info::<2>(object)?[1])
+}
+
+fn open_program(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there is no address, and the command returns a descriptor.
+    unsafe { open(OPEN_PROGRAM, &mut [id.into()]) }
+}
+
+/// Whether this process has `CAP_SYS_ADMIN`, which opening anything by its id needs.
+pub fn may_open_by_id() -> bool {
+    open_program(0).is_err_and(|error| error.kind() != io::ErrorKind::PermissionDenied)
+}
+
+/// The name of a loaded program, if it has one and this process may ask for it.
+pub fn program_name(id: u32) -> Option<String> {
+    let info = info::<20>(open_program(id).ok()?.as_fd()).ok()?;
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[16..])).ok()?;
+    Some(name.to_string_lossy().into_owned()).filter(|name| !name.is_empty())
 }
 
 pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
@@ -82,28 +105,72 @@ pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
 }
 
 /// Unlike aya's `attach`, this never falls back to a kind of attachment that cannot be pinned.
-pub fn attach_xdp(program: BorrowedFd<'_>, ifindex: u32, flags: u32) -> io::Result<OwnedFd> {
+pub fn attach_xdp(program: BorrowedFd<'_>, ifindex: u32, native: bool) -> io::Result<OwnedFd> {
+    let flags = if native { 1 << 2 } else { 1 << 1 };
     // SAFETY: there is no address, and the command returns a descriptor.
     unsafe { open(LINK_CREATE, &mut [pair(number(program), ifindex), pair(ATTACH_XDP, flags)]) }
 }
 
-/// Attaches after the interface's other tcx programs. A kernel before Linux 6.6 says `EINVAL`.
-pub fn attach_tcx_ingress(program: BorrowedFd<'_>, ifindex: u32) -> io::Result<OwnedFd> {
+fn tcx_hook(ingress: bool) -> u32 {
+    if ingress { ATTACH_TCX_INGRESS } else { ATTACH_TCX_EGRESS }
+}
+
+pub enum TcxPosition {
+    First,
+    /// The id of a program.
+    After(u32),
+    Last,
+}
+
+pub fn attach_tcx(
+    program: BorrowedFd<'_>,
+    ifindex: u32,
+    ingress: bool,
+    position: TcxPosition,
+) -> io::Result<OwnedFd> {
+    const BEFORE: u32 = 1 << 3;
+    const AFTER: u32 = 1 << 4;
+    const BY_ID: u32 = 1 << 5;
+    let (flags, other) = match position {
+        TcxPosition::First => (BEFORE, 0),
+        TcxPosition::After(id) => (AFTER | BY_ID, id),
+        TcxPosition::Last => (AFTER, 0),
+    };
+    let mut words = [pair(number(program), ifindex), pair(tcx_hook(ingress), flags), other.into()];
     // SAFETY: there is no address, and the command returns a descriptor.
-    unsafe { open(LINK_CREATE, &mut [pair(number(program), ifindex), pair(ATTACH_TCX_INGRESS, 0)]) }
+    unsafe { open(LINK_CREATE, &mut words) }
 }
 
-/// Of an XDP or a tcx link.
-pub struct LinkInfo {
+/// The ids of a tcx program and of its link, which is 0 if it has none.
+pub struct TcxEntry {
     pub program: u32,
-    /// 0 once the link is detached.
-    pub ifindex: u32,
+    pub link: u32,
 }
 
-pub fn link_info(link: BorrowedFd<'_>) -> io::Result<LinkInfo> {
-    info(link).map(|info| LinkInfo { program: info[2], ifindex: info[4] })
+/// In the order in which they run. A kernel before Linux 6.6 says `EINVAL`.
+pub fn tcx_entries(ifindex: u32, ingress: bool) -> io::Result<Vec<TcxEntry>> {
+    const MOST: usize = 64;
+    let (mut programs, mut links) = ([0_u32; MOST], [0_u32; MOST]);
+    let (to_programs, to_links) = (address_mut(&mut programs), address_mut(&mut links));
+    let mut words =
+        [pair(ifindex, tcx_hook(ingress)), 0, to_programs, MOST as u64, 0, to_links, 0, 0];
+    // SAFETY: each array has room for the count that is given, and `words` for all that is returned.
+    unsafe { bpf(QUERY, &mut words) }?;
+    let entries = programs.into_iter().zip(links).take(words[3] as u32 as usize);
+    Ok(entries.map(|(program, link)| TcxEntry { program, link }).collect())
 }
 
+pub fn open_link(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: there is no address, and the command returns a descriptor.
+    unsafe { open(OPEN_LINK, &mut [id.into()]) }
+}
+
+/// For an XDP or a tcx link. One that has been detached is on interface 0.
+pub fn is_attached(link: BorrowedFd<'_>, ifindex: u32) -> bool {
+    info::<5>(link).is_ok_and(|info| info[4] == ifindex)
+}
+
+/// The kernel does not trouble the driver if the link has that program already.
 pub fn replace_program(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: there is no address.
     unsafe { bpf(LINK_UPDATE, &mut [pair(number(link), number(program)), 0]) }.map(drop)

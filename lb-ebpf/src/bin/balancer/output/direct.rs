@@ -1,35 +1,64 @@
 //! The direct modes on the slow path.
 
-use lb_common::checksum::Sum;
+use core::mem::offset_of;
+
+use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
+use lb_common::UDP;
+use lb_common::checksum::{Sum, for_udp};
 use lb_common::mode::ForwardingMode;
 use lb_ebpf::frame::{Frame, Skb, Xdp};
 use lb_ebpf::machine::Entries;
-use lb_ebpf::tunnel::{InnerPacket, encapsulate, sum_by_headers};
+use lb_ebpf::tunnel::{InnerPacket, encapsulate};
 use network_types::eth::EthHdr;
-use network_types::ip::Ipv4Hdr;
+use network_types::ip::Ipv6Hdr;
+use network_types::udp::UdpHdr;
 
 use super::generate::sum_of_packet;
-use super::link::untag;
+use super::link::{self, untag};
 use crate::context::PacketContext;
 use crate::maps::{BACKENDS, settings};
 
-/// Readies a packet from XDP for `ctx.backend`.
+/// Whether the tunnel to `ctx.backend` has a checksum over the whole packet.
+#[inline(always)]
+pub fn needs_sum(ctx: &PacketContext) -> bool {
+    BACKENDS.entry(ctx.backend).is_some_and(|it| ForwardingMode::needs_sum(it.mode))
+}
+
+/// Readies a packet for `ctx.backend`.
 #[inline(never)]
-pub fn forward_from_wire(frame: Xdp, ctx: &mut PacketContext) -> bool {
-    let needs_sum =
-        BACKENDS.entry(ctx.backend).is_some_and(|it| ForwardingMode::needs_sum(it.mode));
-    (!needs_sum || sum_of_packet(frame, ctx, ctx.packet.outer.length))
+pub fn forward_from_xdp(frame: Xdp, ctx: &mut PacketContext) -> bool {
+    (!needs_sum(ctx) || sum_of_packet(frame, ctx, ctx.packet.outer.length))
         && untag(frame, ctx)
         && add_headers(frame, ctx)
 }
 
-/// The same from tc, where a packet's checksum may be unfinished, so its bytes cannot be summed.
+/// In tc a packet may be several segments, or have an unfinished checksum, so a tunnel's checksum is
+/// left to [`finish_gue`].
 #[inline(never)]
-pub fn forward_from_host(frame: Skb, ctx: &mut PacketContext) -> bool {
-    let Some(head) = frame.head::<{ EthHdr::LEN + Ipv4Hdr::LEN }>() else { return false };
-    let (v4, outer) = (ctx.packet.tuple.is_v4(), &ctx.packet.outer);
-    ctx.sum = sum_by_headers(head, v4, outer.protocol, outer.length).0;
+pub fn forward_from_tc(frame: Skb, ctx: &mut PacketContext) -> bool {
+    frame.pop_tags();
     add_headers(frame, ctx)
+}
+
+/// Writes the checksum of a GUE packet over IPv6 that has come through `lo`, and sends it on.
+#[inline(always)]
+pub fn finish_gue(frame: Skb) -> i32 {
+    let Some(ifindex) = link::restore_source_mac(frame) else { return TC_ACT_UNSPEC };
+    write_udp_checksum(frame).map_or(TC_ACT_SHOT, |()| link::out_of(ifindex))
+}
+
+#[inline(always)]
+fn write_udp_checksum(frame: Skb) -> Option<()> {
+    const IP: usize = EthHdr::LEN;
+    const CHECKSUM: usize = IP + Ipv6Hdr::LEN + offset_of!(UdpHdr, check);
+    let (ctx, headers) = (PacketContext::for_packet()?, frame.head::<{ CHECKSUM + 2 }>()?);
+    headers.set(CHECKSUM, 0_u16);
+    let length = u32::from(u16::from_be(headers.get(IP + offset_of!(Ipv6Hdr, payload_len))));
+    // The addresses, with which the pseudo-header begins, end the IP header.
+    ctx.packet.outer.ip = (IP + offset_of!(Ipv6Hdr, src_addr)) as u32;
+    sum_of_packet(frame, ctx, 32 + length).then_some(())?;
+    headers.set(CHECKSUM, for_udp(Sum(ctx.sum).plus_protocol_and_length(UDP, length).checksum()));
+    Some(())
 }
 
 #[inline(always)]

@@ -8,6 +8,8 @@ use lb_common::checksum::Sum;
 use lb_common::conntrack::TcpFlags;
 use lb_ebpf::frame::Frame;
 use lb_ebpf::machine::{opaque, repeat};
+use lb_ebpf::parse::Packet;
+use lb_ebpf::translate::checksum_offset;
 use lb_ebpf::wire::{
     IPV4_DONT_FRAGMENT, IPV4_NO_OPTIONS, IcmpHdr, IcmpKind, TcpOption, ether_type, icmp_protocol,
     ip_header_len,
@@ -171,6 +173,7 @@ fn build_icmp_error<F: Frame>(
     let quoted = ctx.packet.outer.length.min(if v4 { 548 } else { 1232 });
     frame.set_length(ctx.packet.outer.ip + quoted)?;
     sum_of_packet(frame, ctx, quoted).then_some(())?;
+    settle_quoted_checksum(frame, ctx);
 
     // The link header with its tags, and a little that the IP header then overwrites.
     const LINK: usize = (EthHdr::LEN + 2 * VlanHdr::LEN).next_multiple_of(8);
@@ -193,6 +196,25 @@ fn build_icmp_error<F: Frame>(
     );
     header.set(offset_of!(IcmpHdr, data), rest.to_be());
     Some(())
+}
+
+/// A NIC may still finish the checksum of the packet that is now a quote, and so spoil the error's
+/// own. This gives it the one value that finishing leaves as it is: minus half the sum of the rest.
+#[inline(always)]
+fn settle_quoted_checksum<F: Frame>(frame: F, ctx: &mut PacketContext) {
+    let Packet { outer, tuple, .. } = &ctx.packet;
+    let offset = outer.transport + checksum_offset(tuple);
+    if !frame.is_unfinished(offset) {
+        return;
+    }
+    let whole = ctx.sum;
+    let headers = outer.transport.wrapping_sub(outer.ip);
+    sum_of_packet(frame, ctx, headers);
+    let Some(field) = frame.window::<2>(offset) else { return };
+    let others = Sum(whole).minus(field.get::<u16>(0).into());
+    let settled = others.minus(Sum(ctx.sum).fold().into()).checksum().rotate_right(1);
+    field.set(0, settled);
+    ctx.sum = others.plus(settled.into()).0;
 }
 
 /// Leaves the sum of the packet's first `length` bytes in `ctx.sum`.

@@ -3,7 +3,7 @@
 use core::mem::offset_of;
 
 use aya_ebpf::bindings::BPF_F_INGRESS;
-use aya_ebpf::bindings::xdp_action::XDP_TX;
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::helpers::generated::{bpf_redirect, bpf_redirect_neigh, bpf_skb_vlan_push};
 use lb_common::FORWARDED_MARK;
 use lb_common::backend::NextHop;
@@ -14,28 +14,36 @@ use network_types::eth::{EthHdr, EtherType};
 use network_types::vlan::VlanHdr;
 
 use crate::context::PacketContext;
-use crate::maps::{UNLISTED_HOPS, settings};
+use crate::maps::{UNLISTED_HOPS, fast_path_tables, settings};
 
 /// The slot of the listed interface that a frame with this MAC is for.
 #[inline(always)]
 pub fn interface_for(frame: Xdp, mac: u64) -> Option<u8> {
     let settings = settings();
-    // The program is attached to the listed interfaces only.
+    // XDP is attached to the listed interfaces only.
     if settings.interface_count == 1 {
         return (settings.sole_mac == mac).then_some(settings.sole_interface as u8);
     }
-    search_interfaces(frame.ifindex(), mac).checked_sub(1).map(|slot| slot as u8)
+    slot_of(frame.ifindex()).filter(|&slot| mac_of(slot) == Some(mac))
+}
+
+/// The slot of an interface, if it is listed.
+#[inline(always)]
+pub fn slot_of(ifindex: u32) -> Option<u8> {
+    search_interfaces(ifindex).checked_sub(1).map(|slot| slot as u8)
 }
 
 /// One more than the slot, or 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn search_interfaces(ifindex: u32, mac: u64) -> u32 {
-    settings()
-        .interfaces
-        .iter()
-        .position(|interface| interface.ifindex == ifindex && interface.mac == mac)
-        .map_or(0, |slot| slot as u32 + 1)
+extern "C" fn search_interfaces(ifindex: u32) -> u32 {
+    let interfaces = &settings().interfaces;
+    interfaces.iter().position(|it| it.ifindex == ifindex).map_or(0, |slot| slot as u32 + 1)
+}
+
+#[inline(always)]
+pub fn mac_of(slot: u8) -> Option<u64> {
+    item(&settings().interfaces, slot.into()).map(|it| it.mac)
 }
 
 /// The neighbour that the client's packets came from, and the MTU towards it.
@@ -116,8 +124,53 @@ pub fn transmit(frame: Xdp, ifindex: u32) -> u32 {
     if settings().interface_count == 1 || frame.ifindex() == ifindex {
         return XDP_TX;
     }
-    // SAFETY: the helper takes two integers.
-    unsafe { bpf_redirect(ifindex, 0) as u32 }
+    redirect(frame, ifindex)
+}
+
+/// A redirect that a driver cannot take is lost uncounted, so tc sends any frame that is in doubt.
+#[inline(never)]
+fn redirect(frame: Xdp, ifindex: u32) -> u32 {
+    let Some((from, to)) = slot_of(frame.ifindex()).zip(slot_of(ifindex)) else { return XDP_DROP };
+    let both = 1_u64.wrapping_shl(from.into()) | 1_u64.wrapping_shl(to.into());
+    if fast_path_tables().redirects & both == both && frame.linear_length() == frame.length() {
+        // SAFETY: the helper takes two integers.
+        return unsafe { bpf_redirect(ifindex, 0) as u32 };
+    }
+    frame.head::<{ EthHdr::LEN }>().map_or(XDP_DROP, |link| {
+        link.set_source_mac(handover_mac_for(to));
+        XDP_PASS
+    })
+}
+
+/// The source MAC of a frame that is to leave by the listed interface in this slot.
+#[inline(always)]
+fn handover_mac_for(slot: u8) -> u64 {
+    settings().handover_mac ^ (u64::from(slot) + 1) << 40
+}
+
+/// If the frame has the MAC of [`handover_mac_for`], gives it its interface's own, and returns the
+/// interface's index.
+#[inline(always)]
+pub fn restore_source_mac(frame: Skb) -> Option<u32> {
+    let link = frame.head::<{ EthHdr::LEN }>()?;
+    let slot = (link.source_mac() ^ settings().handover_mac).rotate_right(40).wrapping_sub(1);
+    let interface = item(&settings().interfaces, u32::try_from(slot).ok()?)?;
+    link.set_source_mac(interface.mac);
+    frame.set_mark(FORWARDED_MARK);
+    Some(interface.ifindex)
+}
+
+/// The tc action for a frame that XDP has readied, and could not send itself.
+#[inline(always)]
+pub fn take_over(frame: Skb) -> Option<i32> {
+    let link = frame.head::<{ EthHdr::LEN }>()?;
+    if link.source_mac() != settings().handover_mac {
+        return restore_source_mac(frame).map(out_of);
+    }
+    let mac = link.destination_mac();
+    // The NIC may have kept a tag aside.
+    frame.pop_tags();
+    Some(hand_over(frame, mac))
 }
 
 /// Redirecting, even from `lo` itself, makes the kernel route and track the packet afresh.
@@ -132,7 +185,7 @@ pub fn to_host(frame: Skb) -> i32 {
 
 /// The tc action for a frame whose next hop, with this destination MAC, is [`by_host`].
 #[inline(always)]
-pub fn hand_over(frame: Skb, mac: u64) -> i32 {
+fn hand_over(frame: Skb, mac: u64) -> i32 {
     if mac == 0 {
         return to_host(frame);
     }
@@ -152,9 +205,11 @@ pub fn out_of(ifindex: u32) -> i32 {
     unsafe { bpf_redirect(ifindex, 0) as i32 }
 }
 
-/// The tc action that sends the frame to `ctx.next_hop`.
+/// The tc action that sends the frame to `ctx.next_hop`. `by_loopback` sends it through `lo` first,
+/// where the kernel splits a tunnel's packet into segments and finishes their checksums.
 #[inline(always)]
-pub fn to_next_hop(frame: Skb, ctx: &PacketContext) -> Option<i32> {
+pub fn to_next_hop(frame: Skb, ctx: &PacketContext, by_loopback: bool) -> Option<i32> {
+    frame.pop_tags();
     frame.head::<{ EthHdr::LEN }>()?.set_macs(&ctx.next_hop);
     if ctx.next_hop.ifindex == settings().loopback {
         return Some(hand_over(frame, ctx.next_hop.destination_mac()));
@@ -165,5 +220,10 @@ pub fn to_next_hop(frame: Skb, ctx: &PacketContext) -> Option<i32> {
         succeeded(unsafe { bpf_skb_vlan_push(frame.0, protocol, ctx.vlan as u16) })?;
     }
     frame.set_mark(FORWARDED_MARK);
-    Some(out_of(ctx.next_hop.ifindex))
+    if !by_loopback {
+        return Some(out_of(ctx.next_hop.ifindex));
+    }
+    let mac = handover_mac_for(slot_of(ctx.next_hop.ifindex)?);
+    frame.head::<{ EthHdr::LEN }>()?.set_source_mac(mac);
+    Some(out_of(settings().loopback))
 }

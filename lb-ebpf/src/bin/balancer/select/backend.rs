@@ -11,9 +11,9 @@ use lb_common::pool::{Algorithm, MAX_ENDPOINTS, Pool};
 use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, item, non_null, repeat};
 
 use super::frontend::pool;
-use super::maps::{CURSORS, MapHeap, fast_path_tables};
+use super::maps::{CURSORS, MapHeap};
 use crate::context::PacketContext;
-use crate::maps::BACKENDS;
+use crate::maps::{BACKENDS, fast_path_tables};
 use crate::stats;
 
 /// An entry that says how to reach backend `id`. Its weight and limits may be another backend's.

@@ -8,10 +8,9 @@ use lb_common::pool::Pool;
 use lb_common::service::{AllowKey, Frontend, NatSources, Role, service_of};
 use lb_ebpf::machine::{Entries, non_null};
 
-use super::maps::{
-    ADDRESS_INDEX, ALLOW, FRONTENDS, MapHeap, NAT_SOURCES, ROLES, SERVICE_COUNTS, fast_path_tables,
-};
+use super::maps::{ADDRESS_INDEX, ALLOW, FRONTENDS, MapHeap, NAT_SOURCES, ROLES, SERVICE_COUNTS};
 use crate::context::PacketContext;
+use crate::maps::fast_path_tables;
 
 /// Whether any service has `port`, in network byte order.
 #[inline(always)]

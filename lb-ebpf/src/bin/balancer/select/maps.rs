@@ -5,8 +5,8 @@ use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{Array, LpmTrie, PerCpuArray};
 use lb_common::address::AddressIndexEntry;
 use lb_common::heap::{Heap, LINES_A_SEGMENT, Line, WORDS_A_LINE};
-use lb_common::service::{AllowKey, FastPathTables, Frontend, NatSources, Role, ServiceCounts};
-use lb_ebpf::machine::{Entries, opaque, patched};
+use lb_common::service::{AllowKey, Frontend, NatSources, Role, ServiceCounts};
+use lb_ebpf::machine::{Entries, opaque};
 
 #[map(name = "address_index")]
 pub static ADDRESS_INDEX: Array<AddressIndexEntry> = Array::with_max_entries(1, 0);
@@ -38,18 +38,6 @@ static FIRST_SEGMENT: Array<Line> = Array::with_max_entries(1, 0);
 
 #[btf_map(name = "heap")]
 static SEGMENTS: ArrayOfMaps<btf_maps::Array<Line, 1>, 1> = ArrayOfMaps::new();
-
-/// Mutable, so that it is in `.bss`, which the daemon can write.
-#[unsafe(no_mangle)]
-// SAFETY: `FastPathTables` is plain integers.
-static mut FAST_PATH_TABLES: FastPathTables = unsafe { core::mem::zeroed() };
-
-#[inline(always)]
-pub fn fast_path_tables() -> &'static FastPathTables {
-    let tables = &raw const FAST_PATH_TABLES;
-    // SAFETY: no program writes it, and any bits that the daemon writes are valid.
-    patched(unsafe { &*tables })
-}
 
 pub struct MapHeap;
 

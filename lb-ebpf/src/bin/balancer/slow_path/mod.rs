@@ -1,8 +1,8 @@
 //! The slow path: parses a frame, classifies it without touching it, and executes the verdict.
 
-mod host;
 mod retry;
 mod sender;
+mod skb;
 mod to_backend;
 mod to_client;
 mod verdict;
@@ -19,7 +19,7 @@ use lb_ebpf::translate::{lower_hop_limit, make_reset, translate};
 use lb_ebpf::wire::IcmpKind;
 use network_types::eth::EthHdr;
 
-pub use self::host::from_host;
+pub use self::skb::from_tc;
 use self::verdict::Verdict;
 use crate::conntrack::host_ports;
 use crate::context::PacketContext;
@@ -49,19 +49,20 @@ pub fn from_wire(frame: Xdp) -> u32 {
     let Some(interface) = link::interface_for(frame, ethernet.destination_mac()) else {
         return XDP_PASS;
     };
-    if !parse(frame, &mut ctx.packet) {
+    // The kernel can pull such headers in for tc, which then balances the frame.
+    if frame.hides_headers() || !parse(frame, &mut ctx.packet) {
         return XDP_PASS;
     }
     (ctx.entry.last_hop, ctx.entry.interface) = (LastHop::new(mac, ctx.packet.vlan), interface);
     let verdict = classify(frame, ctx);
-    match execute(frame, ctx, verdict, direct::forward_from_wire) {
+    match execute(frame, ctx, verdict, direct::forward_from_xdp) {
         Action::Pass => XDP_PASS,
         Action::Drop => XDP_DROP,
         Action::ToSender => frame.head::<{ EthHdr::LEN }>().map_or(XDP_DROP, |ethernet| {
             ethernet.swap_macs();
             XDP_TX
         }),
-        // `tc::ingress` knows those for the host by their MAC, and takes them from here.
+        // `link::take_over` knows those for the host by their MAC, and takes them from here.
         Action::ToNextHop if link::untag(frame, ctx) && link::set_next_hop(frame, ctx) => {
             if ctx.next_hop.ifindex == settings().loopback {
                 XDP_PASS

@@ -319,7 +319,7 @@ pub extern "C" fn route_to_backend(ctx: &mut PacketContext) -> Verdict {
         return verdict;
     }
     if let Some(traffic) = stats::traffic_in(ctx.backend) {
-        traffic.add_packet(ctx.packet.outer.length);
+        ctx.count_in(traffic);
     }
     verdict
 }

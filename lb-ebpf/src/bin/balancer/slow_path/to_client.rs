@@ -83,7 +83,7 @@ extern "C" fn route_to_client(ctx: &mut PacketContext) -> Verdict {
         stats::count(Counter::Routed);
     }
     if let Some(traffic) = stats::traffic_out(ctx.index_entry.backend()) {
-        traffic.add_packet(ctx.packet.outer.length);
+        ctx.count_in(traffic);
     }
     Verdict::Translate
 }

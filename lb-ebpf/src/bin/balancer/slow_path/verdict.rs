@@ -85,7 +85,7 @@ pub fn check_egress(ctx: &mut PacketContext) -> Option<Verdict> {
     if ctx.next_hop.ifindex == 0 {
         return Some(Verdict::Drop.because(ctx, Reason::NoNextHop));
     }
-    if ctx.packet.outer.length > ctx.inner_mtu && !ctx.is_gso {
+    if ctx.wire_length() > ctx.inner_mtu {
         ctx.reason = Reason::TooBig;
         let silent = ctx.packet.outer.may_fragment || ctx.packet.is_icmp_error();
         return Some(if silent { Verdict::Drop } else { Verdict::TooBig });

@@ -1,0 +1,121 @@
+//! One load of the receiver's programs, and its maps.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use aya::maps::MapInfo;
+use aya::programs::loaded_programs;
+use bytemuck::{Pod, bytes_of};
+use lb_common::address::{Addr, Tuple};
+use lb_common::receiver::{Origin, ReceiverService, ReceiverSettings, ServiceKey};
+
+use super::config::ReceiverConfig;
+use super::{EGRESS, INGRESS};
+use crate::object::{self, Prefix};
+use crate::sys::{self, Map};
+
+pub const SERVICES: &str = "rx_services";
+const OWN: &str = "rx_own";
+const ORIGINS: &str = "rx_origins";
+const KEPT_VIPS: &str = "rx_kept_vips";
+
+/// Only a bound: the trie takes memory as it is filled.
+const MAX_ENTRIES: u32 = 1 << 23;
+/// kube-proxy's IPVS mode gives a node the address of every Service.
+const MAX_ADDRESSES: u32 = 1 << 16;
+
+pub type Services = Map<Prefix<ServiceKey>, ReceiverService>;
+
+pub struct Loaded {
+    pub settings: ReceiverSettings,
+    pub ingress: OwnedFd,
+    pub egress: OwnedFd,
+    services: Services,
+    own: Map<Addr, u8>,
+    origins: Map<Tuple, Origin>,
+    kept_vips: Map<ServiceKey, u8>,
+    /// What `services` and `own` hold, if the last write was whole.
+    written: Option<(Vec<u8>, BTreeSet<IpAddr>)>,
+}
+
+/// What a load has learned from packets.
+pub struct Learned {
+    origins: Option<Map<Tuple, Origin>>,
+    kept_vips: Option<Map<ServiceKey, u8>>,
+}
+
+impl Learned {
+    pub fn of(program: u32) -> Self {
+        Self { origins: map_of(program, ORIGINS), kept_vips: map_of(program, KEPT_VIPS) }
+    }
+}
+
+/// A map of the program with this id, which another process may have loaded.
+pub fn map_of<K: Pod, V: Pod>(program: u32, name: &str) -> Option<Map<K, V>> {
+    let program = loaded_programs().flatten().find(|it| it.id() == program)?;
+    let mut maps = program.map_ids().ok()??.into_iter().filter_map(|id| MapInfo::from_id(id).ok());
+    let map = maps.find(|map| map.name_as_str() == Some(name))?;
+    Map::new(map.fd().ok()?.as_fd().try_clone_to_owned().ok()?).ok()
+}
+
+impl Loaded {
+    pub fn new(settings: ReceiverSettings) -> Result<Self> {
+        let mut object = object::loader()
+            .override_global("SETTINGS", bytes_of(&settings), true)
+            .map_max_entries(SERVICES, MAX_ENTRIES)
+            .map_max_entries(OWN, MAX_ADDRESSES)
+            .load(object::RECEIVER)
+            .context("cannot create the receiver's BPF maps (it needs root)")?;
+        Ok(Self {
+            settings,
+            ingress: object::program(&mut object, INGRESS.name)?,
+            egress: object::program(&mut object, EGRESS.name)?,
+            services: object::map(&object, SERVICES)?,
+            own: object::map(&object, OWN)?,
+            origins: object::map(&object, ORIGINS)?,
+            kept_vips: object::map(&object, KEPT_VIPS)?,
+            written: None,
+        })
+    }
+
+    pub fn id(&self) -> Result<u32> {
+        sys::id(self.ingress.as_fd()).context("cannot read a BPF program's id")
+    }
+
+    /// Adds before it removes, so that a service which stays is never missing.
+    pub fn write(&mut self, wanted: &ReceiverConfig) -> Result<()> {
+        let entries = wanted.entries.iter().flat_map(|(key, to)| [bytes_of(key), bytes_of(to)]);
+        let contents = (entries.flatten().copied().collect(), wanted.own.clone());
+        if self.written.as_ref() != Some(&contents) {
+            self.written = None;
+            let own: Vec<_> = wanted.own.iter().map(|&address| (address.into(), 1)).collect();
+            replace(&self.own, &own)
+                .and_then(|()| replace(&self.services, &wanted.entries))
+                .context("cannot write to a BPF map")?;
+            self.written = Some(contents);
+        }
+        Ok(())
+    }
+
+    /// An entry that is missed comes back with its client's next packet.
+    pub fn inherit(&self, earlier: &Learned) {
+        copy_missing(earlier.kept_vips.as_ref(), &self.kept_vips);
+        copy_missing(earlier.origins.as_ref(), &self.origins);
+    }
+}
+
+fn replace<K: Pod, V: Pod>(map: &Map<K, V>, entries: &[(K, V)]) -> std::io::Result<()> {
+    entries.iter().try_for_each(|(key, value)| map.set(key, value))?;
+    let wanted: BTreeSet<_> = entries.iter().map(|(key, _)| bytes_of(key)).collect();
+    let stale: Vec<_> = map.keys().filter(|key| !wanted.contains(bytes_of(key))).collect();
+    stale.iter().try_for_each(|key| map.delete(key))
+}
+
+fn copy_missing<K: Pod, V: Pod>(from: Option<&Map<K, V>>, to: &Map<K, V>) {
+    let Some(from) = from else { return };
+    for key in from.keys().filter(|key| to.get(key).is_err()) {
+        let _ = from.get(&key).and_then(|value| to.set(&key, &value));
+    }
+}

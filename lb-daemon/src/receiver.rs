@@ -1,0 +1,150 @@
+//! `fairlead receiver run`: keeps a backend prepared as its devices, its addresses and the file change.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use lb_core::model::Config;
+use lb_core::topology::Host;
+use lb_kernel::receiver::Receiver;
+use rtnetlink::MulticastGroup as Group;
+use rtnetlink::packet_core::NetlinkPayload;
+use rtnetlink::packet_route::RouteNetlinkMessage as Message;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep_until};
+
+use crate::netlink::{Connection, EventSocket, query};
+
+/// How often to look at the file and the tcx links, which change with no event.
+const AUDIT: Duration = Duration::from_secs(1);
+/// Events come in bursts, as when a container starts.
+const SETTLE: Duration = Duration::from_millis(50);
+
+struct Watcher<'a> {
+    file: &'a Path,
+    interface: Option<&'a str>,
+    receiver: Receiver,
+    netlink: Connection,
+    /// The last file that could be used.
+    config: Config,
+    /// The bytes that were last read from the file, usable or not.
+    contents: Option<Vec<u8>>,
+    /// `None` once an event has made it stale.
+    host: Option<Host>,
+    /// The last outcome, which is logged only when it changes.
+    said: String,
+}
+
+/// Runs until a signal ends it. SIGUSR2 leaves the receiver in place, and so does any if `keep`.
+pub async fn run(file: &Path, interface: Option<&str>, pin_dir: &Path, keep: bool) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
+    let listen = || {
+        let groups = [Group::Link, Group::Ipv4Ifaddr, Group::Ipv6Ifaddr, Group::Tc];
+        EventSocket::of(&groups).context("cannot listen to netlink")
+    };
+    let mut events = listen()?;
+    lb_kernel::receiver::require_privileges()?;
+    let mut watcher = Watcher {
+        file,
+        interface,
+        receiver: Receiver::new(pin_dir),
+        netlink: Connection::default(),
+        contents: None,
+        config: lb_config::load_for_receiver(file)?.config,
+        host: None,
+        said: String::new(),
+    };
+    watcher.pass().await;
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+
+    let mut due = Instant::now() + AUDIT;
+    let leaves_it = loop {
+        tokio::select! {
+            _ = terminate.recv() => break keep,
+            _ = interrupt.recv() => break keep,
+            _ = restart.recv() => break true,
+            _ = hangup.recv() => due = Instant::now(),
+            event = events.next() => {
+                let payload = event.map(|it| it.payload);
+                if payload.is_err() {
+                    events = listen()?;
+                }
+                if !payload.is_ok_and(|it| is_about_tc(&it)) {
+                    watcher.host = None;
+                }
+                due = due.min(Instant::now() + SETTLE);
+            }
+            () = sleep_until(due) => {
+                watcher.pass().await;
+                due = Instant::now() + AUDIT;
+            }
+        }
+    };
+    if leaves_it {
+        tracing::info!("exiting, and leaving the receiver in place");
+        return Ok(());
+    }
+    let handle = watcher.netlink.handle()?;
+    let removed = watcher.receiver.down(&handle, &query::host(&handle).await?, None).await?;
+    tracing::info!("{removed}");
+    Ok(())
+}
+
+fn is_about_tc(payload: &NetlinkPayload<Message>) -> bool {
+    matches!(
+        payload,
+        NetlinkPayload::InnerMessage(Message::NewTrafficFilter(_) | Message::DelTrafficFilter(_))
+    )
+}
+
+impl Watcher<'_> {
+    async fn pass(&mut self) {
+        self.read_file();
+        let outcome = self.apply().await;
+        let text = outcome.as_ref().map_or_else(|error| format!("{error:#}"), Clone::clone);
+        if text != self.said {
+            for line in text.lines().map(str::trim) {
+                match line.strip_prefix("warning: ") {
+                    _ if outcome.is_err() => tracing::error!("{line}"),
+                    Some(warning) => tracing::warn!("{warning}"),
+                    None => tracing::info!("{line}"),
+                }
+            }
+            self.said = text;
+        }
+    }
+
+    /// By its contents, since Kubernetes replaces a ConfigMap's file by moving a link above it.
+    fn read_file(&mut self) {
+        let contents = std::fs::read(self.file).ok();
+        if std::mem::replace(&mut self.contents, contents) == self.contents {
+            return;
+        }
+        match lb_config::load_for_receiver(self.file) {
+            Ok(loaded) => self.config = loaded.config,
+            Err(errors) => tracing::error!("keeping the last services: {errors}"),
+        }
+    }
+
+    async fn apply(&mut self) -> Result<String> {
+        let handle = self.netlink.handle()?;
+        let host = match self.host.take() {
+            Some(host) => host,
+            None => query::host(&handle).await?,
+        };
+        let host = self.host.insert(host);
+        if self.config.services.iter().any(|service| service.forward.is_direct()) {
+            return self.receiver.up(&handle, host, &self.config, self.interface).await;
+        }
+        const IDLE: &str =
+            "No service has `forward: dsr`, `ipip` or `gue`, so the receiver is down.";
+        if self.said != IDLE {
+            self.receiver.down(&handle, host, None).await?;
+        }
+        Ok(IDLE.into())
+    }
+}
