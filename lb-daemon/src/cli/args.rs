@@ -170,6 +170,9 @@ pub enum Command {
     /// Write the man pages into a directory
     #[command(hide = true)]
     ManPages { directory: PathBuf },
+    /// Make the VRRP addresses expire once the daemon on standard input has died or hung
+    #[command(hide = true)]
+    VipGuard,
 }
 
 #[derive(Args)]

@@ -66,6 +66,7 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
             print(&String::from_utf8_lossy(&script))?;
         }
         Command::ManPages { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
+        Command::VipGuard => crate::ha::guard::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

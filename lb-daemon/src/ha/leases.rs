@@ -1,29 +1,48 @@
 //! A VRRP address is a lease: it expires unless it is renewed, so that a dead daemon holds no VIP.
+//! While the guard runs, which would cut them short, the leases are long and seldom renewed.
 
 use std::time::{Duration, Instant};
 
+use super::guard::Guard;
 use super::plan::{PlannedAddress, Role, VipPlan};
 use super::reconcile::VRRP_LIFETIME;
-use crate::netlink::{HostChange, HostMonitor};
+use crate::netlink::{HostChange, HostMonitor, HostView};
 
 const RENEWAL: Duration = Duration::from_millis(250);
 /// Left for other work between two rounds, however long thousands of leases make a round.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
+/// In seconds. It bounds the life of a VIP whose daemon and guard were killed together.
+const GUARDED_LIFETIME: u32 = 60;
+const GUARDED_RENEWAL: Duration = Duration::from_secs(30);
 
 pub struct Leases {
     /// Each with the index of its group.
     planned: Vec<(usize, PlannedAddress)>,
     due: Instant,
+    guard: Guard,
+    /// Until then the long leases need no renewal, unless something cuts one short.
+    good_until: Instant,
 }
 
 impl Leases {
     pub fn new() -> Self {
-        Self { planned: Vec::new(), due: Instant::now() }
+        let now = Instant::now();
+        Self { planned: Vec::new(), due: now, guard: Guard::default(), good_until: now }
     }
 
     pub fn set(&mut self, plan: &VipPlan) {
         let leased = plan.addresses.values().filter_map(|it| Some((it.group?, *it)));
         self.planned = leased.collect();
+    }
+
+    /// To be called when an address or a local route has been written with a short lifetime.
+    pub fn distrust(&mut self) {
+        self.good_until = Instant::now();
+    }
+
+    /// From here the leases last only as long as [`Self::renew`] makes them.
+    pub fn dismiss_guard(&mut self) {
+        self.guard.dismiss();
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &PlannedAddress> {
@@ -39,15 +58,28 @@ impl Leases {
         let now = Instant::now();
         if self.deadline().is_some_and(|due| due <= now) {
             let roles = roles();
-            self.renew(monitor, |group| roles[group].renews.then_some(VRRP_LIFETIME)).await;
+            let is_guarded = roles.iter().any(|role| role.renews) && self.guard.beat();
+            let is_right = |(group, address): &(usize, _)| {
+                let is_long = |it| it > GUARDED_LIFETIME / 3;
+                lifetime(address, monitor.view())
+                    .is_none_or(|it| is_long(it) == roles[*group].renews)
+            };
+            if !is_guarded || now >= self.good_until || !self.planned.iter().all(is_right) {
+                let seconds = if is_guarded { GUARDED_LIFETIME } else { VRRP_LIFETIME };
+                self.renew(monitor, |group| roles[group].renews.then_some(seconds)).await;
+                self.good_until = now + GUARDED_RENEWAL;
+            }
             self.due = (now + RENEWAL).max(Instant::now() + MIN_PAUSE);
         }
     }
 
-    /// Gives each group's addresses the lifetime that `seconds` returns for it, if any.
+    /// Gives each group's addresses the lifetime that `seconds` returns for it. The others are
+    /// left to expire.
     pub async fn renew(&self, monitor: &mut HostMonitor, seconds: impl Fn(usize) -> Option<u32>) {
         for (group, address) in &self.planned {
-            if let Some(seconds) = seconds(*group).filter(|_| address.is_on(monitor.view())) {
+            let is_long = lifetime(address, monitor.view()) > Some(VRRP_LIFETIME);
+            let seconds = seconds(*group).or(is_long.then_some(VRRP_LIFETIME));
+            if let Some(seconds) = seconds.filter(|_| address.is_on(monitor.view())) {
                 // If this fails the address expires, and adding it again reports the cause.
                 for change in renewal(address, seconds) {
                     let _ = monitor.apply(change).await;
@@ -64,9 +96,14 @@ impl Leases {
     ) -> std::io::Result<()> {
         let (handle, reads) = (monitor.handle(), monitor.reads());
         let held: Vec<_> = self.planned.iter().filter(|(_, it)| it.is_on(monitor.view())).collect();
+        let (guard, good_until) = (&mut self.guard, &mut self.good_until);
         let renewing = async {
             loop {
                 tokio::time::sleep(RENEWAL).await;
+                *good_until = Instant::now();
+                if !held.is_empty() {
+                    guard.beat();
+                }
                 let roles = roles();
                 for (_, address) in held.iter().filter(|(group, _)| roles[*group].renews) {
                     for change in renewal(address, VRRP_LIFETIME) {
@@ -81,10 +118,15 @@ impl Leases {
         };
         // Only an event tells of the kernel's own local route, which a renewal replaces.
         if monitor.reads() != reads && self.addresses().any(|it| it.net.addr().is_ipv6()) {
-            self.due = Instant::now();
+            (self.due, self.good_until) = (Instant::now(), Instant::now());
         }
         refreshed
     }
+}
+
+/// As of the last write or reading, if the address is there.
+fn lifetime(address: &PlannedAddress, host: &HostView) -> Option<u32> {
+    host.ours.find(address.net.addr())?.lifetime
 }
 
 fn renewal(address: &PlannedAddress, seconds: u32) -> impl Iterator<Item = HostChange> {

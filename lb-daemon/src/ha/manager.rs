@@ -173,6 +173,9 @@ impl Manager {
 
     async fn apply_slice(&mut self) {
         let (started, priority) = (Instant::now(), self.reconciler.pending());
+        if priority == Some(Priority::Failover) {
+            self.leases.distrust();
+        }
         while self.reconciler.pending().is_some() && started.elapsed() < SLICE {
             self.reconciler.apply_next(&mut self.monitor).await;
         }
@@ -246,6 +249,7 @@ impl Manager {
             || self.report.borrow().bgp.iter().any(|peer| !peer.announced.is_empty());
         self.groups.catch_up().await;
         let roles = self.groups.roles();
+        self.leases.dismiss_guard();
         // Long enough to outlast the hand-over.
         let lifetime = |group: usize| roles[group].renews.then_some(VRRP_LIFETIME + 1);
         self.leases.renew(&mut self.monitor, lifetime).await;

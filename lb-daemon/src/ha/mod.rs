@@ -7,6 +7,7 @@ mod announce;
 mod bfd;
 mod bgp;
 mod datagram;
+pub mod guard;
 mod leases;
 mod manager;
 mod plan;

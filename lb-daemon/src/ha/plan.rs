@@ -51,16 +51,10 @@ impl PlannedAddress {
         HostChange::RemoveAddress { link: self.link, net: self.net, peer: self.peer() }
     }
 
-    /// What IPv6 needs instead, for a lease of so many seconds. It outlasts the address, which the
-    /// kernel removes late.
+    /// What IPv6 needs instead, for a lease of so many seconds.
     pub fn local_route(&self, lease: u32) -> Option<HostChange> {
-        let (link, vip, source) = (self.link, self.net.addr(), self.client_source);
-        (vip.is_ipv6() && self.group.is_some()).then_some(HostChange::RenewLocalRoute {
-            link,
-            vip,
-            source,
-            lifetime: lease + 2,
-        })
+        self.group?;
+        HostChange::leased_local_route(self.link, self.net.addr(), self.client_source, lease)
     }
 }
 

@@ -59,6 +59,17 @@ pub enum HostChange {
 }
 
 impl HostChange {
+    /// What an IPv6 VIP needs beside a lease of so many seconds. It outlasts the address, which the
+    /// kernel removes late.
+    pub fn leased_local_route(
+        link: u32,
+        vip: IpAddr,
+        source: Option<IpAddr>,
+        lease: u32,
+    ) -> Option<Self> {
+        vip.is_ipv6().then_some(Self::RenewLocalRoute { link, vip, source, lifetime: lease + 2 })
+    }
+
     /// Removing what has already gone succeeds.
     pub async fn send(self, handle: &Handle) -> io::Result<()> {
         let (message, flags) = self.message();

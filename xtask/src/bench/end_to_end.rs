@@ -14,6 +14,10 @@ use super::testbed::nftables_nat;
 
 pub const KEPT_ALIVE: &str = "kept-alive requests";
 pub const NEW: &str = "new connections";
+pub const BULK: &str = "bulk download";
+pub const NFTABLES: &str = "nftables NAT";
+/// Follows a mode's name where `xdp` is `off`.
+pub const IN_TC: &str = ", tc";
 pub const HAPROXY: &str = "HAProxy";
 pub const MAC_ONLY: &str = "MAC-only XDP";
 
@@ -22,6 +26,7 @@ enum Balancer {
     None,
     MacOnly,
     Fairlead(&'static str),
+    FairleadTc(&'static str),
     /// Its backend is prepared as the MAC-only program's is, with no receiver.
     FairleadTextbookDsr,
     Nftables,
@@ -63,12 +68,14 @@ impl Contestant {
                 hold_vip();
                 MAC_ONLY.to_owned()
             }
-            Balancer::Fairlead(mode) => {
+            Balancer::Fairlead(mode) | Balancer::FairleadTc(mode) => {
                 if mode != "nat" {
                     backend.receiver_up(&config(mode));
                 }
-                running.push(Box::new(Daemon::start(&balancer, &config(mode))));
-                format!("{FAIRLEAD} {mode}")
+                let is_tc = matches!(kind, Balancer::FairleadTc(_));
+                let (xdp, suffix) = if is_tc { ("xdp: off\n", IN_TC) } else { ("", "") };
+                running.push(Box::new(Daemon::start(&balancer, &(config(mode) + xdp))));
+                format!("{FAIRLEAD} {mode}{suffix}")
             }
             Balancer::FairleadTextbookDsr => {
                 backend.hold_on_loopback(vip);
@@ -77,7 +84,7 @@ impl Contestant {
             }
             Balancer::Nftables => {
                 nftables_nat(&balancer, &[server]);
-                "nftables NAT".to_owned()
+                NFTABLES.to_owned()
             }
             Balancer::Haproxy => {
                 hold_vip();
@@ -154,6 +161,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
         Balancer::Fairlead("dsr"),
         Balancer::Fairlead("ipip"),
         Balancer::Fairlead("nat"),
+        Balancer::FairleadTc("nat"),
         Balancer::Nftables,
         Balancer::Haproxy,
     ];
@@ -188,7 +196,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
             ("p99 latency under that load", "µs", |load| load.p99),
         ],
     )?;
-    compare("/bulk", &["-c4"], &[("bulk download", "Gbit/s", |load| load.gigabits)])?;
+    compare("/bulk", &["-c4"], &[(BULK, "Gbit/s", |load| load.gigabits)])?;
     // Last, since its closed connections linger.
     compare("/", &["-c32", "-H", "Connection: close"], &[(NEW, "a second", |load| load.per_second)])
 }

@@ -4,6 +4,7 @@
 //! a program that only rewrites MACs, shows the ceiling that they set.
 
 use std::any::Any;
+use std::fs;
 use std::io::IoSlice;
 use std::net::{IpAddr, UdpSocket};
 use std::os::fd::AsRawFd;
@@ -17,13 +18,13 @@ use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, sendmmsg};
 
 use super::Options;
 use super::builds::Build;
-use super::end_to_end::MAC_ONLY;
+use super::end_to_end::{IN_TC, MAC_ONLY, NFTABLES};
 use super::report::{FAIRLEAD, Report, alternate};
 use super::testbed::{Testbed, cpus, nftables_nat, on_cpu};
 
 const FLOWS_A_CORE: usize = 512;
 const BATCH: usize = 64;
-const NFTABLES: &str = "nftables NAT";
+pub const CORES: [&str; 2] = ["one core", "two cores"];
 
 struct Contestant {
     name: String,
@@ -55,14 +56,15 @@ impl Contestant {
             }
             (MAC_ONLY, _) => bail!("the VIP is not IPv4"),
             (mode, _) => {
-                let keys = format!("protocol: udp, forward: {mode}");
-                running.push(Box::new(testbed.start(
-                    &Build::measured(),
-                    Family::V4,
-                    &keys,
-                    1,
-                    Testbed::BACKENDS.into(),
-                )));
+                let keys = format!("protocol: udp, forward: {}", mode.trim_end_matches(IN_TC));
+                let backends = Testbed::BACKENDS.into();
+                let daemon = testbed.start(&Build::measured(), Family::V4, &keys, 1, backends);
+                if mode.ends_with(IN_TC) {
+                    let file = fs::read_to_string(balancer.dir().join("fairlead.yaml"))?;
+                    daemon.reload(&(file + "xdp: off\n"));
+                    ensure!(balancer.xdp_program_id("eth0").is_none(), "XDP is still attached");
+                }
+                running.push(Box::new(daemon));
                 name = format!("{FAIRLEAD} {mode}");
             }
         }
@@ -108,15 +110,16 @@ fn send(sockets: &[UdpSocket], until: Instant) -> Result<()> {
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     let cpus = cpus()?;
     let cpus = &cpus[..cpus.len().min(2)];
-    let contestants =
-        [MAC_ONLY, "dsr", "ipip", "nat", NFTABLES].map(|kind| Contestant::new(kind, cpus));
+    let nat_in_tc = format!("nat{IN_TC}");
+    let contestants = [MAC_ONLY, "dsr", "ipip", "nat", &nat_in_tc, NFTABLES]
+        .map(|kind| Contestant::new(kind, cpus));
     let contestants = contestants.into_iter().collect::<Result<Vec<_>>>()?;
     for contestant in &contestants {
         // Opens the flows, and resolves the next hops.
         contestant.measure(cpus, Duration::from_millis(200))?;
     }
     let time = Duration::from_millis(options.size(500, 100));
-    for (cores, work) in (1..=cpus.len()).zip(["one core", "two cores"]) {
+    for (cores, work) in (1..=cpus.len()).zip(CORES) {
         let samples = alternate(work, options.rounds(), &contestants, |it, _| {
             it.measure(&cpus[..cores], time)
         })?;

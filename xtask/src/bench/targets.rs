@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::builds::of_other_build;
 use super::report::{FAIRLEAD, Report, number};
-use super::{MODES, Section, control, end_to_end, failover, katran, packet, stress};
+use super::{MODES, Section, control, end_to_end, failover, katran, packet, rate, stress};
 
 #[derive(Serialize)]
 pub struct Target {
@@ -108,6 +108,14 @@ pub fn evaluate(report: &Report) -> Vec<Target> {
                 limit,
             ));
         }
+    }
+
+    let in_tc = format!("{FAIRLEAD} nat{}", end_to_end::IN_TC);
+    for work in
+        rate::CORES.into_iter().chain([end_to_end::KEPT_ALIVE, end_to_end::NEW, end_to_end::BULK])
+    {
+        let measured = ratio(median(work, &in_tc), median(work, end_to_end::NFTABLES));
+        targets.push(at_least(&format!("{work}: nat in tc over nftables NAT"), measured, 1.0));
     }
 
     for (few, many) in [(10, 100), (100, 1000)] {

@@ -3,6 +3,7 @@
 mod bgp;
 pub mod failover;
 mod imported;
+mod leases;
 mod own_clients;
 pub mod peers;
 mod restart;
@@ -35,6 +36,13 @@ fn small_site() -> Site {
     let mut site = Site::without_backends();
     site.add_backend(1);
     site
+}
+
+/// How long until the kernel removes the address; 0 if it is gone.
+fn seconds_left(host: &Host, address: IpAddr) -> u32 {
+    let shown = host.run(&format!("ip -o address show to {address}"));
+    let lifetime = shown.split_whitespace().skip_while(|word| *word != "valid_lft").nth(1);
+    lifetime.map_or(0, |it| it.trim_end_matches("sec").parse().expect("a limited lifetime"))
 }
 
 #[track_caller]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use lb_tests::{Daemon, Family, Host, Signal, Site, address, wait_until};
 
 use super::peers::keepalived;
-use super::{STEADY, service, small_site, wait_announced, wait_role, wait_vip_moves};
+use super::{STEADY, seconds_left, service, small_site, wait_announced, wait_role, wait_vip_moves};
 
 fn config(site: &Site, family: Family, keys: &str) -> String {
     let vip = format!("'{}'", Site::vip(family));
@@ -87,13 +87,6 @@ fn shares_ipv6_unicast_with_keepalived() {
     shares_a_group_with_keepalived(Family::V6, "interval: 200ms, peers: ['2001:db8::3']", theirs);
 }
 
-/// How long until the kernel removes the address; 0 if it is gone.
-fn seconds_left(host: &Host, address: IpAddr) -> u32 {
-    let shown = host.run(&format!("ip -o address show to {address}"));
-    let lifetime = shown.split_whitespace().skip_while(|word| *word != "valid_lft").nth(1);
-    lifetime.map_or(0, |it| it.trim_end_matches("sec").parse().expect("a limited lifetime"))
-}
-
 #[test]
 fn keepalived_waits_through_a_restart_that_is_longer_than_its_timer() {
     let site = small_site();
@@ -170,7 +163,6 @@ fn groups_move_as_wholes_and_a_healed_partition_leaves_one_master_of_each() {
     vips[..2].iter().for_each(|&vip| wait_announced(&site, vip, first));
 
     daemons[0].process.stop(Signal::SIGKILL);
-    assert!(vips.iter().all(|&vip| seconds_left(first, vip) <= 1));
     wait_until("the dead daemon's VIPs go", || on(first) == [false; 3]);
     wait_until("the survivor holds everything", || on(&second) == [true; 3]);
 }
