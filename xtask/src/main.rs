@@ -1,5 +1,6 @@
 //! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
 
+mod arch;
 mod bench;
 mod chaos;
 mod demo;

@@ -5,8 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use object::{Architecture, Object};
 
+use crate::arch::Arch;
 use crate::setup::{self, tool};
 use crate::shell;
 
@@ -36,11 +38,32 @@ pub struct Options {
     /// Package this binary instead of making a release build
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
+    /// The processor to package for
+    #[arg(long, default_value = Arch::NATIVE.debian_name())]
+    arch: Arch,
+}
+
+/// The program to package.
+pub struct Daemon {
+    pub arch: Arch,
+    pub binary: PathBuf,
+    /// A build that runs on this machine, to write the completions and the man pages.
+    pub native: PathBuf,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let binary = options.binary.clone().map_or_else(|| shell::build_daemon(true), Ok)?;
-    for package in build(&binary, &shell::target_dir()?.join("package"))? {
+    let arch = options.arch;
+    arch.install_tools()?;
+    let binary = match &options.binary {
+        Some(binary) => binary.clone(),
+        None => {
+            shell::run(&mut arch.cargo("build --package lb-daemon --release")?)?;
+            arch.target_dir()?.join("release/fairlead")
+        }
+    };
+    require_arch(&binary, arch)?;
+    let native = if arch == Arch::NATIVE { binary.clone() } else { shell::build_daemon(false)? };
+    for package in build(&Daemon { arch, binary, native }, &arch.target_dir()?.join("package"))? {
         println!("{}", package.display());
     }
     Ok(())
@@ -55,31 +78,50 @@ pub fn prepare_tests() -> Result<()> {
     let mut install = shell::cargo("install --quiet --debug --locked --force lb-daemon --git");
     install.arg(format!("file://{}", shell::workspace().display())).arg("--root").arg(&root);
     shell::run(install.arg("--target-dir").arg(&target))?;
-    build(&root.join("bin/fairlead"), &root.join("package")).map(drop)
+    let binary = root.join("bin/fairlead");
+    let daemon = Daemon { arch: Arch::NATIVE, native: binary.clone(), binary };
+    build(&daemon, &root.join("package")).map(drop)
 }
 
-fn build(binary: &Path, output: &Path) -> Result<[PathBuf; 2]> {
+fn build(daemon: &Daemon, output: &Path) -> Result<[PathBuf; 2]> {
     setup::install(&[&[
         tool("dpkg", "dpkg-deb"),
         tool("rpm", "rpmbuild"),
         tool("binutils", "readelf"),
     ]])?;
-    require_old_glibc(binary)?;
+    require_old_glibc(&daemon.binary)?;
     if output.exists() {
         fs::remove_dir_all(output)?;
     }
     let tree = output.join("tree");
-    lay_out(binary, &tree)?;
-    let packages = [rpm(&tree, output)?, deb(&tree, output)?];
+    lay_out(daemon, &tree)?;
+    let packages = [rpm(daemon.arch, &tree, output)?, deb(daemon.arch, &tree, output)?];
     fs::remove_dir_all(tree)?;
     Ok(packages)
 }
 
 /// A .deb for this machine's own libraries, in a new directory.
-pub fn deb_only(binary: &Path, output: &Path) -> Result<PathBuf> {
+pub fn deb_only(daemon: &Daemon, output: &Path) -> Result<PathBuf> {
     let tree = output.join("tree");
-    lay_out(binary, &tree)?;
-    deb(&tree, output)
+    lay_out(daemon, &tree)?;
+    deb(daemon.arch, &tree, output)
+}
+
+fn require_arch(binary: &Path, arch: Arch) -> Result<()> {
+    let name = binary.display();
+    let bytes = fs::read(binary).with_context(|| format!("cannot read {name}"))?;
+    let file = object::File::parse(&*bytes).with_context(|| format!("{name} is not a program"))?;
+    let wanted = match arch {
+        Arch::Amd64 => Architecture::X86_64,
+        Arch::Arm64 => Architecture::Aarch64,
+    };
+    let found = file.architecture();
+    ensure!(
+        found == wanted,
+        "{name} is for {found:?}, not {}; is --arch right?",
+        arch.debian_name()
+    );
+    Ok(())
 }
 
 fn require_old_glibc(binary: &Path) -> Result<()> {
@@ -131,10 +173,11 @@ fn copy_into(source: &Path, directory: &Path) -> Result<()> {
     })
 }
 
-fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
+fn lay_out(daemon: &Daemon, tree: &Path) -> Result<()> {
+    let Daemon { arch, binary, native } = daemon;
     let installed = tree.join("usr/bin/fairlead");
     write(&installed, fs::read(binary)?, 0o755)?;
-    shell::run(Command::new("strip").arg("--strip-debug").arg(&installed))?;
+    shell::run(Command::new(arch.tool("strip")).arg("--strip-debug").arg(&installed))?;
     for (source, directory) in FILES {
         copy_into(&shell::workspace().join(source), &tree.join(directory))?;
     }
@@ -146,25 +189,21 @@ fn lay_out(binary: &Path, tree: &Path) -> Result<()> {
     for (shell, path) in completions {
         write(
             &tree.join("usr/share").join(path),
-            shell::output(Command::new(binary).args(["completions", shell]))?,
+            shell::output(Command::new(native).args(["completions", shell]))?,
             0o644,
         )?;
     }
     let pages = tree.join("usr/share/man/man1");
     fs::create_dir_all(&pages)?;
     fs::create_dir_all(tree.join("etc/fairlead"))?;
-    shell::run(Command::new(binary).arg("man-pages").arg(&pages))?;
+    shell::run(Command::new(native).arg("man-pages").arg(&pages))?;
     shell::run(Command::new("gzip").args(["--best", "--no-name", "--recursive"]).arg(&pages))?;
     // Whatever the umask is.
     shell::run(Command::new("chmod").args(["-R", "u=rwX,go=rX"]).arg(tree))
 }
 
-fn deb(tree: &Path, output: &Path) -> Result<PathBuf> {
-    let architecture = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
+fn deb(arch: Arch, tree: &Path, output: &Path) -> Result<PathBuf> {
+    let architecture = arch.debian_name();
     let [major, minor] = NEWEST_GLIBC;
     let control = format!(
         "Package: fairlead\nVersion: {VERSION}-1\nArchitecture: {architecture}\nMaintainer: The Fairlead authors\n\
@@ -190,7 +229,7 @@ fn deb(tree: &Path, output: &Path) -> Result<PathBuf> {
     Ok(package)
 }
 
-fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
+fn rpm(arch: Arch, tree: &Path, output: &Path) -> Result<PathBuf> {
     let (after_install, before_remove) =
         (read("packaging/scripts/after-install")?, read("packaging/scripts/before-remove")?);
     let spec = format!(
@@ -204,11 +243,12 @@ fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
     );
     let work = output.join("rpmbuild");
     write(&work.join("fairlead.spec"), spec, 0o644)?;
-    let name = format!("fairlead-{VERSION}-1.{}.rpm", std::env::consts::ARCH);
+    let name = format!("fairlead-{VERSION}-1.{}.rpm", arch.machine());
     let macros = [
         format!("_topdir {}", work.display()),
         format!("_rpmdir {}", output.display()),
         format!("_rpmfilename {name}"),
+        format!("__strip {}", arch.tool("strip")),
         "_build_id_links none".into(),
         "_binary_payload w6.gzdio".into(),
         "debug_package %{nil}".into(),
@@ -217,7 +257,7 @@ fn rpm(tree: &Path, output: &Path) -> Result<PathBuf> {
     shell::output(
         command
             .args(macros.iter().flat_map(|line| ["--define", line]))
-            .arg("-bb")
+            .args(["--target", arch.machine(), "-bb"])
             .arg(work.join("fairlead.spec")),
     )?;
     fs::remove_dir_all(work)?;

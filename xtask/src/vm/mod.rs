@@ -1,123 +1,104 @@
-//! `cargo xtask vm`: tests on Debian's kernels, each in a QEMU guest of its own.
+//! `cargo xtask vm`: tests on other kernels, each in a QEMU guest of its own.
 
+mod apt;
+mod cache;
+mod disk;
 mod guest;
+mod image;
+mod initramfs;
 mod kernel;
+mod payload;
+mod root;
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::thread;
+use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
+use crate::arch::Arch;
 use crate::setup::{self, tool};
-use crate::{package, shell};
+use guest::Guest;
 use kernel::Kernel;
+use root::Root;
 
 const TOOLS: &[setup::Package] = &[
-    tool("qemu-system-x86", "qemu-system-x86_64"),
+    tool("cpio", "cpio"),
+    tool("e2fsprogs", "mke2fs"),
+    tool("fakeroot", "fakeroot"),
     tool("kmod", "depmod"),
-    tool("strace", "strace"),
-    tool("systemd", "/lib/systemd/systemd"),
+    tool("xz-utils", "xzcat"),
 ];
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Run only the tests whose names contain this
     filter: Option<String>,
-    /// A series that apt has, or a Debian kernel package's file
+    /// A series that apt has, a Debian kernel package, or a kernel image with its modules beside it
     #[arg(long, value_name = "SERIES|FILE", default_values = ["6.1", "6.12"])]
     kernel: Vec<String>,
-}
-
-/// One run of a test program in the guest.
-struct Round {
-    program: &'static str,
-    takes: fn(&str) -> bool,
-    threads: u32,
-}
-
-const ROUNDS: [Round; 3] = [
-    // These take features from the whole kernel, and so go alone, before any module is in use.
-    Round { program: "vm", takes: |name| name.starts_with("lacking::"), threads: 1 },
-    Round { program: "lab", takes: is_packet_table, threads: 1 },
-    // The others run while one waits for the watchdog.
-    Round { program: "vm", takes: |name| !name.starts_with("lacking::"), threads: 2 },
-];
-
-/// These can take turns on one daemon. The 65,536 sums would take minutes to emulate.
-fn is_packet_table(name: &str) -> bool {
-    let modules = ["packets::forwarded::", "packets::icmp::", "packets::odd::"];
-    modules.iter().any(|module| name.starts_with(module)) && !name.contains("every_sum")
+    /// The guests' processor
+    #[arg(long, default_value = Arch::NATIVE.debian_name())]
+    arch: Arch,
+    /// Run the slow:: tests instead, with NetworkManager, firewalld and Open vSwitch at hand
+    #[arg(long)]
+    slow: bool,
+    /// Show the output of tests that pass too
+    #[arg(long)]
+    nocapture: bool,
+    /// Run this shell script in the guests instead of the tests
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["filter", "nocapture"])]
+    script: Option<PathBuf>,
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "the guests run this machine's programs, so need x86-64");
-    ensure!(Path::new("/lib").is_symlink(), "the guests see only /usr, so /lib must be part of it");
-    setup::install(&[setup::LAB, TOOLS])?;
-    let work = shell::target_dir()?.join("vm");
+    let arch = options.arch;
+    let qemu = match arch {
+        Arch::Amd64 => tool("qemu-system-x86", "qemu-system-x86_64"),
+        Arch::Arm64 => tool("qemu-system-arm", "qemu-system-aarch64"),
+    };
+    setup::install(&[TOOLS, &[qemu]])?;
+    let work = arch.target_dir()?.join(if options.slow { "vm-slow" } else { "vm" });
     if work.exists() {
         fs::remove_dir_all(&work)?;
     }
-    let payload = work.join("payload");
-    fill(&payload, options.filter.as_deref().unwrap_or_default())?;
-    let busybox = kernel::busybox()?;
+    // Two images may have one release, so the directories are numbered.
+    let dirs: Vec<_> = (0..options.kernel.len()).map(|it| work.join(it.to_string())).collect();
+    let (payload, root, kernels) = thread::scope(|scope| {
+        let root = scope.spawn(|| Root::get(arch, options.slow));
+        let choices = options.kernel.iter().zip(&dirs);
+        let kernels = side_by_side(choices, |(choice, dir)| Kernel::get(arch, choice, dir));
+        let kernels = kernels.into_iter().collect::<Result<Vec<_>>>()?;
+        let payload = payload_disk(&work, options)?;
+        anyhow::Ok((payload, root.join().expect("the root's thread")?, kernels))
+    })?;
 
-    let test = |choice: &str| {
-        let kernel = Kernel::get(choice)?;
-        guest::run(&kernel, &busybox, &payload, &work.join(&kernel.release))?;
-        anyhow::Ok(format!("Linux {} passed", kernel.release))
-    };
-    let outcomes: Vec<_> = thread::scope(|scope| {
-        let guests: Vec<_> = options.kernel.iter().map(|it| scope.spawn(|| test(it))).collect();
-        guests.into_iter().map(|guest| guest.join().expect("a guest's thread")).collect()
-    });
-    for outcome in &outcomes {
-        println!("{}", outcome.as_ref().map_or_else(|error| format!("{error:#}"), Clone::clone));
+    let minutes = if options.slow || arch != Arch::NATIVE { 60 } else { 20 };
+    let guest = Guest { arch, root: &root, payload: &payload, minutes };
+    let outcomes = side_by_side(kernels.iter().zip(&dirs), |(kernel, dir)| guest.run(kernel, dir));
+    fs::remove_dir_all(&work)?;
+    for (kernel, outcome) in kernels.iter().zip(&outcomes) {
+        match outcome {
+            Ok(()) => println!("Linux {} passed", kernel.release),
+            Err(error) => println!("{error:#}"),
+        }
     }
     ensure!(outcomes.iter().all(Result::is_ok), "not every kernel passed");
     Ok(())
 }
 
-/// Builds what becomes the guest's `/root`: the programs, the package and the script `run`.
-fn fill(payload: &Path, filter: &str) -> Result<()> {
-    fs::create_dir_all(payload)?;
-    for program in build()? {
-        let name = program.file_name().unwrap_or_default().to_string_lossy();
-        let copy = payload.join(name.split('-').next().unwrap_or_default());
-        shell::run(Command::new("strip").arg("-o").arg(copy).arg(&program))?;
-    }
-    let package = package::deb_only(&payload.join("fairlead"), &payload.with_file_name("package"))?;
-    fs::rename(package, payload.join("fairlead.deb"))?;
-
-    let mut script = String::new();
-    for Round { program, takes, threads } in ROUNDS {
-        let list = shell::output(Command::new(payload.join(program)).arg("--list"))?;
-        let all = list.lines().filter_map(|line| line.strip_suffix(": test"));
-        let mut names: Vec<_> = all.filter(|name| takes(name)).collect();
-        ensure!(!names.is_empty(), "a round of the {program} tests has none");
-        names.retain(|name| name.contains(filter));
-        if !names.is_empty() {
-            let names = names.join(" ");
-            script += &format!("/root/{program} --test-threads={threads} --exact {names} || ok=\n");
-        }
-    }
-    ensure!(!script.is_empty(), "no test's name contains {filter:?}");
-    let script = format!("ok='{}'\n{script}echo \"$ok\"\n", guest::PASSED);
-    Ok(fs::write(payload.join("run"), script)?)
+fn payload_disk(work: &Path, options: &Options) -> Result<PathBuf> {
+    let (files, image) = (work.join("payload"), work.join("payload.img"));
+    payload::fill(&files, options)?;
+    disk::make(&files, &image)?;
+    Ok(image)
 }
 
-/// The daemon and the two test programs.
-fn build() -> Result<Vec<PathBuf>> {
-    let targets = "--bins --test lab --test vm --message-format json-render-diagnostics";
-    let mut cargo = shell::cargo(&format!("build --workspace {targets}"));
-    let messages = shell::output(cargo.stderr(Stdio::inherit()))?;
-    let messages: Vec<Value> = messages.lines().flat_map(serde_json::from_str).collect();
-    let find = |name: &str| {
-        let built = messages.iter().filter(|message| message["target"]["name"] == name);
-        let path = built.filter_map(|message| message["executable"].as_str()).next_back();
-        path.map(PathBuf::from).with_context(|| format!("cargo did not build {name}"))
-    };
-    ["fairlead", "lab", "vm"].into_iter().map(find).collect()
+fn side_by_side<T: Send, R: Send>(
+    items: impl Iterator<Item = T>,
+    task: impl Fn(T) -> R + Sync,
+) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.map(|item| scope.spawn(|| task(item))).collect();
+        threads.into_iter().map(|it| it.join().expect("a guest's thread")).collect()
+    })
 }
