@@ -1,11 +1,14 @@
 //! `cargo xtask`: builds, demonstrates, tests and measures Fairlead.
 
+mod apt;
 mod arch;
 mod bench;
+mod cache;
 mod chaos;
 mod demo;
 mod ebpf;
 mod fuzz;
+mod image;
 mod lint;
 mod package;
 mod releases;
@@ -45,6 +48,8 @@ enum Task {
     BuildAndLoad(Load),
     /// Make a .deb and an .rpm under target/package
     Package(package::Options),
+    /// Make a container image under target/image, with no container engine
+    Image(package::Options),
     /// Compile the BPF objects in lb-ebpf/object anew
     BuildEbpf {
         /// Change nothing, and fail if the committed objects differ
@@ -90,6 +95,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Chaos(options) => chaos::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
+        Task::Image(options) => image::run(&options),
         Task::BuildEbpf { check } => ebpf::build(check),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Lint => lint::run(),

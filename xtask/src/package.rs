@@ -20,10 +20,12 @@ const DESCRIPTION: &str =
     "Balances TCP and UDP in the kernel, checks backends, and keeps VIPs by VRRP or BGP.";
 
 /// Files and directories of the checkout, and the directory that each goes into.
-const FILES: [(&str, &str); 10] = [
+const FILES: [(&str, &str); 12] = [
     ("packaging/systemd", "usr/lib/systemd/system"),
     ("packaging/examples", "usr/share/fairlead/examples"),
     ("packaging/container/static-pod.yaml", "usr/share/fairlead/examples"),
+    ("packaging/container/receiver.yaml", "usr/share/fairlead/examples"),
+    ("packaging/container/receiver-scc.yaml", "usr/share/fairlead/examples"),
     ("packaging/monitoring/alerts.yaml", "usr/share/fairlead"),
     ("packaging/monitoring/dashboard.json", "usr/share/fairlead"),
     ("packaging/fairlead.schema.json", "usr/share/fairlead"),
@@ -40,7 +42,7 @@ pub struct Options {
     binary: Option<PathBuf>,
     /// The processor to package for
     #[arg(long, default_value = Arch::NATIVE.debian_name())]
-    arch: Arch,
+    pub arch: Arch,
 }
 
 /// The program to package.
@@ -51,17 +53,25 @@ pub struct Daemon {
     pub native: PathBuf,
 }
 
+impl Options {
+    /// The file that was named, or else a new release build.
+    pub fn binary(&self) -> Result<PathBuf> {
+        let arch = self.arch;
+        arch.install_tools()?;
+        let binary = match &self.binary {
+            Some(binary) => binary.clone(),
+            None => {
+                shell::run(&mut arch.cargo("build --package lb-daemon --release")?)?;
+                arch.target_dir()?.join("release/fairlead")
+            }
+        };
+        require_arch(&binary, arch)?;
+        Ok(binary)
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    let arch = options.arch;
-    arch.install_tools()?;
-    let binary = match &options.binary {
-        Some(binary) => binary.clone(),
-        None => {
-            shell::run(&mut arch.cargo("build --package lb-daemon --release")?)?;
-            arch.target_dir()?.join("release/fairlead")
-        }
-    };
-    require_arch(&binary, arch)?;
+    let (arch, binary) = (options.arch, options.binary()?);
     let native = if arch == Arch::NATIVE { binary.clone() } else { shell::build_daemon(false)? };
     for package in build(&Daemon { arch, binary, native }, &arch.target_dir()?.join("package"))? {
         println!("{}", package.display());
@@ -80,6 +90,7 @@ pub fn prepare_tests() -> Result<()> {
     shell::run(install.arg("--target-dir").arg(&target))?;
     let binary = root.join("bin/fairlead");
     let daemon = Daemon { arch: Arch::NATIVE, native: binary.clone(), binary };
+    crate::image::build(Arch::NATIVE, &daemon.binary, &root.join("image"))?;
     build(&daemon, &root.join("package")).map(drop)
 }
 

@@ -39,6 +39,7 @@ pub const PEERS: &[Package] = &[
 pub const TESTS: &[Package] = &[
     tool("iputils-ping", "ping"),
     tool("strace", "strace"),
+    tool("bubblewrap", "bwrap"),
     tool("faketime", "faketime"),
     tool("curl", "curl"),
     tool("socat", "socat"),

@@ -85,6 +85,9 @@ services:
     all_ready();
     let call = |arguments: &str| Outcome::of(&mut kubectl(&site.client, arguments)).success();
 
+    // It has one at hand, so this test also shows that an API server takes the receiver's manifest.
+    call(&format!("apply -f {}/../packaging/container/receiver.yaml", env!("CARGO_MANIFEST_DIR")));
+
     // A raw watch is never reopened, so it shows whether its one connection lives.
     let path = "get --raw /api/v1/namespaces/kube-system/configmaps?watch=true";
     let watch = site.client.spawn(&mut kubectl(&site.client, path));

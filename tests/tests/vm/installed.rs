@@ -137,5 +137,5 @@ fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
     let link = on_guest("ip address show uplink");
     assert!(!link.contains("xdp") && !link.contains("198.18.0.100"), "{link}");
     assert!(!Path::new("/sys/fs/bpf/fairlead").exists());
-    assert_eq!(site.backends[0].host.run("tc filter show dev eth0 ingress"), "");
+    assert_eq!(site.backends[0].host.tc_programs("eth0 ingress"), [""; 0]);
 }

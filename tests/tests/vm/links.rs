@@ -2,17 +2,7 @@
 
 use lb_tests::{Daemon, Family, Signal, Site, wait_until};
 
-use crate::site::{self, MODES, assert_every_mode_forwards, assert_xdp_is, on_guest};
-
-/// Moves the addresses and default routes of the balancer's `eth0` to another device.
-fn move_addresses(site: &Site, device: &str) {
-    let (v4, v6) = (site.balancer.v4(), site.balancer.v6());
-    site.balancer.ip(&format!(
-        "address flush dev eth0\nlink set {device} up\n\
-         address add {v4}/24 dev {device}\naddress add {v6}/64 dev {device} nodad"
-    ));
-    site.balancer.default_via(&site.router.interface(0));
-}
+use crate::site::{self, MODES, assert_every_mode_forwards, assert_xdp_is, move_addresses};
 
 /// Makes the balancer's cable a trunk, on which its LAN is VLAN 10.
 fn put_on_vlan(site: &Site) {
@@ -30,14 +20,22 @@ fn put_on_vlan(site: &Site) {
 fn vlan_forwards_with_its_parent_listed_or_its_own_device() {
     let site = site::new();
     put_on_vlan(&site);
-    site.balancer.run("ethtool -K eth0 rxvlan off");
-    let daemon = site.start(&site::config(&site, "eth0"));
+    let config = site::config(&site, "eth0");
+    let daemon = site.start(&config);
+    assert_xdp_is(&daemon, "tc");
+    assert_every_mode_forwards(&site.client);
+
+    let strips = || site.balancer.run("ethtool -k eth0").contains("rx-vlan-offload: on");
+    assert!(strips());
+    daemon.reload(&format!("xdp: native\n{config}"));
     assert_xdp_is(&daemon, "native");
+    assert!(!strips());
     assert_every_mode_forwards(&site.client);
 
     daemon.reload(&site::config(&site, "eth0.10"));
     daemon.wait_serving();
-    assert_xdp_is(&daemon, "generic");
+    assert_xdp_is(&daemon, "tc");
+    assert!(strips());
     assert_every_mode_forwards(&site.client);
 }
 
@@ -64,17 +62,6 @@ fn bond_keeps_its_connections_when_the_active_cable_is_pulled() {
     assert_every_mode_forwards(&site.client);
 }
 
-fn use_jumbo_frames(site: &Site) {
-    let switch = site.lan.switch();
-    for host in [&site.client, &site.router, &site.balancer, &site.backends[0].host, switch] {
-        let links = host.run("ip -brief link");
-        let names = links.lines().filter_map(|line| line.split(['@', ' ']).next());
-        let cables =
-            names.filter(|name| ["eth", "p0", "virtio"].iter().any(|it| name.starts_with(it)));
-        host.ip(&cables.map(|name| format!("link set {name} mtu 9000\n")).collect::<String>());
-    }
-}
-
 /// Were large frames refused, TCP would get by with small ones.
 #[track_caller]
 fn assert_jumbo_frames_pass(site: &Site, daemon: &Daemon) {
@@ -89,52 +76,40 @@ fn assert_jumbo_frames_pass(site: &Site, daemon: &Daemon) {
 }
 
 #[test]
-fn jumbo_frames_pass_whole_in_native_and_generic_mode() {
+fn jumbo_frames_pass_whole_in_xdp_and_in_tc() {
     let site = site::new();
-    use_jumbo_frames(&site);
+    site.use_jumbo_frames();
     let config = site::config(&site, "eth0");
-    let mut daemon = site.start(&config);
-    assert_xdp_is(&daemon, "native");
-    assert_jumbo_frames_pass(&site, &daemon);
-
-    daemon.write_config(&format!("xdp: generic\n{config}"));
-    daemon.restart(Signal::SIGUSR2);
-    daemon.wait_serving();
-    assert_xdp_is(&daemon, "generic");
-    assert_jumbo_frames_pass(&site, &daemon);
+    let daemon = site.start(&config);
+    for (xdp, mode) in [("auto", "native"), ("generic", "generic"), ("off", "tc")] {
+        daemon.reload(&format!("xdp: {xdp}\n{config}"));
+        assert_xdp_is(&daemon, mode);
+        assert_jumbo_frames_pass(&site, &daemon);
+    }
 }
 
 #[test]
 fn virtio_card_forwards_jumbo_and_plain_frames() {
     let site = site::new();
-    // QEMU joins the guest's two cards. One goes to the balancer, and one into the switch.
-    on_guest("modprobe virtio_net");
-    let cards = on_guest("find /sys/bus/virtio/drivers/virtio_net/ -name virtio?* -type l");
-    let names = cards.lines().map(|card| on_guest(&format!("ls {card}/net")));
-    let places = [(&site.balancer, "virtio"), (site.lan.switch(), "virtio master br0")];
-    for (name, (host, how)) in names.collect::<Vec<_>>().iter().zip(places) {
-        on_guest(&format!("ip link set {name} name virtio"));
-        on_guest(&format!("ip link set virtio netns {}", host.namespace()));
-        host.ip(&format!("link set {how} up"));
-    }
-    site.lan.cut(&site.balancer);
-    move_addresses(&site, "virtio");
+    site::plug_in_cards(&site, "virtio_net");
+    move_addresses(&site, "card");
 
-    use_jumbo_frames(&site);
-    let config = site::config(&site, "virtio");
-    let mut daemon = site.start(&config);
+    site.use_jumbo_frames();
+    [&site.balancer, site.lan.switch()].iter().for_each(|it| drop(it.ip("link set card mtu 9000")));
+    let config = site::config(&site, "card");
+    let daemon = site.start(&config);
     // The driver has had multi-buffer XDP since Linux 6.3.
-    let is_old = on_guest("uname -r").starts_with("6.1.");
-    assert_xdp_is(&daemon, if is_old { "generic" } else { "native" });
+    let mode = daemon.status()["interfaces"][0]["xdp"].clone();
+    assert!(mode == "native" || site::linux() < [6, 3] && mode == "tc", "{mode}");
     assert_jumbo_frames_pass(&site, &daemon);
 
-    site.balancer.ip("link set virtio mtu 1500");
+    site.balancer.ip("link set card mtu 1500");
     site.router.ip("link set eth0 mtu 1500");
     site.backends[0].host.ip("link set eth0 mtu 1500");
-    daemon.write_config(&format!("xdp: native\n{config}"));
-    daemon.restart(Signal::SIGUSR2);
+    daemon.wait_status("XDP runs at the new MTU", |status| {
+        status["interfaces"][0]["xdp"] == "native" && status["interfaces"][0]["mtu"] == 1500
+    });
     daemon.wait_serving();
-    assert_xdp_is(&daemon, "native");
     assert_every_mode_forwards(&site.client);
 }
 

@@ -5,5 +5,7 @@ mod installed;
 mod lacking;
 mod links;
 mod site;
+mod slow;
+mod tc;
 mod tunnels;
 mod verifier;

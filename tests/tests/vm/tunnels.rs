@@ -1,24 +1,34 @@
 //! Backends with no receiver: Linux's own tunnel devices, and the VIP on `lo`.
 
+use std::net::IpAddr;
+
 use lb_tests::Family::{V4, V6};
-use lb_tests::{Daemon, address, pattern};
+use lb_tests::{Daemon, Host, Site, address, pattern};
 
-use crate::site::{self, COMMON, on_guest};
+use crate::site::{self, COMMON};
 
-/// As in docs/kernels.md.
-const DEVICES: &str = "\
-    link set tunl0 up
-    link set sit0 up
-    link add ip6any up type ip6tnl external
-    fou add port 6080 gue
-    fou add port 6080 gue -6";
+/// Runs the manual's recipe, but for what the test does itself, on a host that has systemd's settings.
+fn follow_the_manual(backend: &Host) {
+    // udev applies this to each new device.
+    backend.sysctl("net.ipv4.conf.default.rp_filter", "2");
+    let manual = include_str!("../../../docs/receiver.md");
+    let recipe = manual.rsplit("```sh\n").next().and_then(|it| it.split("```").next()).unwrap();
+    for line in recipe.lines().filter_map(|line| line.split('#').next()) {
+        if line.starts_with("udevadm") {
+            for device in ["tunl0", "sit0", "ip6any"] {
+                backend.sysctl(&format!("net.ipv4.conf.{device}.rp_filter"), "2");
+            }
+        } else if !line.starts_with("ip address add") {
+            backend.run(line);
+        }
+    }
+}
 
 #[test]
 fn linux_unwraps_ipip_and_gue_in_each_pair_of_families() {
-    on_guest("modprobe --all ipip sit ip6_tunnel fou fou6");
     let site = site::new();
     let backend = &site.backends[0];
-    backend.host.ip(DEVICES);
+    follow_the_manual(&backend.host);
 
     let pairs = [(V4, V4), (V6, V6), (V4, V6), (V6, V4)];
     let cases = ["ipip", "gue"].into_iter().flat_map(|mode| pairs.map(|pair| (mode, pair)));
@@ -39,8 +49,22 @@ fn linux_unwraps_ipip_and_gue_in_each_pair_of_families() {
     daemon.wait_serving();
 
     // Nothing clamps the MSS here, so the upload depends on Fairlead's "too big".
-    let data = pattern(16 << 10);
-    for (name, vip, client) in vips {
+    assert_each_is_served(&site, &vips, 16 << 10);
+    let status = daemon.status();
+    assert!(status.all_up() && status.dropped("too_big") > 0, "{status:?}");
+
+    // The balancer's link splits the merged packets, so the backend checks each tunnel's checksum.
+    site.use_default_offloads();
+    site.balancer.run("ethtool -K eth0 tx off");
+    daemon.reload(&format!("xdp: off\n{config}"));
+    assert_each_is_served(&site, &vips, 256 << 10);
+    let errors = backend.host.run("nstat --ignore --noupdate Udp6InCsumErrors TcpInCsumErrors");
+    assert!(!errors.contains("Errors"), "{errors}");
+}
+
+fn assert_each_is_served(site: &Site, vips: &[(String, IpAddr, IpAddr)], bytes: usize) {
+    let data = pattern(bytes);
+    for &(ref name, vip, client) in vips {
         let exchange = site.client.connect((vip, 80)).and_then(|mut connection| {
             Ok((connection.ask()?, site.client.ask_udp((vip, 53))?, connection.echo(&data)?))
         });
@@ -50,6 +74,4 @@ fn linux_unwraps_ipip_and_gue_in_each_pair_of_families() {
         }
         assert!(echoed == data, "{name} changed the data");
     }
-    let status = daemon.status();
-    assert!(status.all_up() && status.dropped("too_big") > 0, "{status:?}");
 }

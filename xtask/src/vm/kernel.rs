@@ -6,10 +6,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::apt::Apt;
-use super::{cache, image};
+use super::image;
+use crate::apt::Apt;
 use crate::arch::Arch;
-use crate::shell;
+use crate::{cache, shell};
 
 /// Most of a kernel's bulk, none of which a guest has.
 const UNUSED: [&str; 7] = [

@@ -1,7 +1,5 @@
 //! `cargo xtask vm`: tests on other kernels, each in a QEMU guest of its own.
 
-mod apt;
-mod cache;
 mod disk;
 mod guest;
 mod image;

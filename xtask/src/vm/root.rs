@@ -6,10 +6,10 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::apt::Apt;
-use super::{cache, disk};
+use super::disk;
+use crate::apt::Apt;
 use crate::arch::Arch;
-use crate::shell;
+use crate::{cache, shell};
 
 const PACKAGES: &str = "base-files bash busybox-static coreutils dash diffutils dpkg ethtool \
     findutils grep gzip hostname iproute2 iputils-ping kmod libc-bin libgcc-s1 mawk mount netbase \

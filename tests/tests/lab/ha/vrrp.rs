@@ -1,7 +1,6 @@
 //! VRRP, against keepalived and against another Fairlead.
 
 use std::fs;
-use std::net::IpAddr;
 use std::thread;
 use std::time::Duration;
 

@@ -1,5 +1,7 @@
 //! Fairlead as users get it. `cargo xtask test` first installs and packages the last commit.
 
+mod image;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 

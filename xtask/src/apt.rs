@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::cache;
 use crate::arch::Arch;
-use crate::shell;
+use crate::{cache, shell};
 
 /// Older lists may name files that the mirror has dropped.
 const LIST_LIFETIME: Duration = Duration::from_hours(1);
@@ -25,7 +24,7 @@ impl Apt {
     pub fn open(arch: Arch) -> Result<Self> {
         ensure!(
             shell::find_program("apt-get").is_some(),
-            "the guests are made of Debian's packages, and this machine has no apt-get"
+            "guests and the image are made of Debian's packages, and this machine has no apt-get"
         );
         let name = format!("apt-{}", arch.debian_name());
         let apt = Self { arch, state: cache::dir()?.join(&name), _lock: cache::lock(&name)? };
@@ -99,7 +98,7 @@ impl Apt {
         let mut apt = self.command("apt-get");
         apt.arg("-o").arg(format!("Dir::Cache::archives={}", into.display()));
         shell::output(apt.args(["install", "--download-only", "--yes"]).args(packages))
-            .with_context(|| format!("cannot download the guest's packages ({})", self.hint()))?;
+            .with_context(|| format!("cannot download Debian's packages ({})", self.hint()))?;
         Ok(())
     }
 }
