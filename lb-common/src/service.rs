@@ -48,6 +48,8 @@ pub struct BalancerSettings {
     pub sync: u16,
     /// With only one interface, its MAC.
     pub sole_mac: u64,
+    /// A bit for the slot of each bond. Its XDP program runs on its ports, and sees their indexes.
+    pub bonds: u64,
     /// By slot.
     pub interfaces: [Interface; MAX_INTERFACES],
 }

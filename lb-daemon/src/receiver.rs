@@ -138,7 +138,8 @@ impl Watcher<'_> {
         };
         let host = self.host.insert(host);
         if self.config.services.iter().any(|service| service.forward.is_direct()) {
-            return self.receiver.up(&handle, host, &self.config, self.interface).await;
+            let served = self.receiver.up(&handle, host, &self.config, self.interface).await?;
+            return self.receiver.leave_others(&handle, host).await.map(|()| served);
         }
         const IDLE: &str =
             "No service has `forward: dsr`, `ipip` or `gue`, so the receiver is down.";

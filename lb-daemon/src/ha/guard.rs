@@ -3,8 +3,10 @@
 //! The kernel can do that alone, but only for a lifetime that is renewed several times a second, and
 //! every renewal is an event that NetworkManager and its like wake up for.
 
+use std::fs;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -24,20 +26,17 @@ const RESPAWN: Duration = Duration::from_secs(10);
 pub struct Guard {
     running: Option<(Child, UnixStream)>,
     spawned: Option<Instant>,
+    told: Option<Instant>,
     answered: Option<Instant>,
 }
 
 impl Guard {
     /// Tells it that the daemon lives. Returns whether it can be relied on.
     pub fn beat(&mut self) -> bool {
-        // A container's other processes die with its first.
-        if self.running.is_none()
-            && std::process::id() != 1
-            && self.spawned.is_none_or(|at| at.elapsed() >= RESPAWN)
-        {
+        if self.running.is_none() && self.spawned.is_none_or(|at| at.elapsed() >= RESPAWN) {
             self.spawned = Some(Instant::now());
             let warn = |error: &_| tracing::warn!("cannot start the VIP guard: {error}");
-            self.running = spawn().inspect_err(warn).ok();
+            self.running = can_outlive_daemon().then(|| spawn().inspect_err(warn).ok()).flatten();
         }
         let Some((_, stream)) = &mut self.running else { return false };
         match stream.read(&mut [0; 64]) {
@@ -49,8 +48,18 @@ impl Guard {
                 return false;
             }
         }
-        let _ = stream.write(&[0]);
+        self.keep_awake();
         self.answered.is_some_and(|at| at.elapsed() < 4 * SILENCE)
+    }
+
+    /// Comes before each write of a lease, as the process acts only once for each silence.
+    pub fn keep_awake(&mut self) {
+        if let Some((_, stream)) = &mut self.running
+            && self.told.is_none_or(|at| at.elapsed() >= SILENCE / 5)
+        {
+            let _ = stream.write(&[0]);
+            self.told = Some(Instant::now());
+        }
     }
 
     /// Ends it, so that it does nothing more.
@@ -60,6 +69,14 @@ impl Guard {
             let _ = child.kill().and_then(|()| child.wait());
         }
     }
+}
+
+/// A container's processes all die when its first does, which is the daemon or waits for it. Only
+/// systemd as the first goes on.
+fn can_outlive_daemon() -> bool {
+    const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|it| it.ino() == FIRST_PID_NAMESPACE)
+        || std::env::var_os("INVOCATION_ID").is_some()
 }
 
 fn spawn() -> io::Result<(Child, UnixStream)> {

@@ -66,8 +66,8 @@ impl Leases {
             };
             if !is_guarded || now >= self.good_until || !self.planned.iter().all(is_right) {
                 let seconds = if is_guarded { GUARDED_LIFETIME } else { VRRP_LIFETIME };
-                self.renew(monitor, |group| roles[group].renews.then_some(seconds)).await;
                 self.good_until = now + GUARDED_RENEWAL;
+                self.renew(monitor, |group| roles[group].renews.then_some(seconds)).await;
             }
             self.due = (now + RENEWAL).max(Instant::now() + MIN_PAUSE);
         }
@@ -75,14 +75,21 @@ impl Leases {
 
     /// Gives each group's addresses the lifetime that `seconds` returns for it. The others are
     /// left to expire.
-    pub async fn renew(&self, monitor: &mut HostMonitor, seconds: impl Fn(usize) -> Option<u32>) {
+    pub async fn renew(
+        &mut self,
+        monitor: &mut HostMonitor,
+        seconds: impl Fn(usize) -> Option<u32>,
+    ) {
         for (group, address) in &self.planned {
             let is_long = lifetime(address, monitor.view()) > Some(VRRP_LIFETIME);
             let seconds = seconds(*group).or(is_long.then_some(VRRP_LIFETIME));
             if let Some(seconds) = seconds.filter(|_| address.is_on(monitor.view())) {
-                // If this fails the address expires, and adding it again reports the cause.
+                self.guard.keep_awake();
+                // If this goes on failing the address expires, and adding it again reports the cause.
                 for change in renewal(address, seconds) {
-                    let _ = monitor.apply(change).await;
+                    if monitor.apply(change).await.is_err() {
+                        self.good_until = Instant::now();
+                    }
                 }
             }
         }
@@ -101,9 +108,7 @@ impl Leases {
             loop {
                 tokio::time::sleep(RENEWAL).await;
                 *good_until = Instant::now();
-                if !held.is_empty() {
-                    guard.beat();
-                }
+                guard.keep_awake();
                 let roles = roles();
                 for (_, address) in held.iter().filter(|(group, _)| roles[*group].renews) {
                     for change in renewal(address, VRRP_LIFETIME) {

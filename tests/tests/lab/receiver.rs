@@ -107,6 +107,16 @@ fn receiver_follows_the_file_and_outlasts_a_broken_one() {
 }
 
 #[test]
+fn restart_on_another_interface_leaves_the_first() {
+    let (site, _daemon, mut receiver) = start(Case::DSR, "");
+    let backend = &site.backends[0].host;
+    site.lab.segment(2).join(backend, 11);
+    receiver.stop(Signal::SIGUSR2);
+    let _receiver = run(backend, "--interface eth1");
+    wait_up_on(backend, "eth1");
+}
+
+#[test]
 fn stop_removes_the_receiver_unless_it_is_to_be_kept() {
     let (site, _daemon, mut receiver) = start(Case::DSR, "--keep");
     let backend = &site.backends[0].host;

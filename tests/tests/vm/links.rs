@@ -47,9 +47,13 @@ fn bond_keeps_its_connections_when_the_active_cable_is_pulled() {
          link add bond0 type bond mode active-backup miimon 100
          link set eth0 master bond0\nlink set eth1 master bond0");
     move_addresses(&site, "bond0");
-    let daemon = site.start(&site::config(&site, "bond0"));
+    // With a second interface, the program must know the bond by its ports.
+    site.balancer.ip("link add spare up type bridge");
+    let daemon = site.start(&site::config(&site, "[bond0, spare]"));
     assert_xdp_is(&daemon, "native");
     assert_every_mode_forwards(&site.client);
+    let statistics = site.balancer.run("ethtool --statistics eth0");
+    assert!(!statistics.contains("rx_queue_0_xdp_tx: 0"), "{statistics}");
 
     let is_active = |port: &str| {
         site.balancer.run("ip -details link show bond0").contains(&format!("active_slave {port}"))
@@ -100,7 +104,7 @@ fn virtio_card_forwards_jumbo_and_plain_frames() {
     let daemon = site.start(&config);
     // The driver has had multi-buffer XDP since Linux 6.3.
     let mode = daemon.status()["interfaces"][0]["xdp"].clone();
-    assert!(mode == "native" || site::linux() < [6, 3] && mode == "tc", "{mode}");
+    assert!(mode == "native" || site::linux() < [6, 3, 0] && mode == "tc", "{mode}");
     assert_jumbo_frames_pass(&site, &daemon);
 
     site.balancer.ip("link set card mtu 1500");

@@ -53,10 +53,10 @@ pub fn config(site: &Site, interface: &str) -> String {
     format!("interface: {interface}\n{COMMON}\nservices:\n{}", MODES.map(service).concat())
 }
 
-/// The first two numbers of the kernel's release.
-pub fn linux() -> [u32; 2] {
+/// The first numbers of the kernel's release.
+pub fn linux() -> [u32; 3] {
     let release = on_guest("uname -r");
-    let mut numbers = release.split('.').map(|it| it.parse().unwrap());
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap());
     std::array::from_fn(|_| numbers.next().unwrap())
 }
 

@@ -49,8 +49,11 @@ const DRIVERS: [Driver; 20] = [
     driver("vmxnet3", 3494),
 ];
 
-/// The first Linux whose vmxnet3 is sure to send a frame from where XDP has moved its start.
-const VMXNET3_FIXED: [u32; 2] = [6, 12];
+/// Before, it sent a frame from where XDP had found its start (4678adf94da4), or at the length of
+/// its buffer (CVE-2025-37799).
+fn is_vmxnet3_fixed(linux: [u32; 3]) -> bool {
+    matches!(linux, [6, 12, 26..] | [6, 14, 5..] | [6, 15.., _] | [7.., _, _])
+}
 
 /// A device that receives an interface's frames: the interface itself, or a port of its bond.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -104,14 +107,15 @@ pub struct DeviceStack {
     pub nics: Vec<Nic>,
     /// Whether VLAN devices have it as their parent.
     pub has_vlans: bool,
-    /// The first two numbers of the kernel's release.
-    pub linux: [u32; 2],
+    /// The first numbers of the kernel's release.
+    pub linux: [u32; 3],
 }
 
 impl DeviceStack {
     pub fn read(link: &Link, links: &BTreeMap<u32, Link>) -> Result<Self> {
         let release = uname()?.release().to_string_lossy().into_owned();
-        let mut numbers = release.split(['.', '-']).map(|it| it.parse().unwrap_or(0));
+        let mut numbers =
+            release.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().unwrap_or(0));
         let nics: io::Result<_> = lowest_devices(link, links).into_iter().map(Nic::read).collect();
         Ok(Self {
             kind: link.kind.clone(),
@@ -129,6 +133,8 @@ impl DeviceStack {
     /// Why native XDP is missing here, or would lose or corrupt packets whatever is turned off.
     pub fn native_hazard(&self) -> Option<String> {
         match self.kind.as_deref() {
+            // With XDP on it, a bond refuses any port that has none.
+            Some("bond") if self.nics.is_empty() => Some("the bond has no port yet".into()),
             None | Some("bond" | "veth") => self.nics.iter().find_map(|nic| self.hazard_of(nic)),
             Some("tun") => Some("a tap device carries unfinished checksums".into()),
             Some(kind) => Some(format!("a device of type {kind} has no native XDP")),
@@ -143,8 +149,8 @@ impl DeviceStack {
                 format!("{name} is a veth with checksum offload, which XDP cannot finish")
             }
             ("veth", _) if self.has_vlans => format!("the veth {name} hides VLAN tags from XDP"),
-            ("vmxnet3", _) if self.linux < VMXNET3_FIXED => {
-                "vmxnet3 before Linux 6.12 has no native XDP, or may corrupt its frames".into()
+            ("vmxnet3", _) if !is_vmxnet3_fixed(self.linux) => {
+                "this kernel's vmxnet3 has no native XDP, or may corrupt its frames".into()
             }
             ("mlx5_core", Some(limit)) => {
                 format!("above MTU {limit}, {driver} puts the headers where XDP cannot read them")
@@ -207,7 +213,7 @@ mod tests {
 
     fn card(driver: &str, mtu: u32) -> DeviceStack {
         let nic = Nic { name: "eno1".into(), driver: driver.into(), ..Nic::default() };
-        DeviceStack { mtu, nics: vec![nic], linux: [6, 12], ..DeviceStack::default() }
+        DeviceStack { mtu, nics: vec![nic], linux: [6, 12, 26], ..DeviceStack::default() }
     }
 
     fn bond(driver: &str, mtu: u32) -> DeviceStack {
@@ -216,7 +222,7 @@ mod tests {
 
     #[test]
     fn native_xdp_is_tried_unless_it_is_known_to_be_missing_or_unsafe() {
-        let on_rhel = |stack| DeviceStack { linux: [5, 14], ..stack };
+        let on_rhel = |stack| DeviceStack { linux: [5, 14, 0], ..stack };
         let with_vlans = |stack| DeviceStack { has_vlans: true, ..stack };
         let ovs = DeviceStack { kind: Some("openvswitch".into()), ..card("openvswitch", 1500) };
         for (stack, expected) in [
@@ -225,8 +231,10 @@ mod tests {
             (card("vmxnet3", 1500), None),
             (card("mlx5_core", 3498), None),
             (with_vlans(bond("i40e", 3046)), None),
-            (on_rhel(card("vmxnet3", 1500)), Some("vmxnet3 before")),
-            (on_rhel(bond("vmxnet3", 1500)), Some("vmxnet3 before")),
+            (on_rhel(card("vmxnet3", 1500)), Some("may corrupt")),
+            (on_rhel(bond("vmxnet3", 1500)), Some("may corrupt")),
+            (DeviceStack { linux: [6, 14, 0], ..card("vmxnet3", 1500) }, Some("may corrupt")),
+            (DeviceStack { nics: Vec::new(), ..bond("ice", 1500) }, Some("no port")),
             (card("mlx5_core", 3499), Some("above MTU 3498")),
             (bond("i40e", 3047), Some("above MTU 3046")),
             (bond("tg3", 1500), Some("port eno1")),

@@ -70,6 +70,8 @@ pub fn settings(meta: &Meta, config: &Config, slots: &[u8], host: &Host) -> Bala
             Some(Interface { mac: mac(link.mac?), ifindex: link.index, mtu: link.mtu })
         });
         let interface = interface.unwrap_or_default();
+        let is_bond = host.link(name).is_some_and(|link| link.kind.as_deref() == Some("bond"));
+        settings.bonds |= u64::from(is_bond) << slot;
         settings.interfaces[usize::from(slot)] = interface;
         if slots.len() == 1 {
             (settings.sole_interface, settings.sole_mac) = (slot.into(), interface.mac);

@@ -208,7 +208,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             return Some(XDP_DROP);
         }
         traffic.add(1, self.length);
-        Some(link::transmit(self.frame, backend.next_hop.ifindex))
+        Some(link::transmit(self.frame, self.interface, backend.next_hop.ifindex))
     }
 
     #[inline(always)]
@@ -236,7 +236,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
         self.translate(&tuple, &out)?;
         self.head.set_macs(&backend.next_hop);
         traffic.add(1, self.length);
-        Some(link::transmit(self.frame, backend.next_hop.ifindex))
+        Some(link::transmit(self.frame, self.interface, backend.next_hop.ifindex))
     }
 
     /// A NAT reply, the host's own traffic, or something for the slow path.
@@ -287,7 +287,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
         if let Some(traffic) = stats::traffic_out(flow.seen.backend()) {
             traffic.add(1, self.length);
         }
-        Some(link::transmit(self.frame, next_hop.ifindex))
+        Some(link::transmit(self.frame, self.interface, next_hop.ifindex))
     }
 
     #[inline(always)]

@@ -50,14 +50,16 @@ fn master_raises_no_address_or_route_event_for_seconds_on_end() {
     let (site, _daemon) = start();
     let host = &site.balancer;
     let monitor = host.spawn(host.command("ip").args(["monitor", "address", "route"]));
+    wait_until("the monitor listens", || {
+        host.ip("route add 198.19.0.0/24 dev eth0\nroute del 198.19.0.0/24");
+        monitor.log().contains("198.19.0.0")
+    });
     // A busy machine may look like a hang, after which the leases are renewed.
     wait_until("two seconds pass with no event", || {
         let before = monitor.log();
         thread::sleep(Duration::from_secs(2));
         monitor.log() == before
     });
-    host.ip("address add 198.18.0.222/32 dev eth0");
-    wait_until("the monitor shows that it listens", || monitor.log().contains("198.18.0.222"));
     for family in Family::BOTH {
         site.client.ask((Site::vip(family), 80)).unwrap();
     }
@@ -80,7 +82,7 @@ fn vips_go_when_the_daemon_hangs_or_dies() {
 }
 
 #[test]
-fn leases_are_short_while_there_is_no_guard() {
+fn dead_guard_is_replaced_and_a_hung_one_is_not_trusted() {
     let (site, mut daemon) = start();
     kill(guard_of(&daemon), Signal::SIGKILL).unwrap();
     daemon.wait_log("the VIP guard has ended");
@@ -94,7 +96,7 @@ fn leases_are_short_while_there_is_no_guard() {
 }
 
 #[test]
-fn unit_cleans_up_after_a_daemon_that_died_with_its_guard() {
+fn command_cleans_up_after_a_daemon_that_died_with_its_guard() {
     let (site, mut daemon) = start();
     let guard = guard_of(&daemon);
     kill(guard, Signal::SIGSTOP).unwrap();

@@ -16,7 +16,7 @@ fn site_on(driver: &str) -> Site {
 }
 
 fn mode_of_vmxnet3() -> &'static str {
-    if linux() >= [6, 12] { "native" } else { "tc" }
+    if linux() >= [6, 12, 26] { "native" } else { "tc" }
 }
 
 #[test]

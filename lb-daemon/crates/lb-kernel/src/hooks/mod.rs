@@ -135,7 +135,6 @@ impl Hooks {
         config: &Config,
         is_new_choice: bool,
     ) -> Result<Vec<u32>> {
-        self.xdp.forget_refusals();
         let mut added = Vec::new();
         for link in config.interfaces.iter().flat_map(|name| usable(target.links, name)) {
             let is_new = self.attached.insert(link.index);

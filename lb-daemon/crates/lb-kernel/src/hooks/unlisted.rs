@@ -9,7 +9,7 @@ use crate::pins::Pins;
 use crate::sys;
 use crate::tc::{Order, Side, TcHook};
 
-/// It comes last, so that a container's packets do not get past its network policy.
+/// It does not vie for the first place on interfaces that other software owns.
 const HOOK: TcHook = TcHook { name: "fairlead_local", side: Side::Ingress, order: Order::Last };
 
 /// By interface index: the id of the program there, or why it could not be attached.

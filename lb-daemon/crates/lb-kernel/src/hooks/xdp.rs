@@ -47,10 +47,6 @@ impl XdpLinks {
         self.attached.iter().all(|(&ifindex, (link, _))| sys::is_attached(link.as_fd(), ifindex))
     }
 
-    pub fn forget_refusals(&mut self) {
-        self.refused.clear();
-    }
-
     /// What the driver said, if it has refused this already.
     pub fn refusal(&self, ifindex: u32, mode: XdpMode, stack: &DeviceStack) -> Option<String> {
         let (earlier, refusal) = self.refused.get(&ifindex)?;
@@ -82,6 +78,7 @@ impl XdpLinks {
         match sys::attach_xdp(program, link.index, mode == XdpMode::Native) {
             Ok(new) => {
                 let new = Arc::new(new);
+                self.refused.remove(&link.index);
                 pins.hold(&pin_name(link.index), new.clone());
                 self.attached.insert(link.index, (new, mode));
                 Ok(None)

@@ -41,12 +41,13 @@ pub struct Receiver {
     pins: LinkPins,
     /// The index of its interface, and when it was loaded.
     running: Option<(u32, Instant, Loaded)>,
+    alone_on: Option<u32>,
 }
 
 impl Receiver {
     /// `pin_dir` is the balancer's, beside which the receiver has a directory of its own.
     pub fn new(pin_dir: &Path) -> Self {
-        Self { pins: LinkPins::beside(pin_dir), running: None }
+        Self { pins: LinkPins::beside(pin_dir), running: None, alone_on: None }
     }
 
     /// Makes this host serve the file's direct services, and says what it serves. Once that is so,
@@ -65,12 +66,8 @@ impl Receiver {
         };
         ensure!(link.mac.is_some(), "interface {} is not Ethernet", link.name);
         let wanted = ReceiverConfig::new(config, &services, host, link)?;
-        let last = self.running.as_ref().map(|(ifindex, ..)| *ifindex);
         let warnings = self.ensure(handle, link, &wanted).await;
         let warnings = warnings.with_context(|| format!("interface {}", link.name))?;
-        if let Some(left) = last.filter(|it| *it != link.index).and_then(|it| host.links.get(&it)) {
-            self.detach(handle, left).await?;
-        }
         let warnings = warnings.iter().map(|it| format!("warning: {it}"));
         let lines: Vec<_> = wanted.summary.iter().cloned().chain(warnings).collect();
         Ok(format!("The receiver is up on {}:\n{}", link.name, lines.join("\n")))
@@ -105,6 +102,18 @@ impl Receiver {
         self.running = Some((link.index, Instant::now(), loaded));
         sys::release_free_memory();
         Ok(warnings)
+    }
+
+    /// Removes any receiver from the other interfaces, if [`Self::up`] has chosen a new one.
+    pub async fn leave_others(&mut self, handle: &Handle, host: &Host) -> Result<()> {
+        let chosen = self.running.as_ref().map(|(ifindex, ..)| *ifindex);
+        if chosen.is_some() && chosen != self.alone_on {
+            for link in host.links.values().filter(|link| Some(link.index) != chosen) {
+                self.detach(handle, link).await?;
+            }
+            self.alone_on = chosen;
+        }
+        Ok(())
     }
 
     async fn detach(&mut self, handle: &Handle, link: &Link) -> Result<bool> {

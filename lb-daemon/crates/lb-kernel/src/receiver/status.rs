@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use lb_common::TCP;
 use lb_common::mode::Modes;
 use lb_common::receiver::ServiceKey;
@@ -36,9 +36,7 @@ pub struct Served {
 pub async fn status(handle: &Handle, host: &Host) -> Result<Vec<ReceiverStatus>> {
     let mut all = Vec::new();
     for link in host.links.values() {
-        let Some((program, tcx)) = INGRESS.find(handle, link.index).await? else { continue };
-        let services = map_of(program, SERVICES)
-            .context("cannot read the receiver's BPF maps (it needs root)")?;
+        let Some((services, has_links)) = services_on(handle, link.index).await? else { continue };
         let served = served(&services);
         let mut problems = Vec::new();
         for hook in [INGRESS, EGRESS] {
@@ -47,10 +45,21 @@ pub async fn status(handle: &Handle, host: &Host) -> Result<Vec<ReceiverStatus>>
         let is_gone = |it: &&Served| !host.addresses_on(link.index).any(|own| own == it.node);
         let gone = served.iter().find(is_gone);
         problems.extend(gone.map(|it| format!("the interface no longer has {}", it.node)));
-        let (interface, has_links) = (link.name.clone(), tcx.is_some());
-        all.push(ReceiverStatus { interface, has_links, served, problems });
+        all.push(ReceiverStatus { interface: link.name.clone(), has_links, served, problems });
     }
     Ok(all)
+}
+
+/// Also says whether its program has a tcx link.
+async fn services_on(handle: &Handle, ifindex: u32) -> Result<Option<(Services, bool)>> {
+    // The program may be replaced or removed before its map is open.
+    for _ in 0..3 {
+        let Some((program, link)) = INGRESS.find(handle, ifindex).await? else { return Ok(None) };
+        if let Some(services) = map_of(program, SERVICES) {
+            return Ok(Some((services, link.is_some())));
+        }
+    }
+    bail!("cannot read the receiver's BPF maps")
 }
 
 fn served(services: &Services) -> Vec<Served> {

@@ -6,6 +6,7 @@
 mod filter;
 mod tcx;
 
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -110,8 +111,12 @@ impl TcHook {
         handle: &Handle,
         ifindex: u32,
     ) -> Result<Option<(u32, Option<OwnedFd>)>> {
-        let chain = tcx::Chain::read(ifindex, self.side).context("cannot list tcx programs")?;
+        let chain = match tcx::Chain::read(ifindex, self.side) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return Ok(None),
+            chain => chain.context("cannot list tcx programs")?,
+        };
         match chain.and_then(|chain| chain.named(self.name)) {
+            Some((_, Err(error))) if error.kind() == ErrorKind::NotFound => Ok(None),
             Some((program, link)) => Ok(Some((program, Some(link.context("cannot open a link")?)))),
             None => Ok(filter::program(self, handle, ifindex).await?.map(|id| (id, None))),
         }

@@ -24,7 +24,20 @@ pub fn interface_for(frame: Xdp, mac: u64) -> Option<u8> {
     if settings.interface_count == 1 {
         return (settings.sole_mac == mac).then_some(settings.sole_interface as u8);
     }
-    slot_of(frame.ifindex()).filter(|&slot| mac_of(slot) == Some(mac))
+    search_by_mac(frame.ifindex(), mac).checked_sub(1).map(|slot| slot as u8)
+}
+
+/// One more than the slot, or 0.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn search_by_mac(ifindex: u32, mac: u64) -> u32 {
+    let settings = settings();
+    let is_port = search_interfaces(ifindex) == 0;
+    let mut slots = settings.interfaces.iter().enumerate();
+    let found = slots.find(|(slot, it)| {
+        it.mac == mac && (it.ifindex == ifindex || is_port && settings.bonds >> slot & 1 != 0)
+    });
+    found.map_or(0, |(slot, _)| slot as u32 + 1)
 }
 
 /// The slot of an interface, if it is listed.
@@ -118,19 +131,19 @@ pub fn set_next_hop(frame: Xdp, ctx: &PacketContext) -> bool {
     true
 }
 
-/// The XDP action that sends the frame out of an interface.
+/// The XDP action that sends a frame, which came by the slot `from`, out of an interface.
 #[inline(always)]
-pub fn transmit(frame: Xdp, ifindex: u32) -> u32 {
-    if settings().interface_count == 1 || frame.ifindex() == ifindex {
-        return XDP_TX;
-    }
-    redirect(frame, ifindex)
+pub fn transmit(frame: Xdp, from: u8, ifindex: u32) -> u32 {
+    if settings().interface_count == 1 { XDP_TX } else { redirect(frame, from, ifindex) }
 }
 
 /// A redirect that a driver cannot take is lost uncounted, so tc sends any frame that is in doubt.
 #[inline(never)]
-fn redirect(frame: Xdp, ifindex: u32) -> u32 {
-    let Some((from, to)) = slot_of(frame.ifindex()).zip(slot_of(ifindex)) else { return XDP_DROP };
+fn redirect(frame: Xdp, from: u8, ifindex: u32) -> u32 {
+    let Some(to) = slot_of(ifindex) else { return XDP_DROP };
+    if to == from {
+        return XDP_TX;
+    }
     let both = 1_u64.wrapping_shl(from.into()) | 1_u64.wrapping_shl(to.into());
     if fast_path_tables().redirects & both == both && frame.linear_length() == frame.length() {
         // SAFETY: the helper takes two integers.

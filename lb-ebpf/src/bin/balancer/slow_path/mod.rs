@@ -67,7 +67,7 @@ pub fn from_wire(frame: Xdp) -> u32 {
             if ctx.next_hop.ifindex == settings().loopback {
                 XDP_PASS
             } else {
-                link::transmit(frame, ctx.next_hop.ifindex)
+                link::transmit(frame, interface, ctx.next_hop.ifindex)
             }
         }
         Action::ToNextHop => {
