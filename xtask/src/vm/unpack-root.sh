@@ -31,6 +31,7 @@ ln -s ../run/lock var/lock
 ln -s mawk usr/bin/awk
 ln -s ../proc/self/mounts etc/mtab
 : >etc/machine-id
+: >etc/resolv.conf
 echo root:x:0:0::/root:/bin/sh | put etc/passwd
 echo root:x:0: | put etc/group
 printf '127.0.0.1 localhost\n::1 localhost\n' | put etc/hosts
@@ -60,14 +61,14 @@ Environment=FAIRLEAD_BIN=/root/fairlead
 StandardOutput=file:/dev/results
 TasksMax=infinity
 END
+# An emulated service may take minutes to start on a busy machine.
+printf '[Manager]\nDefaultTimeoutStartSec=10min\n' | put etc/systemd/system.conf.d/slow.conf
 
 if [ -e usr/bin/dbus-daemon ]; then
     add_user messagebus
     add_user polkitd
     add_user netdev
     ln -s ../../../etc/machine-id var/lib/dbus/machine-id
-    # An emulated service may take minutes to start.
-    printf '[Manager]\nDefaultTimeoutStartSec=10min\n' | put etc/systemd/system.conf.d/slow.conf
 fi
 
 if [ -e usr/sbin/NetworkManager ]; then
