@@ -14,6 +14,7 @@ use crate::shell;
 
 /// One run of a test program in the guest.
 struct Round {
+    name: &'static str,
     program: &'static str,
     takes: fn(&str) -> bool,
     threads: u32,
@@ -24,10 +25,11 @@ const SLOW: &str = "slow::";
 
 const ROUNDS: &[Round] = &[
     // These take features from the whole kernel, and so go alone, before any module is in use.
-    Round { program: "vm", takes: |name| name.starts_with(LACKING), threads: 1 },
-    Round { program: "lab", takes: is_packet_table, threads: 1 },
+    Round { name: LACKING, program: "vm", takes: |name| name.starts_with(LACKING), threads: 1 },
+    Round { name: "packets::", program: "lab", takes: is_packet_table, threads: 1 },
     // The others run while one waits for the watchdog.
     Round {
+        name: "ordinary",
         program: "vm",
         takes: |name| !name.starts_with(LACKING) && !name.starts_with(SLOW),
         threads: 2,
@@ -36,7 +38,7 @@ const ROUNDS: &[Round] = &[
 
 /// These start services that act on the whole guest.
 const SLOW_ROUNDS: &[Round] =
-    &[Round { program: "vm", takes: |name| name.starts_with(SLOW), threads: 1 }];
+    &[Round { name: SLOW, program: "vm", takes: |name| name.starts_with(SLOW), threads: 1 }];
 
 /// These can take turns on one daemon. The 65,536 sums would take minutes to emulate.
 fn is_packet_table(name: &str) -> bool {
@@ -75,11 +77,11 @@ fn test_commands(native: &Build, options: &Options) -> Result<String> {
     let filter = options.filter.as_deref().unwrap_or_default();
     let capture = if options.nocapture { "--nocapture" } else { "" };
     let mut commands = String::new();
-    for Round { program, takes, threads } in if options.slow { SLOW_ROUNDS } else { ROUNDS } {
+    for Round { name, program, takes, threads } in if options.slow { SLOW_ROUNDS } else { ROUNDS } {
         let list = shell::output(Command::new(native.program(program)?).arg("--list"))?;
         let all = list.lines().filter_map(|line| line.strip_suffix(": test"));
         let mut names: Vec<_> = all.filter(|name| takes(name)).collect();
-        ensure!(!names.is_empty(), "a round of the {program} tests has none");
+        ensure!(!names.is_empty(), "the {program} program has no {name} tests");
         names.retain(|name| name.contains(filter));
         if !names.is_empty() {
             let names = names.join(" ");
