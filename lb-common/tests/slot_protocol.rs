@@ -1,22 +1,28 @@
-//! Runs the slot protocol's races in every order of their atomic steps.
+//! Runs the slot protocol's races in every order of their atomic steps. As on arm64, a plain load
+//! may see an old value unless a barrier forbids it.
 
 use std::sync::Arc;
 
 use lb_common::conntrack::ConnectionState::{self, Closed, Established, HalfOpen};
 use lb_common::conntrack::slot::{self, Atomic, AtomicSlot};
 use lb_common::conntrack::{IndexEntry, IndexFlags};
-use loom::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
+use loom::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use loom::sync::atomic::{AtomicU64, fence};
 
 #[derive(Clone, Copy)]
 struct Modelled<'a>(&'a AtomicU64);
 
 impl Atomic for Modelled<'_> {
     fn load(self) -> u64 {
-        self.0.load(SeqCst)
+        self.0.load(Relaxed)
+    }
+
+    fn read_barrier() {
+        fence(Acquire);
     }
 
     fn compare_and_swap(self, old: u64, new: u64) -> bool {
-        fully_ordered(self.0.compare_exchange(old, new, SeqCst, SeqCst).is_ok())
+        self.0.compare_exchange(old, new, SeqCst, Relaxed).map(fully_ordered).is_ok()
     }
 
     fn fetch_add(self, value: u64) -> u64 {
@@ -60,7 +66,7 @@ impl Table {
             self.slot(way).release();
             return false;
         }
-        self.entries[way].iter().for_each(|field| field.store(flow.0 >> TAG_SHIFT, SeqCst));
+        self.entries[way].iter().for_each(|field| field.store(flow.0 >> TAG_SHIFT, Relaxed));
         assert!(self.slot(way).publish(flow), "another CPU wrote to a busy slot");
         true
     }
@@ -68,7 +74,8 @@ impl Table {
     /// The first slot's flow and its entry, as a packet reads them.
     fn read(&self) -> Option<(IndexEntry, [u64; 2])> {
         let seen = Some(self.slot(0).load()).filter(|it| it.holds_flow())?;
-        let entry = self.entries[0].each_ref().map(|field| field.load(SeqCst));
+        Modelled::read_barrier();
+        let entry = self.entries[0].each_ref().map(|field| field.load(Relaxed));
         self.slot(0).still_holds(seen).then_some((seen, entry))
     }
 

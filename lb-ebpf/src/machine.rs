@@ -94,6 +94,10 @@ pub fn random() -> u32 {
     unsafe { bpf_get_prandom_u32() }
 }
 
+/// The loader clears this for a processor that keeps loads in order.
+#[unsafe(no_mangle)]
+static REORDERS_LOADS: u8 = 1;
+
 /// 64 bits of a map that other CPUs change too.
 #[derive(Clone, Copy)]
 pub struct MapAtomic(*mut u64);
@@ -110,6 +114,15 @@ impl Atomic for MapAtomic {
     fn load(self) -> u64 {
         // SAFETY: the pointer came from a reference into a map, which outlives the program's run.
         unsafe { self.0.read_volatile() }
+    }
+
+    /// BPF has no barrier, nor a load-acquire before Linux 6.15, but an atomic that fetches is fully
+    /// ordered. On the stack it contends with no other CPU. Where it is dead, the verifier drops it.
+    #[inline(always)]
+    fn read_barrier() {
+        if *patched(&REORDERS_LOADS) != 0 {
+            Self::new(&mut 0).fetch_add(0);
+        }
     }
 
     #[inline(always)]

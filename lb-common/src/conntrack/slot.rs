@@ -11,6 +11,9 @@
 //! Two more rules stand in for a lock. A reader of a conntrack entry checks afterwards that the
 //! slot [`AtomicSlot::still_holds`] its flow. And a CPU that has claimed a slot looks for another
 //! with the same tag before it publishes, so of two CPUs with one flow at least one backs off.
+//!
+//! A processor such as arm64 may reorder loads, so a reader needs an [`Atomic::read_barrier`] on
+//! each side of its reads of the conntrack entry. `still_holds` has the second.
 
 use super::age::MAX_AGE;
 use super::index::{ConnectionState, IndexEntry, IndexFlags};
@@ -19,11 +22,15 @@ use crate::backend::BackendLoad;
 /// How often to repeat a compare-and-swap that another CPU beat.
 pub const RETRIES: u32 = 4;
 
-/// 64 bits that other CPUs change too. Both changes are fully ordered.
+/// 64 bits that other CPUs change too. Both changes are fully ordered, but a compare-and-swap that
+/// fails is only a load.
 pub trait Atomic: Copy {
     fn load(self) -> u64;
 
-    /// A load that no earlier read of other memory may be moved past.
+    /// Keeps the processor from making a later load before an earlier one.
+    fn read_barrier();
+
+    /// A load that the compiler may move no earlier read of other memory past.
     #[inline(always)]
     fn load_last(self) -> u64 {
         self.load()
@@ -65,6 +72,7 @@ impl<A: Atomic> AtomicSlot<A> {
     /// Whether what was read of the conntrack entry since `seen` is of that flow.
     #[inline(always)]
     pub fn still_holds(self, seen: IndexEntry) -> bool {
+        A::read_barrier();
         IndexEntry(self.0.load_last()).is_same_flow(seen)
     }
 
@@ -165,9 +173,13 @@ pub fn uncount(counts: impl Atomic, flow: IndexEntry) {
 /// A flow joins that count after it joins `counts`, and leaves it first. A CPU that meets either
 /// change half done therefore errs on the side of the limit.
 #[inline(always)]
-pub fn end_handshake(counts: impl Atomic, handshakes: impl Atomic, limit: u32) -> bool {
+pub fn end_handshake<A: Atomic>(counts: A, handshakes: A, limit: u32) -> bool {
     handshakes.subtract(1);
-    let (before, waiting, after) = (counts.load(), handshakes.load(), counts.load());
+    let before = counts.load();
+    A::read_barrier();
+    let waiting = handshakes.load();
+    A::read_barrier();
+    let after = counts.load();
     let fits = limit == 0 || past_handshake((before as u32).max(after as u32), waiting) <= limit;
     if !fits {
         handshakes.fetch_add(1);

@@ -127,6 +127,7 @@ fn open_object(pins: &Pins, settings: &BalancerSettings, debug: bool) -> Result<
     }
     let object = loader
         .override_global("SETTINGS", bytemuck::bytes_of(settings), true)
+        .override_global("REORDERS_LOADS", &u8::from(!cfg!(target_arch = "x86_64")), true)
         .override_global(aya_log::LEVEL, &log_level, true)
         .load(object::BALANCER)
         .context("cannot load the BPF object")?;

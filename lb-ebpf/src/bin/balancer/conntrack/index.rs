@@ -32,8 +32,10 @@ pub fn slot_at(slot: Slot) -> Option<MapSlot> {
     slot_in(bucket_at(slot.bucket())?, way)
 }
 
+/// The entry, no older than the index entry that was loaded before this call.
 #[inline(always)]
 pub fn entry_at(slot: Slot) -> Option<&'static mut ConntrackEntry> {
+    MapAtomic::read_barrier();
     CONNTRACK_ENTRIES.entry(slot.entry_key())
 }
 
@@ -57,7 +59,8 @@ pub fn find_tag(bucket: &mut Bucket, hash: u64) -> Option<(u32, IndexEntry)> {
 #[inline(always)]
 pub fn prefetch_flow(hash: u64) {
     let slot = Slot::new(bucket_from(hash as u32, 0), preferred_way(hash));
-    if let (Some(bucket), Some(entry)) = (bucket_at(slot.bucket()), entry_at(slot)) {
+    let (bucket, entry) = (bucket_at(slot.bucket()), CONNTRACK_ENTRIES.entry(slot.entry_key()));
+    if let (Some(bucket), Some(entry)) = (bucket, entry) {
         prefetch(&bucket.overflow);
         // An entry lies across two cache lines more often than not.
         prefetch(&entry.client.high);
