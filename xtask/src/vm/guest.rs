@@ -18,7 +18,8 @@ pub const PASSED: &str = "Every test passed.";
 
 /// With programs always at the same addresses, QEMU translates each only once.
 const COMMAND_LINE: &str = "quiet loglevel=3 panic=-1 oops=panic norandmaps mitigations=off \
-                            init_on_alloc=0 cryptomgr.notests fairlead.guest";
+                            init_on_alloc=0 cryptomgr.notests random.trust_cpu=on \
+                            random.trust_bootloader=on fairlead.guest";
 const MACHINE: &str =
     "-accel tcg -m 1536 -nodefaults -display none -serial stdio -no-reboot -nic none";
 /// The guest has two of each.
@@ -58,7 +59,8 @@ impl Guest<'_> {
 
     fn qemu(&self, kernel: &Kernel, work: &Path) -> Result<Command> {
         let (board, console) = match self.arch {
-            Arch::Amd64 => ("", "ttyS0"),
+            // With no source of entropy, the first `getrandom` would spin to gather some.
+            Arch::Amd64 => ("-cpu qemu64,+rdrand", "ttyS0"),
             // The core of many servers. `max` has pointer authentication, which is slow to emulate.
             Arch::Arm64 => ("-machine virt -cpu neoverse-n1", "ttyAMA0"),
         };
