@@ -52,7 +52,7 @@ const DRIVERS: [Driver; 20] = [
 /// Before, it sent a frame from where XDP had found its start (4678adf94da4), or at the length of
 /// its buffer (CVE-2025-37799).
 fn is_vmxnet3_fixed(linux: [u32; 3]) -> bool {
-    matches!(linux, [6, 12, 26..] | [6, 14, 5..] | [6, 15.., _] | [7.., _, _])
+    ([6, 12, 26]..[6, 13, 0]).contains(&linux) || linux >= [6, 14, 5]
 }
 
 /// A device that receives an interface's frames: the interface itself, or a port of its bond.
