@@ -87,11 +87,24 @@ pub fn prepare_tests() -> Result<()> {
     let root = target.join("installed");
     let mut install = shell::cargo("install --quiet --debug --locked --force lb-daemon --git");
     install.arg(format!("file://{}", shell::workspace().display())).arg("--root").arg(&root);
+    forget_other_commit(&root)?;
     shell::run(install.arg("--target-dir").arg(&target))?;
     let binary = root.join("bin/fairlead");
     let daemon = Daemon { arch: Arch::NATIVE, native: binary.clone(), binary };
     crate::image::build(Arch::NATIVE, &daemon.binary, &root.join("image"))?;
     build(&daemon, &root.join("package")).map(drop)
+}
+
+/// Cargo takes its git checkouts never to change, so would reuse the crates of an earlier commit.
+fn forget_other_commit(root: &Path) -> Result<()> {
+    let mut git = Command::new("git");
+    let commit = shell::output(git.args(["rev-parse", "HEAD"]).current_dir(shell::workspace()))?;
+    if fs::read_to_string(root.join(".crates.toml")).is_ok_and(|it| !it.contains(commit.trim())) {
+        let crates = ["common", "core", "config", "proto", "kernel", "daemon"];
+        let mut clean = shell::cargo("clean --quiet");
+        shell::run(clean.args(crates.map(|name| format!("--package=lb-{name}"))))?;
+    }
+    Ok(())
 }
 
 fn build(daemon: &Daemon, output: &Path) -> Result<[PathBuf; 2]> {

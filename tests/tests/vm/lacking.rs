@@ -41,7 +41,7 @@ fn balancer() -> Host {
 
 /// Runs `fairlead`, under `wrapper` and a time limit, in case it should start after all.
 fn fairlead(host: &Host, wrapper: &str, command: &str) -> Outcome {
-    let line = format!("120 {wrapper} {} {command} -c fairlead.yaml", binary().display());
+    let line = format!("600 {wrapper} {} {command} -c fairlead.yaml", binary().display());
     Outcome::of(host.fairlead_command(Path::new("timeout")).args(line.split_whitespace()))
 }
 

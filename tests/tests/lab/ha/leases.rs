@@ -30,7 +30,7 @@ fn wait_leases(site: &Site, what: &str, holds: fn(u32) -> bool) {
 fn wait_vips_go(site: &Site) {
     wait_leases(site, "short", |seconds| seconds <= 1);
     wait_until("the VIPs and their routes go", || {
-        !site.balancer.run("ip -6 route show table local").contains("2001:db8::100")
+        !site.balancer.run("ip route get 2001:db8::100").contains("local")
             && Family::BOTH.iter().all(|&it| !site.balancer.has_address(Site::vip(it)))
     });
 }

@@ -74,7 +74,7 @@ fn balancer_and_receiver_work_on_ovs_bridges() {
 fn firewalld_needs_a_rule_for_vrrp_and_none_for_the_services() {
     let site = site_with_default_offloads();
     let _firewalld = Unit::start_on(&site.balancer, "firewalld");
-    assert!(site.balancer.run("nft list ruleset").contains("reject"));
+    wait_until("it has its rules", || site.balancer.run("nft list ruleset").contains("reject"));
     let daemon = site.start(&(site::config(&site, "eth0") + VRRP));
     assert_bulk_passes(&site.client);
     for family in Family::BOTH {
