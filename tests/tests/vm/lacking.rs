@@ -58,7 +58,12 @@ fn assert_refused(host: &Host, wrapper: &str, command: &str, feature: &str) {
 #[test]
 fn missing_tc_module_is_named() {
     let host = balancer();
-    for (module, command) in [("sch_ingress", "run"), ("cls_bpf", "receiver up")] {
+    // With tcx, only a receiver that has nowhere to pin its links needs the modules.
+    const RECEIVER: &str = "receiver up --pin-dir not-bpf";
+    let has_tcx = host.add_accepting_links("eth0").is_some();
+    for (module, command) in
+        [("sch_ingress", if has_tcx { RECEIVER } else { "run" }), ("cls_bpf", RECEIVER)]
+    {
         let _hidden =
             Setting::new("/etc/modprobe.d/hide.conf", &format!("install {module} /bin/false\n"));
         assert_refused(&host, "", command, &format!("lacks the module {module}"));
