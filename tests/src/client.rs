@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, Type};
 
+use crate::guest::scaled;
 use crate::host::Host;
 use crate::http::{self, Stream};
 use crate::tls::{SERVER_NAME, TLS};
@@ -78,8 +79,8 @@ impl io::Write for Shared {
 impl Connection {
     pub fn over(socket: TcpStream) -> io::Result<Self> {
         socket.set_nodelay(true)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
-        socket.set_write_timeout(Some(TIMEOUT))?;
+        socket.set_read_timeout(Some(scaled(TIMEOUT)))?;
+        socket.set_write_timeout(Some(scaled(TIMEOUT)))?;
         let socket = Arc::new(socket);
         Ok(Self { stream: BufReader::new(Box::new(Shared(Arc::clone(&socket)))), socket })
     }
@@ -89,7 +90,7 @@ impl Connection {
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.bind(&from.into())?;
-        socket.connect_timeout(&to.into(), TIMEOUT)?;
+        socket.connect_timeout(&to.into(), scaled(TIMEOUT))?;
         Self::over(socket.into())
     }
 
@@ -179,7 +180,7 @@ impl Connections {
     /// Describes each connection that does not get its first answer again. `sent` says, for each,
     /// how prompting that answer went.
     pub(crate) fn lost(&mut self, sent: Vec<io::Result<()>>, limit: Duration) -> Vec<String> {
-        let deadline = Instant::now() + limit;
+        let deadline = Instant::now() + scaled(limit);
         let mut lost = Vec::new();
         for ((connection, first), sent) in self.0.iter_mut().zip(sent) {
             let left = deadline.saturating_duration_since(Instant::now());
@@ -188,7 +189,7 @@ impl Connections {
             if answer.as_ref().ok() != Some(first) {
                 lost.push(format!("from {}, after {first:?}: {answer:?}", connection.local_addr()));
             }
-            connection.set_timeout(TIMEOUT);
+            connection.set_timeout(scaled(TIMEOUT));
         }
         lost
     }
@@ -209,7 +210,7 @@ impl Connections {
 
 impl Host {
     pub fn connect(&self, to: impl Into<SocketAddr>) -> io::Result<Connection> {
-        self.connect_within(to, TIMEOUT)
+        self.connect_within(to, scaled(TIMEOUT))
     }
 
     pub fn connect_within(
@@ -245,7 +246,7 @@ impl Host {
             if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let socket = self.enter(|| UdpSocket::bind((any, 0)))?;
         socket.connect(to)?;
-        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_read_timeout(Some(scaled(TIMEOUT)))?;
         Ok(socket)
     }
 

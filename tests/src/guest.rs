@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 /// Whether this is such a guest: slow, and thrown away afterwards.
 pub fn in_guest() -> bool {
@@ -10,4 +11,10 @@ pub fn in_guest() -> bool {
         line.split_whitespace().any(|word| word == "fairlead.guest")
     });
     *MARKED
+}
+
+/// A time limit for this machine. In a guest, one load of the programs can hold the only CPU for
+/// half a minute.
+pub(crate) fn scaled(limit: Duration) -> Duration {
+    if in_guest() { limit * 10 } else { limit }
 }

@@ -4,6 +4,8 @@ use std::fmt::Debug;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use crate::guest::scaled;
+
 /// Long enough for a loaded machine. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -53,10 +55,9 @@ pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T
 }
 
 pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    // An emulated machine is slow, and there each try takes its one CPU from what is awaited.
-    let slowness = if crate::in_guest() { 10 } else { 1 };
-    let deadline = Instant::now() + limit * slowness;
-    let mut pause = Duration::from_millis(5) * slowness;
+    let deadline = Instant::now() + scaled(limit);
+    // In a guest, each try takes the one CPU from what is awaited.
+    let mut pause = scaled(Duration::from_millis(5));
     loop {
         let last_try = Instant::now() >= deadline;
         let value = attempt();
@@ -64,6 +65,6 @@ pub(crate) fn poll<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -
             return value;
         }
         thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(100) * slowness);
+        pause = (pause * 2).min(scaled(Duration::from_millis(100)));
     }
 }

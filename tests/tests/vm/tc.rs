@@ -20,13 +20,12 @@ fn default_offloads_and_an_agents_filters_are_no_obstacle() {
     assert_bulk_passes(&site.client);
 
     let mut held = MODES.map(|(_, port)| site.client.hold((Site::vip(Family::V6), port), 1));
-    for (host, ours) in hosts.into_iter().zip(["fairlead_in", "fairlead_rx_in"]) {
+    for host in hosts {
         host.clear_filters("eth0");
         host.add_accepting_filters("eth0");
-        wait_until(&format!("{ours} is first again"), || {
-            host.tc_programs("eth0 ingress") == [ours, "other"]
-                && host.tc_programs("eth0 egress").last().is_some_and(|it| it == "other")
-                && host.tc_programs("eth0 egress").len() == 2
+        wait_until(&format!("ours are first again on {}", host.name()), || {
+            let is_first = |hook| host.tc_programs(hook).get(1..).is_some_and(|it| it == ["other"]);
+            is_first("eth0 ingress") && is_first("eth0 egress")
         });
     }
     let [nat, ..] = &mut held;

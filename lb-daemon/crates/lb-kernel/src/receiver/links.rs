@@ -1,7 +1,7 @@
 //! Attaches the receiver's programs, and pins their tcx links so that they outlast the process.
 //!
-//! The links are found again by their programs' names, so any later run can replace or remove them,
-//! whatever it sees of the BPF filesystem. With none to pin in, or no right to read the names, the
+//! The links are found again by their programs' maps, so any later run can replace or remove them,
+//! whatever it sees of the BPF filesystem. With none to pin in, or no right to open those maps, the
 //! programs are classic filters.
 
 use std::fs;

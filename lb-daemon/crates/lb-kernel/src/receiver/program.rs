@@ -5,8 +5,6 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use aya::maps::MapInfo;
-use aya::programs::loaded_programs;
 use bytemuck::{Pod, bytes_of};
 use lb_common::address::{Addr, Tuple};
 use lb_common::receiver::{Origin, ReceiverService, ReceiverSettings, ServiceKey};
@@ -54,10 +52,7 @@ impl Learned {
 
 /// A map of the program with this id, which another process may have loaded.
 pub fn map_of<K: Pod, V: Pod>(program: u32, name: &str) -> Option<Map<K, V>> {
-    let program = loaded_programs().flatten().find(|it| it.id() == program)?;
-    let mut maps = program.map_ids().ok()??.into_iter().filter_map(|id| MapInfo::from_id(id).ok());
-    let map = maps.find(|map| map.name_as_str() == Some(name))?;
-    Map::new(map.fd().ok()?.as_fd().try_clone_to_owned().ok()?).ok()
+    Map::new(sys::map_of_program(program, name)?).ok()
 }
 
 impl Loaded {

@@ -15,6 +15,7 @@ const PIN: i32 = 6;
 const OPEN_PIN: i32 = 7;
 const TEST_RUN: i32 = 10;
 const OPEN_PROGRAM: i32 = 13;
+const OPEN_MAP: i32 = 14;
 const INFO: i32 = 15;
 const QUERY: i32 = 16;
 const LINK_CREATE: i32 = 28;
@@ -85,11 +86,30 @@ pub fn may_open_by_id() -> bool {
     open_program(0).is_err_and(|error| error.kind() != io::ErrorKind::PermissionDenied)
 }
 
-/// The name of a loaded program, if it has one and this process may ask for it.
-pub fn program_name(id: u32) -> Option<String> {
-    let info = info::<20>(open_program(id).ok()?.as_fd()).ok()?;
-    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[16..])).ok()?;
+/// The name that ends an object's first `N` words.
+fn name<const N: usize>(object: BorrowedFd<'_>) -> Option<String> {
+    let info = info::<N>(object).ok()?;
+    let name = CStr::from_bytes_until_nul(bytemuck::cast_slice(&info[N - 4..])).ok()?;
     Some(name.to_string_lossy().into_owned()).filter(|name| !name.is_empty())
+}
+
+/// The name of a loaded program, if it has one and this process may ask for it. aya names none on a
+/// kernel without tracepoint programs.
+pub fn program_name(id: u32) -> Option<String> {
+    name::<20>(open_program(id).ok()?.as_fd())
+}
+
+/// The map of this name among those that a loaded program uses, if this process may ask for it.
+pub fn map_of_program(id: u32, map: &str) -> Option<OwnedFd> {
+    let (program, mut ids) = (open_program(id).ok()?, [0_u32; 64]);
+    let mut info = [0, 0, 0, 0, 0, 0, pair(0, ids.len() as u32), address_mut(&mut ids)];
+    let described = pair(number(program.as_fd()), size_of_val(&info) as u32);
+    // SAFETY: the lengths are those of `info` and of `ids`, the only address in it.
+    unsafe { bpf(INFO, &mut [described, address_mut(&mut info)]) }.ok()?;
+    // SAFETY: there is no address, and the command returns a descriptor.
+    let open_map = |&id: &u32| unsafe { open(OPEN_MAP, &mut [id.into()]) }.ok();
+    let mut maps = ids.iter().take_while(|&&id| id != 0).filter_map(open_map);
+    maps.find(|it| name::<10>(it.as_fd()).as_deref() == Some(map))
 }
 
 pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {

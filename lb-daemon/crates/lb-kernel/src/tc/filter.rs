@@ -158,8 +158,12 @@ fn message(side: Side, ifindex: u32, filter: &Filter) -> TcMessage {
 }
 
 fn rival(hook: TcHook, present: &[Filter]) -> Option<&Filter> {
-    let mut ahead = present.iter().take_while(|it| !it.is(hook));
-    ahead.find(|it| !hook.order.may_follow(it.name.as_deref()))
+    let is_balancers = |name: &str| name.starts_with("fairlead") && !name.contains("_rx_");
+    present.iter().take_while(|it| !it.is(hook)).find(|it| match hook.order {
+        Order::First => true,
+        Order::AfterBalancer => !it.name.as_deref().is_some_and(is_balancers),
+        Order::Last => false,
+    })
 }
 
 /// Where the hook's filter belongs among `present`, and any filter that it cannot get ahead of.

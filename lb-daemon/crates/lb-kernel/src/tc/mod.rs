@@ -32,18 +32,6 @@ pub enum Order {
     Last,
 }
 
-impl Order {
-    /// Whether a program of this name may run before ours.
-    fn may_follow(self, name: Option<&str>) -> bool {
-        let is_balancers = |name: &str| name.starts_with("fairlead") && !name.contains("_rx_");
-        match self {
-            Self::First => false,
-            Self::AfterBalancer => name.is_some_and(is_balancers),
-            Self::Last => true,
-        }
-    }
-}
-
 fn runs_before(other: String) -> String {
     format!("{other} runs before Fairlead's, and may keep packets from it")
 }
@@ -104,8 +92,8 @@ impl TcHook {
         filter::remove(self, handle, ifindex).await
     }
 
-    /// The id of the program that has this place's name, and its link unless it is a filter's.
-    /// Reading a program's name needs `CAP_SYS_ADMIN`.
+    /// For the receiver: the id of its program here, and its link unless it is a filter's. Finding a
+    /// link needs `CAP_SYS_ADMIN`.
     pub async fn find(
         self,
         handle: &Handle,
@@ -115,7 +103,7 @@ impl TcHook {
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => return Ok(None),
             chain => chain.context("cannot list tcx programs")?,
         };
-        match chain.and_then(|chain| chain.named(self.name)) {
+        match chain.and_then(|chain| chain.receiver()) {
             Some((_, Err(error))) if error.kind() == ErrorKind::NotFound => Ok(None),
             Some((program, link)) => Ok(Some((program, Some(link.context("cannot open a link")?)))),
             None => Ok(filter::program(self, handle, ifindex).await?.map(|id| (id, None))),

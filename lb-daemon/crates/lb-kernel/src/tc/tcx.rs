@@ -9,6 +9,15 @@ use anyhow::{Context, Result};
 use super::{Order, Side};
 use crate::sys::{self, TcxEntry, TcxPosition, program_name};
 
+// Our programs are known by their maps, since on some kernels they have no name.
+fn is_balancers(program: u32) -> bool {
+    sys::map_of_program(program, "packet_context").is_some()
+}
+
+fn is_receivers(program: u32) -> bool {
+    sys::map_of_program(program, "rx_context").is_some()
+}
+
 pub fn describe(program: u32) -> String {
     format!("the tcx program {}", program_name(program).unwrap_or(program.to_string()))
 }
@@ -29,18 +38,19 @@ impl Chain {
         }
     }
 
-    /// The id and the link of the program with this name.
-    pub fn named(&self, name: &str) -> Option<(u32, io::Result<OwnedFd>)> {
+    /// The id and the link of the receiver's program.
+    pub fn receiver(&self) -> Option<(u32, io::Result<OwnedFd>)> {
         let mut linked = self.entries.iter().filter(|it| it.link != 0);
-        let entry = linked.find(|it| program_name(it.program).as_deref() == Some(name))?;
+        let entry = linked.find(|it| is_receivers(it.program))?;
         Some((entry.program, sys::open_link(entry.link)))
     }
 
     /// The first programs, as far as they may run before one of this order.
     fn rightly_ahead(&self, order: Order) -> impl Iterator<Item = &TcxEntry> {
         self.entries.iter().take_while(move |it| match order {
-            Order::AfterBalancer => order.may_follow(program_name(it.program).as_deref()),
-            Order::First | Order::Last => order.may_follow(None),
+            Order::First => false,
+            Order::AfterBalancer => is_balancers(it.program),
+            Order::Last => true,
         })
     }
 
