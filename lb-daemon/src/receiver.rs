@@ -126,7 +126,10 @@ impl Watcher<'_> {
         }
         match lb_config::load_for_receiver(self.file) {
             Ok(loaded) => self.config = loaded.config,
-            Err(errors) => tracing::error!("keeping the last services: {errors}"),
+            Err(errors) => {
+                tracing::error!("keeping the last services, as the file cannot be used:");
+                errors.to_string().lines().for_each(|line| tracing::error!("{line}"));
+            }
         }
     }
 

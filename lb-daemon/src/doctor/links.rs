@@ -80,7 +80,8 @@ fn xdp(findings: &mut Findings, subject: &Subject<'_>, link: &Link, stack: &Devi
     let is_left =
         subject.has_pins || attached.as_ref().is_some_and(|it| it.starts_with("fairlead"));
     let is_forced = matches!(choice, XdpChoice::Native | XdpChoice::Generic);
-    let hazard = stack.native_hazard();
+    let hazard =
+        if choice == XdpChoice::Generic { stack.generic_hazard() } else { stack.native_hazard() };
     let (level, message, fix) = match (running(subject, link), attached, hazard) {
         (Some(it), ..) if it.xdp == "detached" => {
             (Level::Fail, format!("{name} is detached"), "see the daemon's problems above")
@@ -100,15 +101,8 @@ fn xdp(findings: &mut Findings, subject: &Subject<'_>, link: &Link, stack: &Devi
             format!("another program, {program}, holds the XDP hook of {name}"),
             "stop the software that attached it, or let `xdp: auto` forward from tc, which is slower",
         ),
-        (.., Some(_)) if choice == XdpChoice::Generic => (
-            Level::Warn,
-            format!(
-                "generic XDP on {name} drops merged packets, and corrupts unfinished checksums"
-            ),
-            USE_AUTO,
-        ),
-        (.., Some(hazard)) if choice == XdpChoice::Native => {
-            (Level::Warn, format!("native XDP does not fit {name}, as {hazard}"), USE_AUTO)
+        (.., Some(hazard)) if is_forced => {
+            (Level::Warn, format!("{choice} XDP does not fit {name}, as {hazard}"), USE_AUTO)
         }
         (Some(it), ..) => return findings.ok("xdp", format!("{name} runs {} XDP", it.xdp)),
         (None, _, hazard) => {

@@ -169,6 +169,14 @@ impl DeviceStack {
         })
     }
 
+    /// Why generic XDP would lose packets. The kernel spares it only what its own device would merge.
+    pub fn generic_hazard(&self) -> Option<String> {
+        let is_prepared_veth =
+            self.kind.as_deref() == Some("veth") && self.native_hazard().is_none();
+        (self.kind.is_some() && !is_prepared_veth)
+            .then(|| "it drops merged packets, and corrupts unfinished checksums".into())
+    }
+
     /// Why XDP would take a VLAN's frames for untagged ones.
     pub fn hidden_tags(&self, is_generic: bool) -> Option<String> {
         let stripper = self.nics.iter().find(|nic| nic.strips_vlans);

@@ -61,9 +61,14 @@ fn mode_follows_the_offloads_of_the_interface() {
 fn forced_mode_that_is_unsafe_is_obeyed_with_a_warning() {
     let site = Site::new();
     site.balancer.run("ethtool -K eth0 tx on");
-    let status = site.start(&file(Case::NAT, &site, "native")).status();
-    assert_eq!(status["interfaces"][0]["xdp"], "native");
-    assert!(status["warnings"].to_string().contains("checksum offload"), "{status:?}");
+    let daemon = site.start(&file(Case::NAT, &site, "auto"));
+    for mode in ["native", "generic"] {
+        daemon.reload(&file(Case::NAT, &site, mode));
+        daemon.wait_status("it obeys, and warns", |status| {
+            status["interfaces"][0]["xdp"] == mode
+                && status["warnings"].to_string().contains("checksum")
+        });
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Merged packets and unfinished checksums.
 
 use std::io::ErrorKind;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use lb_tests::packet::{Body, Packet};
@@ -45,7 +45,10 @@ fn default_offloads_are_no_obstacle(case: Case) {
     let work = || {
         assert_eq!(used(&site.client.spread(case.web(), 30)), [true; 3]);
         assert_bulk_passes_both_ways(&site.client, case.web());
-        site.client.ask_udp(case.at(5353)).unwrap();
+        let socket = send_as_segments(&site.client, case.at(5353), &pattern(3500), 1000);
+        for _ in 0..4 {
+            lb_tests::uninterrupted(|| socket.recv(&mut [0; 256])).expect("each has its answer");
+        }
     };
     work();
 
@@ -98,10 +101,11 @@ fn merged_segments_that_are_too_big_are_answered(case: Case) {
     });
 }
 
-fn send_as_segments(client: &Host, case: Case, data: &[u8], size: i32) {
-    let socket = client.udp(case.at(53)).unwrap();
+fn send_as_segments(client: &Host, to: SocketAddr, data: &[u8], size: i32) -> UdpSocket {
+    let socket = client.udp(to).unwrap();
     setsockopt(&socket, UdpGsoSegment, &size).unwrap();
     socket.send(data).unwrap();
+    socket
 }
 
 cases!(each_segment_has_its_own_gue_checksum: gue_v4 gue_v6 gue_4in6);
@@ -124,12 +128,12 @@ fn each_segment_has_its_own_gue_checksum(case: Case) {
         }
     };
     lb_tests::wait_until("the backend's MAC is known", || {
-        send_as_segments(&site.client, case, b"first", 1000);
+        send_as_segments(&site.client, case.at(53), b"first", 1000);
         receive().is_some()
     });
 
     let data = pattern(10_501);
-    send_as_segments(&site.client, case, &data, 1000);
+    send_as_segments(&site.client, case.at(53), &data, 1000);
     for expected in data.chunks(1000) {
         let got = lb_tests::wait_for("a segment comes", || receive().filter(|it| it != b"first"));
         assert_eq!(got, expected);

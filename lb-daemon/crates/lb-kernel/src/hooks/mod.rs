@@ -269,7 +269,8 @@ impl Hooks {
         }
         let is_native = mode == XdpMode::Native;
         let hidden_tags = DeviceStack::read(link, target.links)?.hidden_tags(!is_native);
-        let hazard = stack.native_hazard().filter(|_| is_native).or(hidden_tags);
+        let hazard =
+            hidden_tags.or(if is_native { stack.native_hazard() } else { stack.generic_hazard() });
         obstacle = obstacle.or(hazard.clone().filter(|_| forced.is_none()));
         if obstacle.is_none() {
             obstacle = self.xdp.ensure(target.pins, link, &stack, mode, programs.entry.as_fd())?;

@@ -97,7 +97,8 @@ impl ReceiverConfig {
                     .or_else(|| candidates().next())
                 else {
                     summary.push(format!(
-                        "{place} is left out, as {} has no address of its family",
+                        "warning: {} is left out, as {} has no address of its family",
+                        place.trim_start(),
                         link.name
                     ));
                     continue;
