@@ -29,7 +29,7 @@ use lb_ebpf::frame::{Skb, Xdp};
 #[xdp(frags)]
 pub fn fairlead_entry(context: XdpContext) -> u32 {
     // SAFETY: the slot holds an XDP program or nothing, and nothing here needs to be dropped.
-    let _ = unsafe { maps::XDP_SLOT.tail_call(&context, 0) };
+    unsafe { maps::XDP_SLOT.tail_call(&context, 0) };
     XDP_PASS
 }
 
