@@ -53,7 +53,7 @@ pub struct InterfaceStatus {
     /// `native`, `generic`, `tc`, or `detached` while the interface is missing.
     pub xdp: String,
     /// Why it is `tc`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub reason: Option<String>,
     pub up: bool,
     pub mtu: u32,

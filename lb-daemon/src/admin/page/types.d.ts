@@ -90,7 +90,7 @@ declare namespace Api {
   interface InterfaceStatus {
     name: string;
     xdp: string;
-    reason?: string | null;
+    reason: string | null;
     up: boolean;
     mtu: number;
   }
