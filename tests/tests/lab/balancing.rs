@@ -272,10 +272,16 @@ fn path_probe_that_was_left_half_open_does_not_keep_its_backend_down() {
     backend.nft(
         "table ip f { chain f { type filter hook input priority 0; tcp sport 1023 tcp flags rst counter drop; }; }",
     );
-    wait_until("a reset is lost", || !backend.run("nft list table ip f").contains("packets 0 "));
+    wait_until("a lost reset has left a probe half open", || {
+        !backend.run("nft list table ip f").contains("packets 0 ")
+            && backend.run("ss -Htn state syn-recv").contains(":1023")
+    });
+    // With no daemon, the host would reset the backend's repeated SYN-ACK.
+    let quiet =
+        "table ip f { chain f { type filter hook input priority 0; tcp dport 1023 drop; }; }";
+    site.balancer.nft(quiet);
     daemon.stop();
     backend.nft("delete table ip f");
-    assert!(backend.run("ss -Htn state syn-recv").contains(":1023"));
     // The backend keeps it for about a minute, which is longer than this waits.
     daemon.restart(Signal::SIGTERM);
     daemon.wait_serving();
