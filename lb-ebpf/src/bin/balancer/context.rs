@@ -74,6 +74,8 @@ pub struct PacketContext {
 pub struct Edits {
     pub lower_hop_limit: bool,
     pub make_reset: bool,
+    /// It leaves through `lo`, where the kernel splits a tunnel's packet and finishes its checksums.
+    pub by_loopback: bool,
 }
 
 /// The state of whichever loop is running.

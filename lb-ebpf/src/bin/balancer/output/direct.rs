@@ -28,7 +28,7 @@ fn needs_sum(ctx: &PacketContext) -> bool {
 /// Whether tc must have the kernel split the packet, for the sake of its tunnel. A receiver that
 /// got merged datagrams in one GUE packet, as a veth delivers them, could not split them.
 #[inline(always)]
-pub fn needs_splitting(ctx: &PacketContext) -> bool {
+fn needs_splitting(ctx: &PacketContext) -> bool {
     let is_gue =
         BACKENDS.entry(ctx.backend).is_some_and(|it| it.mode == ForwardingMode::Gue4 as u8);
     needs_sum(ctx) || is_gue && ctx.gso_size != 0 && !ctx.packet.tuple.is_tcp()
@@ -47,6 +47,7 @@ pub fn forward_from_xdp(frame: Xdp, ctx: &mut PacketContext) -> bool {
 #[inline(never)]
 pub fn forward_from_tc(frame: Skb, ctx: &mut PacketContext) -> bool {
     frame.pop_tags();
+    ctx.edits.by_loopback = needs_splitting(ctx);
     add_headers(frame, ctx)
 }
 

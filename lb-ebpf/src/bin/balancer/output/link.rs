@@ -218,10 +218,9 @@ pub fn out_of(ifindex: u32) -> i32 {
     unsafe { bpf_redirect(ifindex, 0) as i32 }
 }
 
-/// The tc action that sends the frame to `ctx.next_hop`. `by_loopback` sends it through `lo` first,
-/// where the kernel splits a tunnel's packet into segments and finishes their checksums.
+/// The tc action that sends the frame to `ctx.next_hop`.
 #[inline(always)]
-pub fn to_next_hop(frame: Skb, ctx: &PacketContext, by_loopback: bool) -> Option<i32> {
+pub fn to_next_hop(frame: Skb, ctx: &PacketContext) -> Option<i32> {
     frame.pop_tags();
     frame.head::<{ EthHdr::LEN }>()?.set_macs(&ctx.next_hop);
     if ctx.next_hop.ifindex == settings().loopback {
@@ -233,7 +232,7 @@ pub fn to_next_hop(frame: Skb, ctx: &PacketContext, by_loopback: bool) -> Option
         succeeded(unsafe { bpf_skb_vlan_push(frame.0, protocol, ctx.vlan as u16) })?;
     }
     frame.set_mark(FORWARDED_MARK);
-    if !by_loopback {
+    if !ctx.edits.by_loopback {
         return Some(out_of(ctx.next_hop.ifindex));
     }
     let mac = handover_mac_for(slot_of(ctx.next_hop.ifindex)?);

@@ -78,7 +78,6 @@ fn send(frame: Skb, ctx: &mut PacketContext, mut verdict: Verdict, is_bare: bool
     {
         link::learn_unlisted_hop(frame);
     }
-    let by_loopback = verdict == Verdict::Direct && direct::needs_splitting(ctx);
     match execute(frame, ctx, verdict, direct::forward_from_tc) {
         Action::Pass => TC_ACT_UNSPEC,
         Action::Drop => TC_ACT_SHOT,
@@ -88,7 +87,7 @@ fn send(frame: Skb, ctx: &mut PacketContext, mut verdict: Verdict, is_bare: bool
             frame.set_mark(FORWARDED_MARK);
             link::out_of(frame.ifindex())
         }),
-        Action::ToNextHop => link::to_next_hop(frame, ctx, by_loopback).unwrap_or(TC_ACT_SHOT),
+        Action::ToNextHop => link::to_next_hop(frame, ctx).unwrap_or(TC_ACT_SHOT),
     }
 }
 
