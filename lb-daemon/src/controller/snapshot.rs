@@ -53,6 +53,7 @@ impl Controller {
             bgp: ha.bgp,
             sync: self.sync.report(),
             dns: self.dns.report(),
+            kubernetes: None,
             listeners: listener::listeners(table.config()),
             events: logging::recent_events(),
         })
@@ -116,6 +117,7 @@ impl Controller {
             denied: counts.denied,
             removed: self.reconciler.overrides.removed(&service.name),
             backends: entry.endpoints.iter().map(backend).collect(),
+            shares_backends: service.node_set().cloned(),
             error: self.reconciler.error_of(id).cloned(),
         }
     }

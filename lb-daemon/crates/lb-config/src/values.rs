@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use lb_core::diagnostic::{is_unprintable, nearest};
 use lb_core::limits::{MAX_NAME_CHARS, MAX_SERVICE_BACKENDS};
-use lb_core::model::{Choice, Location, PortRange};
+use lb_core::model::{AddressRange, Choice, Location, PortRange};
 
 #[derive(Debug)]
 pub struct Problem {
@@ -358,4 +358,24 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, Problem> {
     let address = text.parse::<SocketAddr>().ok().filter(|address| address.port() != 0);
     let help = "write 127.0.0.1:8404 for this host only, \"[::]:8404\" for every address, or `off`";
     address.ok_or_else(|| Problem::with(text, "is not an address and a port", help))
+}
+
+/// An address, a network, or `FIRST-LAST`.
+pub fn address_range(text: &str) -> Result<AddressRange, Problem> {
+    let range = match text.split_once('-') {
+        Some((first, last)) => {
+            let help = "write both addresses in full, as in 198.18.0.200-198.18.0.220";
+            if last.trim().parse::<u16>().is_ok() {
+                return Err(Problem::with(text, "does not end in an address", help));
+            }
+            AddressRange { first: address(first.trim())?, last: address(last.trim())? }
+        }
+        None => network(text)?.into(),
+    };
+    if range.first.is_ipv4() != range.last.is_ipv4() {
+        return Err(Problem::with(text, "mixes IPv4 and IPv6", "give each family its own range"));
+    } else if range.first > range.last {
+        return Err(Problem::with(text, "runs backwards", "write the lower address first"));
+    }
+    routable(&range.first.to_string()).and(routable(&range.last.to_string())).map(|_| range)
 }

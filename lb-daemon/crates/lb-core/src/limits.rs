@@ -33,6 +33,13 @@ pub const MAX_COMMUNITIES: usize = 63;
 pub const MAX_WEIGHT: u16 = 256;
 pub const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(144 * 3600);
 
+pub const MAX_POOLS: usize = 1024;
+/// In all pools.
+pub const MAX_POOL_RANGES: usize = 4096;
+/// The file's services and the ports of a cluster's Services, together.
+pub const MAX_ALL_SERVICES: usize = 20_100;
+pub const MAX_CLUSTER_ADDRESSES: usize = 20_000;
+
 pub const MAX_LISTENERS: usize = 32;
 pub const MAX_UPSTREAMS: usize = 8;
 pub const MAX_RECORDS: usize = 10_000;

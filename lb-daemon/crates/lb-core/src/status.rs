@@ -40,6 +40,9 @@ pub struct Status {
     /// Null without a `dns` section.
     #[serde(default)]
     pub dns: Option<DnsStatus>,
+    /// Null without a `kubernetes` section.
+    #[serde(default)]
+    pub kubernetes: Option<KubernetesStatus>,
     /// The daemon's own sockets, less the admin socket.
     #[serde(default)]
     pub listeners: Vec<Listener>,
@@ -89,6 +92,9 @@ pub struct ServiceStatus {
     /// The names of the file's backends that were removed at run time.
     pub removed: Vec<String>,
     pub backends: Vec<BackendStatus>,
+    /// The service whose backends it uses, in a large cluster. Its own list is then empty.
+    #[serde(default)]
+    pub shares_backends: Option<String>,
     /// Why this service's last change did not reach the kernel. Null when it did.
     #[serde(default)]
     pub error: Option<String>,
@@ -222,6 +228,42 @@ pub struct DnsUpstreamStatus {
     pub resends: u64,
     /// Queries that it refused, failed or did not answer in time.
     pub failures: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KubernetesStatus {
+    /// `connecting`, `synced` or `disconnected`. Services are served in every state.
+    pub state: String,
+    /// Why it is not synced, or why a write to the API has failed.
+    pub reason: String,
+    /// Whether this is the balancer that now assigns addresses.
+    pub assigns_addresses: bool,
+    /// Services of type LoadBalancer that are of Fairlead's class.
+    pub services: u64,
+    /// Those of them that have no address.
+    pub pending: u64,
+    /// Nodes that may be backends.
+    pub nodes: u64,
+    pub pools: Vec<PoolStatus>,
+    /// As in the Services' Events. At most 1,000 are listed.
+    pub warnings: Vec<ServiceWarning>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct PoolStatus {
+    pub name: String,
+    /// Its addresses, counted up to 2^53.
+    pub size: u64,
+    pub used: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ServiceWarning {
+    /// `NAMESPACE/NAME`.
+    pub service: String,
+    /// The Event's reason, such as `PoolExhausted`.
+    pub reason: String,
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

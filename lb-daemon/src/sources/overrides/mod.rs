@@ -134,6 +134,8 @@ fn build(service: &Service, name: &str, added: &Added) -> Result<Backend, String
         return Err(format!("`forward: {}` cannot change the port to {port}", service.forward));
     }
     Ok(Backend {
+        forward: None,
+        check_port: None,
         name: name.into(),
         location: lb_config::parse_location(&added.address)?,
         port: port.or(service.backend_port),

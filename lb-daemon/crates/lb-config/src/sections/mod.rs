@@ -6,6 +6,7 @@ mod check;
 mod conflicts;
 mod dns;
 mod http;
+mod kubernetes;
 mod route;
 mod service;
 mod sync;
@@ -15,6 +16,7 @@ pub use backend::{BackendSection, count_addresses};
 pub use bgp::{BfdSection, NeighborSection, SpeakerSection};
 pub use check::CheckSection;
 pub use dns::DnsSection;
+pub use kubernetes::{KubernetesSection, PoolSection};
 pub use service::ServiceSection;
 pub use vrrp::VrrpSection;
 
@@ -31,7 +33,7 @@ section! {
     FileSection(config: Config, _parent: ()) {
         /// The version of the file's format, which is 1.
         version: Version, shows(1, 1);
-        /// A name or a list. Required once there is a service.
+        /// A name or a list. Required once there is a service, unless there is a kubernetes section.
         interface => interfaces: MostlyOne<Set<Interface>>, at_most(MAX_INTERFACES, "interfaces");
         /// Where packets are forwarded. auto uses native XDP where that is safe, and otherwise tc, as off does.
         xdp => xdp: OneOf<XdpChoice> = XdpChoice::Auto;
@@ -49,6 +51,8 @@ section! {
         defaults: Nested<ServiceSection>;
         /// What is balanced.
         services => services: service::Services, written(ALWAYS);
+        /// Serves a cluster's Services of type LoadBalancer.
+        kubernetes => kubernetes: Optional<Nested<KubernetesSection>>;
         /// Groups whose VIPs live on the master.
         vrrp => vrrp: Each<VrrpSection>;
         /// Announces the VIPs to routers.
@@ -76,10 +80,12 @@ fn read_file(root: &Field<'_>, needs_interface: bool) -> Config {
         let message = format!("version {version} is newer than this Fairlead reads");
         table.at("version").error(message, "upgrade Fairlead, or write the file for `version: 1`");
     }
-    if needs_interface && table.get("services").is_some_and(|services| services.has_items()) {
+    let has_services = table.get("services").is_some_and(|services| services.has_items());
+    if needs_interface && has_services && table.get("kubernetes").is_none() {
         table.require("interface", "eth0");
     }
-    let (config, _) = FileSection::read_keys(&table, &());
+    let (mut config, _) = FileSection::read_keys(&table, &());
+    kubernetes::complete(&mut config, &table);
     conflicts::find(&config, &table);
     config
 }

@@ -1,7 +1,6 @@
 //! The `services` and `defaults` sections.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use ipnet::IpNet;
 use schemars::{Schema, SchemaGenerator, json_schema};
@@ -41,7 +40,7 @@ section! {
         monitor_port => monitor_port: OrOff<Port>;
         /// Default 4h for TCP, 60s for UDP.
         idle_timeout => idle_timeout: Time<SECOND, { MAX_IDLE_TIMEOUT.as_secs() * SECOND }>,
-            follows usual_idle_timeout(service.protocol);
+            follows Service::usual_idle_timeout(service.protocol);
         /// How long a backend takes to reach its full weight.
         slowstart => slowstart: OrOff<Time<0, { 24 * HOUR }>>;
         /// What becomes of the connections of a backend that fails its check.
@@ -61,14 +60,8 @@ section! {
         /// Addresses or networks to leave out of subnets.
         exclude => exclude: Set<Network>;
     }
+    without_key { cluster: None }
     validate validate
-}
-
-fn usual_idle_timeout(protocol: Protocol) -> Duration {
-    match protocol {
-        Protocol::Tcp => Duration::from_secs(4 * 3600),
-        Protocol::Udp => Duration::from_secs(60),
-    }
 }
 
 fn validate(table: &Table<'_>, service: Service, (): &(), complete: bool) -> Option<Service> {

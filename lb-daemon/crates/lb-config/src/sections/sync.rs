@@ -4,13 +4,13 @@ use crate::reader::Table;
 use crate::syntax::*;
 use crate::values::Problem;
 use lb_core::limits::MAX_PEERS;
-use lb_core::model::{Secret, Sync};
+use lb_core::model::{Config, Secret, Sync};
 
 section! {
     #[schemars(rename = "sync")]
-    SyncSection(sync: Sync, _parent: ()) {
-        /// The other balancers.
-        peers => peers: Set<PeerAddress>, required "[198.18.0.3]", at_most(MAX_PEERS, "peers");
+    SyncSection(sync: Sync, _config: Config) {
+        /// The other balancers. Required without kubernetes, through which they find each other.
+        peers => peers: Set<PeerAddress>, at_most(MAX_PEERS, "peers");
         /// The port that every peer listens on.
         port => port: Port = 8405;
         /// At least sixteen characters.
@@ -21,10 +21,11 @@ section! {
     validate validate
 }
 
-fn validate(table: &Table<'_>, sync: Sync, (): &(), complete: bool) -> Option<Sync> {
+fn validate(table: &Table<'_>, sync: Sync, config: &Config, complete: bool) -> Option<Sync> {
+    let has_peers = config.kubernetes.is_some() || table.require("peers", "[198.18.0.3]");
     let has_key =
         table.get("key_file").is_some() || table.require("key", "at-least-sixteen-characters");
-    (complete && has_key).then_some(sync)
+    (complete && has_peers && has_key).then_some(sync)
 }
 
 pub struct SyncKey;

@@ -21,9 +21,8 @@ section! {
     VrrpSection(group: VrrpGroup, config: Config) {
         /// Unique on the segment.
         id => id: Number<u8, 1, 255>, required "51";
-        /// Addresses, each with an optional prefix length, or objects.
-        vips => vips: GroupVips,
-            required "[198.18.0.100]", at_most(MAX_GROUP_VIPS, "VIPs in one group");
+        /// Addresses, each with an optional prefix length, or objects. Required unless a pool follows the group.
+        vips => vips: GroupVips, at_most(MAX_GROUP_VIPS, "VIPs in one group");
         /// Where adverts are sent. Default: the first.
         interface => interface: Interface,
             follows config.interfaces.first().cloned().unwrap_or_default();
@@ -48,6 +47,7 @@ section! {
         /// A program and its arguments, run on each change of state.
         notify => notify: CommandLine;
     }
+    without_key { pools: Vec::new() }
     validate validate
 }
 
@@ -143,14 +143,22 @@ fn usual_version(group: &VrrpGroup) -> u8 {
 
 fn validate(
     table: &Table<'_>,
-    group: VrrpGroup,
+    mut group: VrrpGroup,
     config: &Config,
     complete: bool,
 ) -> Option<VrrpGroup> {
-    if config.interfaces.is_empty() {
+    if config.interfaces.is_empty() && config.kubernetes.is_none() {
         table.require("interface", "eth0");
     }
-    if !complete || group.vips.is_empty() {
+    let pools = config.kubernetes.iter().flat_map(|it| &it.pools);
+    let pools = pools.filter(|pool| pool.vrrp == Some(group.id));
+    group.pools = pools.flat_map(|pool| pool.addresses.iter().copied()).collect();
+    if group.pools.is_empty() {
+        table.require("vips", "[198.18.0.100]");
+    } else if table.get("version").is_none() {
+        group.version = usual_version(&group);
+    }
+    if !complete || group.vips.is_empty() && group.pools.is_empty() {
         return None;
     }
     check_protocol(table, &group);
@@ -170,9 +178,9 @@ fn check_protocol(table: &Table<'_>, group: &VrrpGroup) {
         );
     } else if group.source.is_some_and(|source| source.is_ipv4() != over_ipv4) {
         error("source", "the source is not of the peers' family", "use an address that is");
-    } else if !group.vips.iter().any(|vip| vip.advertise) {
+    } else if group.pools.is_empty() && !group.vips.iter().any(|vip| vip.advertise) {
         error("vips", "no VIP is advertised", "remove `advertise: false` from at least one");
-    } else if group.advertised(over_ipv4).next().is_none() {
+    } else if group.advertised(over_ipv4).is_empty() {
         let (key, fault) = if group.peers.is_empty() {
             ("source", "the source is not of the VIPs' family")
         } else {

@@ -63,7 +63,8 @@ pub trait Section: Serialize + JsonSchema {
 /// | `, written(WHEN)` | The writer prints the key even at its default |
 ///
 /// `key: Syntax` declares a key with no field, which another key or a rule reads. It is shown
-/// only with `, shows(VALUE, DEFAULT)`. A last line `validate FUNCTION` names the section's rules.
+/// only with `, shows(VALUE, DEFAULT)`. `without_key { field: VALUE, .. }` gives the model's other
+/// fields. A last line `validate FUNCTION` names the section's rules.
 macro_rules! section {
     (
         $(#[$attribute:meta])*
@@ -80,6 +81,7 @@ macro_rules! section {
                 $(, written($written:expr))?
             )?;
         )+}
+        $(without_key { $($other:ident: $other_value:expr),+ })?
         $(validate $validate:path)?
     ) => {
         #[derive(serde::Serialize, schemars::JsonSchema)]
@@ -97,7 +99,10 @@ macro_rules! section {
             use $crate::syntax::{AsContext, Count, Form, Key, Section, Syntax, first, key_name};
 
             fn constant_defaults() -> $model {
-                $model { $($($field: first!($($default,)? Default::default()),)?)+ }
+                $model {
+                    $($($field: first!($($default,)? Default::default()),)?)+
+                    $($($other: $other_value,)+)?
+                }
             }
 
             #[allow(unused, reason = "not every section uses every clause")]

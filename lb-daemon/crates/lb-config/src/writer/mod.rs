@@ -12,14 +12,14 @@ use crate::lint;
 use crate::load::{Loaded, parse, parse_with};
 use crate::reader::Files;
 use crate::sections::{
-    BackendSection, BfdSection, CheckSection, DnsSection, FileSection, NeighborSection,
-    ServiceSection, SpeakerSection, VrrpSection,
+    BackendSection, BfdSection, CheckSection, DnsSection, FileSection, KubernetesSection,
+    NeighborSection, PoolSection, ServiceSection, SpeakerSection, VrrpSection,
 };
 use crate::syntax::{Form, Section};
 use lb_core::diagnostic::{Diagnostic, Diagnostics};
 use lb_core::model::{
-    Backend, Bfd, Check, CheckKind, Config, Dns, Location, Neighbor, PortRange, Service, Speaker,
-    VrrpGroup,
+    AddressPool, AddressRange, Backend, Bfd, Check, CheckKind, Config, Dns, Kubernetes, Location,
+    Neighbor, PortRange, Service, Speaker, VrrpGroup,
 };
 
 /// What diagnostics call the printed file.
@@ -89,7 +89,9 @@ impl ConfigWriter {
                     self.annotate(entries, &service.name);
                 }
             }
-            let shared = take_shared(services);
+            // `defaults` would apply to a cluster's Services too.
+            let has_cluster = self.config.kubernetes.is_some();
+            let shared = if has_cluster { Vec::new() } else { take_shared(services) };
             if !shared.is_empty() {
                 top.insert(at, Entry::new("defaults".into(), Value::Map(shared)));
             }
@@ -178,4 +180,12 @@ pub fn bfd() -> Bfd {
 
 pub fn dns(domain: &str) -> Dns {
     Dns { domain: domain.into(), ..DnsSection::defaults(&FileSection::defaults(&())) }
+}
+
+pub fn pool(name: &str, addresses: Vec<AddressRange>) -> AddressPool {
+    AddressPool { name: name.into(), addresses, ..PoolSection::defaults(&()) }
+}
+
+pub fn kubernetes(pools: Vec<AddressPool>) -> Kubernetes {
+    Kubernetes { pools, ..KubernetesSection::defaults(&()) }
 }

@@ -72,12 +72,12 @@ impl DiscardReason {
 
 impl Advertisement {
     pub fn of(group: &VrrpGroup, priority: u8, interval: Duration) -> Self {
-        let addresses = group.advertised(group.runs_over_ipv4());
+        let mut addresses = group.advertised(group.runs_over_ipv4());
         let password = group.password.as_ref().filter(|_| group.version == 2).map(|password| {
             let text = password.expose().as_bytes();
             std::array::from_fn(|index| text.get(index).copied().unwrap_or(0))
         });
-        let addresses = addresses.take(u8::MAX.into()).collect();
+        addresses.truncate(u8::MAX.into());
         Self { version: group.version, id: group.id, priority, interval, addresses, password }
     }
 
@@ -163,7 +163,10 @@ pub fn accept(
     let advert = Advertisement::decode(bytes, ip_header)?;
     let ours = Advertisement::of(group, group.priority, group.interval);
     // One VIP in common is enough, so that a VIP can be added to one node at a time.
-    if !advert.addresses.iter().any(|address| ours.addresses.contains(address)) {
+    let is_ours = |address: &IpAddr| {
+        ours.addresses.contains(address) || group.pools.iter().any(|it| it.contains(*address))
+    };
+    if !advert.addresses.iter().any(is_ours) {
         Err(DiscardReason::Clash)
     } else if !group.peers.is_empty() && !group.peers.contains(&ip_header.source) {
         Err(DiscardReason::NotAPeer)

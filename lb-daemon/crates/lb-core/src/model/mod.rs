@@ -1,5 +1,7 @@
 //! A validated configuration, with every default filled in.
 
+mod kubernetes;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -7,6 +9,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
+pub use kubernetes::{
+    AddressPool, AddressRange, BackendSharing, ClusterDefaults, ClusterService, Kubernetes,
+};
 
 pub use crate::choice::Choice;
 use crate::choice::choice;
@@ -27,6 +32,7 @@ pub struct Config {
     pub routes: Vec<Route>,
     pub sync: Option<Sync>,
     pub dns: Option<Dns>,
+    pub kubernetes: Option<Kubernetes>,
 }
 
 impl Config {
@@ -183,9 +189,36 @@ pub struct Service {
     pub check: Check,
     pub backends: Vec<Backend>,
     pub exclude: Vec<IpNet>,
+    /// `None` for a service of the file.
+    pub cluster: Option<ClusterService>,
 }
 
 impl Service {
+    /// Whether its backends take only packets that are still addressed to the VIP, as kube-proxy does.
+    pub fn keeps_vip(&self) -> bool {
+        self.cluster.is_some() && self.forward.is_direct()
+    }
+
+    /// Whether it only holds backends for other services. It has no port, and borrows their VIPs.
+    pub fn is_node_set(&self) -> bool {
+        self.cluster.as_ref().is_some_and(|it| it.sharing == BackendSharing::NodeSet)
+    }
+
+    /// The name of the node set whose backends it uses in place of its own.
+    pub fn node_set(&self) -> Option<&String> {
+        match &self.cluster.as_ref()?.sharing {
+            BackendSharing::Uses(name) => Some(name),
+            BackendSharing::None | BackendSharing::NodeSet => None,
+        }
+    }
+
+    pub fn usual_idle_timeout(protocol: Protocol) -> Duration {
+        match protocol {
+            Protocol::Tcp => Duration::from_secs(4 * 3600),
+            Protocol::Udp => Duration::from_secs(60),
+        }
+    }
+
     /// How many backends this service needs for a VIP to stay; 0 gives it no say.
     pub fn min_backends_on(&self, placement: Placement) -> u32 {
         self.min_backends.unwrap_or(u32::from(placement == Placement::Routed))
@@ -235,6 +268,10 @@ pub struct Backend {
     pub weight: u16,
     pub maxconn: Option<u32>,
     pub backup: bool,
+    /// A direct mode in place of the service's, for a node on another segment.
+    pub forward: Option<Forward>,
+    /// In place of the check's port.
+    pub check_port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -262,6 +299,8 @@ pub struct VrrpGroup {
     pub track: Vec<Track>,
     /// A program and its arguments; empty for none.
     pub notify: Vec<String>,
+    /// The addresses of the pools that follow it.
+    pub pools: Vec<AddressRange>,
 }
 
 impl VrrpGroup {
@@ -269,16 +308,34 @@ impl VrrpGroup {
         vip.interface.as_ref().unwrap_or(&self.interface)
     }
 
-    /// The VIPs of one family that adverts list.
-    pub fn advertised(&self, ipv4: bool) -> impl Iterator<Item = IpAddr> {
-        let listed = self.vips.iter().filter(|vip| vip.advertise).map(GroupVip::addr);
-        listed.filter(move |vip| vip.is_ipv4() == ipv4)
+    /// The addresses of one family that adverts list. An advert needs one, so a group that has only
+    /// pools lists where their ranges begin, and some of the addresses in use.
+    pub fn advertised(&self, ipv4: bool) -> Vec<IpAddr> {
+        /// Keeps an IPv6 advert well within one frame.
+        const MOST_OF_A_KIND: usize = 16;
+        let of_family = |address: &IpAddr| address.is_ipv4() == ipv4;
+        if self.vips.iter().any(|vip| vip.advertise) {
+            let listed = self.vips.iter().filter(|vip| vip.advertise).map(GroupVip::addr);
+            return listed.filter(of_family).collect();
+        }
+        let starts = self.pools.iter().map(|range| range.first).filter(of_family);
+        let in_use = self.vips.iter().map(GroupVip::addr).filter(of_family);
+        let mut listed: Vec<_> =
+            starts.take(MOST_OF_A_KIND).chain(in_use.take(MOST_OF_A_KIND)).collect();
+        listed.sort_unstable();
+        listed.dedup();
+        listed
     }
 
     /// A group speaks one family. The VIPs of the other move with it, but are not in its adverts.
     pub fn runs_over_ipv4(&self) -> bool {
         let address = self.peers.first().or(self.source.as_ref());
-        address.map_or_else(|| self.advertised(true).next().is_some(), IpAddr::is_ipv4)
+        // Not by the addresses that Services have, which come and go.
+        let by_addresses = || match self.vips.iter().any(|vip| vip.advertise) {
+            true => !self.advertised(true).is_empty(),
+            false => self.pools.iter().any(|range| range.first.is_ipv4()),
+        };
+        address.map_or_else(by_addresses, IpAddr::is_ipv4)
     }
 }
 
@@ -370,6 +427,7 @@ pub struct Route {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sync {
+    /// Empty for the balancers of a cluster, which then find each other.
     pub peers: Vec<IpAddr>,
     pub port: u16,
     pub key: Secret,
