@@ -33,6 +33,10 @@ bitflags! {
         const STATELESS = 2;
         /// Only the MACs change, so nothing else shows that a packet has been balanced.
         const SWITCHED = 4;
+        /// The backends are a cluster's nodes, whose rules match the VIP, so nothing gets NAT.
+        const KEEPS_VIP = 8;
+        /// This host is such a node too.
+        const ON_NODE = 16;
     }
 }
 

@@ -11,6 +11,7 @@ use lb_core::model::Config;
 use lb_core::table::Demand;
 
 use super::Controller;
+use super::cluster::complete_file;
 use super::listeners::PreparedListeners;
 use crate::command::{BackendChange, Refusal, Reply, Request};
 use crate::sources::overrides::Overrides;
@@ -25,7 +26,7 @@ pub enum Change {
 }
 
 struct PreparedReload {
-    config: Arc<Config>,
+    file: Arc<Config>,
     /// The run-time changes, if any must follow a service's new name.
     overrides: Option<Overrides>,
     listeners: PreparedListeners,
@@ -69,18 +70,21 @@ impl Controller {
 
     /// Reads the file again, and returns its warnings.
     pub async fn reload(&mut self) -> Result<Vec<String>, Refusal> {
-        let PreparedReload { config, overrides, listeners, warnings } =
+        let PreparedReload { file, overrides, listeners, warnings } =
             self.prepare_reload().await.map_err(|error| {
                 tracing::error!("reload refused, so nothing has changed: {error:#}");
                 Refusal::Invalid(format!("{error:#}"))
             })?;
         let committed = self.serve_during(self.datapath.commit()).await;
-        self.network.set_interfaces(config.interfaces.clone());
+        self.network.set_interfaces(file.interfaces.clone());
         if let Some(overrides) = overrides {
             self.disk.save_overrides_when_possible(overrides.clone());
             self.reconciler.overrides = overrides;
         }
-        self.reconciler.table.replace_config(config, Instant::now());
+        // The cluster may have changed meanwhile.
+        let host = self.reconciler.table.host().clone();
+        self.reconciler.table.replace_config(self.cluster.compose(&file, &host), Instant::now());
+        let committed = committed.and(self.cluster.commit(file, &host));
         self.settle().await;
         let listening = self.commit_listeners(listeners).await;
         self.disk.release_free_memory();
@@ -89,7 +93,7 @@ impl Controller {
             tracing::warn!("{}", warning.trim_start_matches("warning: "));
         }
         tracing::info!("reloaded {}", self.config_file.display());
-        let mut problems = self.current_problems();
+        let mut problems = self.problems_of_file();
         problems.extend(committed.and(listening).err().map(|error| format!("{error:#}")));
         if problems.is_empty() {
             return Ok(warnings);
@@ -104,9 +108,11 @@ impl Controller {
         self.network.reread_host();
         let loaded = self.serve_during(self.disk.load_config(self.config_file.clone())).await?;
         self.serve_during(self.network.flush()).await?;
-        let config = Arc::new(loaded.config);
         let table = &self.reconciler.table;
-        table.refuse_backends_as_vips(&config)?;
+        let file = complete_file(loaded.config, table.host())?;
+        table.refuse_backends_as_vips(&file)?;
+        self.cluster.refuse_taking_addresses(&file)?;
+        let config = self.cluster.compose(&file, table.host());
         let overrides = self.reconciler.overrides.following(table.renamed(&config), &config);
         self.await_room(&table.demand(&config, &overrides)).await?;
         let overrides = Some(overrides).filter(|overrides| *overrides != self.reconciler.overrides);
@@ -115,7 +121,7 @@ impl Controller {
         self.serve_during(self.datapath.prepare(config.clone())).await?;
         let warnings = loaded.warnings.iter().map(ToString::to_string);
         let warnings = warnings.chain(self.conntrack.size_warning(config.max_flows)).collect();
-        Ok(PreparedReload { config, overrides, listeners, warnings })
+        Ok(PreparedReload { file, overrides, listeners, warnings })
     }
 
     async fn await_room(&mut self, demand: &Demand) -> Result<()> {
@@ -141,6 +147,11 @@ impl Controller {
         let (id, entry) = table
             .find(name)
             .ok_or_else(|| Refusal::NotFound(format!("there is no service \"{name}\"")))?;
+        if let Some(node_set) = entry.service.node_set() {
+            return Err(Refusal::Invalid(format!(
+                "service \"{name}\" shares the backends of \"{node_set}\", so change them there"
+            )));
+        }
         let is_addition = matches!(change, BackendChange::Add { .. });
         let names: Vec<_> = entry.endpoints.iter().map(|endpoint| endpoint.name.clone()).collect();
         let overrides =

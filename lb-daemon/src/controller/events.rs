@@ -11,6 +11,7 @@ use super::Controller;
 use crate::command::Request;
 use crate::health::{CheckChange, PathChange};
 use crate::netlink::NetworkUpdate;
+use crate::sources::kubernetes::ClusterView;
 use crate::sources::resolver::Resolution;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -20,6 +21,7 @@ pub struct Inbox {
     pub checks: mpsc::UnboundedReceiver<CheckChange>,
     pub paths: mpsc::UnboundedReceiver<PathChange>,
     pub names: mpsc::UnboundedReceiver<Resolution>,
+    pub cluster: watch::Receiver<Option<ClusterView>>,
     pub network: mpsc::UnboundedReceiver<NetworkUpdate>,
     pub notices: mpsc::Receiver<Notice>,
     pub attachments: watch::Receiver<Attachments>,
@@ -34,6 +36,7 @@ pub enum Event {
     Check(CheckChange),
     Path(PathChange),
     Name(Resolution),
+    Cluster(Option<ClusterView>),
     Network(NetworkUpdate),
     Notice(Notice),
     Attachments(Attachments),
@@ -49,7 +52,7 @@ impl Inbox {
         &mut self,
         due: Option<Instant>,
         conntrack: &Conntrack,
-        is_running: bool,
+        (is_running, is_settled): (bool, bool),
     ) -> Event {
         let wake = due.map_or(self.next_tick, |due| due.min(self.next_tick));
         let timer = async {
@@ -65,6 +68,10 @@ impl Inbox {
             Some(change) = self.checks.recv() => Event::Check(change),
             Some(change) = self.paths.recv() => Event::Path(change),
             Some(resolution) = self.names.recv() => Event::Name(resolution),
+            // One at a time, or changes that never stop would keep every VIP from being announced.
+            Ok(()) = self.cluster.changed(), if is_running && is_settled => {
+                Event::Cluster(self.cluster.borrow_and_update().clone())
+            }
             Some(update) = self.network.recv() => Event::Network(update),
             Some(notice) = self.notices.recv() => Event::Notice(notice),
             Ok(()) = self.attachments.changed() => {
@@ -111,7 +118,9 @@ impl Controller {
                 }
                 self.names_changed = true;
             }
+            Event::Cluster(view) => view.into_iter().for_each(|view| self.cluster_changed(view)),
             Event::Network(NetworkUpdate::Host(host)) => {
+                self.cluster.host_changed(&host);
                 self.datapath.host_changed(host.clone());
                 table.host_changed(host);
             }

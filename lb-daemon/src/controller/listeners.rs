@@ -80,6 +80,8 @@ impl Controller {
             self.dns.commit(listeners.dns);
             self.sync.commit(listeners.sync);
             if !listeners.is_partial {
+                // The peers that were prepared may be out of date.
+                self.sync_is_behind |= config.kubernetes.is_some();
                 self.absent_addresses().iter().for_each(|problem| tracing::warn!("{problem}"));
                 return Ok(());
             }

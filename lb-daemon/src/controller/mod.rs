@@ -4,6 +4,7 @@
 //! thread does so in [`Controller::serve_during`], so health keeps reaching the maps meanwhile.
 
 mod changes;
+mod cluster;
 mod datapath_thread;
 mod events;
 mod listeners;
@@ -22,6 +23,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 pub use changes::Change;
+use cluster::ClusterSource;
 use datapath_thread::DatapathThread;
 use events::{Event, Inbox};
 use lb_kernel::{Attachments, Conntrack, ConntrackGc};
@@ -46,6 +48,7 @@ pub struct Controller {
     queued: VecDeque<Change>,
 
     disk: Disk,
+    cluster: ClusterSource,
     resolver: Resolver,
     monitor: Monitor,
     prober: PathProber,
@@ -61,6 +64,8 @@ pub struct Controller {
     attachments: Attachments,
     network_fault: Option<String>,
     names_changed: bool,
+    /// Sync has yet to hear of a change of the cluster.
+    sync_is_behind: bool,
     /// As last published.
     desired_vips: DesiredVips,
     problems: Vec<String>,
@@ -111,7 +116,8 @@ impl Controller {
 
     async fn next_event(&mut self) -> Event {
         let due = self.reconciler.next_due(Instant::now());
-        self.inbox.next(due, &self.conntrack, self.reconciler.has_taken_over()).await
+        let progress = (self.reconciler.has_taken_over(), self.reconciler.is_settled());
+        self.inbox.next(due, &self.conntrack, progress).await
     }
 
     /// Takes in an event and any others that are waiting, so that one pass serves a whole burst.
@@ -132,6 +138,9 @@ impl Controller {
         self.vips.stop(shutdown).await;
         self.gc = None;
         self.sync.stop().await;
+        if shutdown == Shutdown::Stop {
+            self.cluster.leave().await;
+        }
         self.network.reread_host();
         if let Ok(host) = self.network.flush().await {
             self.datapath.host_changed(host);

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lb_core::model::BackendState;
+use lb_core::model::{BackendState, Service};
 use lb_core::table::{ServiceEntry, ServicePlan, WatchChange};
 
 use super::Controller;
@@ -26,6 +26,9 @@ impl Controller {
             self.sync.kill_began();
         }
         if self.reconciler.has_taken_over() {
+            if self.reconciler.is_settled() && std::mem::take(&mut self.sync_is_behind) {
+                self.sync.cluster_changed(self.reconciler.table.config());
+            }
             self.update_problems();
             self.update_summary(plans);
             self.update_vips();
@@ -99,6 +102,14 @@ impl Controller {
         others.chain(self.reconciler.problems()).collect()
     }
 
+    /// The same, unless all of it is a cluster's, which fails no start and no reload.
+    pub(super) fn problems_of_file(&self) -> Vec<String> {
+        let is_in_effect = self.attachments.failures.is_empty()
+            && self.network_fault.is_none()
+            && self.reconciler.file_is_in_effect(&self.cluster.file);
+        if is_in_effect { Vec::new() } else { self.current_problems() }
+    }
+
     fn update_problems(&mut self) {
         let problems = self.current_problems();
         for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
@@ -147,6 +158,7 @@ impl Controller {
 
     fn update_vips(&mut self) {
         let (fault, waiting) = (self.fault(), self.desired_vips.waiting && self.is_warming_up());
+        let awaits_cluster = self.desired_vips.awaits_cluster && self.is_learning_cluster();
         let DesiredVips { config, withdrawn, draining_nat_sources, .. } = &mut self.desired_vips;
         let mut changed = false;
         // A VIP is announced only once the maps have it.
@@ -160,20 +172,36 @@ impl Controller {
             let draining = self.reconciler.maps.lock().draining_nat_sources();
             changed |= std::mem::replace(draining_nat_sources, draining) != *draining_nat_sources;
         }
+        changed |= std::mem::replace(&mut self.desired_vips.awaits_cluster, awaits_cluster)
+            != awaits_cluster;
         if changed || (&fault, waiting) != (&self.desired_vips.fault, self.desired_vips.waiting) {
             (self.desired_vips.fault, self.desired_vips.waiting) = (fault, waiting);
             self.vips.update(self.desired_vips.clone());
         }
     }
 
-    /// Whether the flows of peers, or the first checks, are still to come.
+    /// Whether the flows of peers, or the first checks of the file's services, are still to come.
     fn is_warming_up(&self) -> bool {
-        // The last services are checked last, so the search ends soonest from that end.
-        let mut services = self.reconciler.table.services().rev();
         !*self.inbox.synced.borrow()
             || !self.reconciler.is_settled()
-            || self.started.elapsed() < FIRST_CHECKS
-                && services.any(|(_, it)| it.awaits_first_verdict())
+            || self.awaits_first_checks(|service| service.cluster.is_none())
+    }
+
+    /// The same for a cluster, whose services and peers may be known only after the start.
+    fn is_learning_cluster(&self) -> bool {
+        let has_news = self.inbox.cluster.has_changed().unwrap_or(false);
+        let is_joining = || self.sync.report().iter().any(|peer| peer.state == "joining");
+        self.cluster.is_behind(self.started)
+            || !self.reconciler.is_settled()
+            || self.started.elapsed() < FIRST_CHECKS && (has_news || is_joining())
+            || self.awaits_first_checks(|service| service.cluster.is_some())
+    }
+
+    fn awaits_first_checks(&self, counts: fn(&Service) -> bool) -> bool {
+        // The last services are checked last, so the search ends soonest from that end.
+        let mut entries = self.reconciler.table.services().rev().map(|(_, entry)| entry);
+        self.started.elapsed() < FIRST_CHECKS
+            && entries.any(|entry| counts(&entry.service) && entry.awaits_first_verdict())
     }
 
     /// Why this node should not attract traffic.

@@ -180,6 +180,15 @@ impl Reconciler {
             .or_else(|| vips.find_map(|vip| self.failed_addresses.get(vip)))
     }
 
+    /// Whether only a cluster's services and addresses have any problem.
+    pub fn file_is_in_effect(&self, file: &Config) -> bool {
+        let is_of_cluster = |&id| self.table.get(id).is_none_or(|it| it.service.cluster.is_some());
+        let addresses = [file.vips(), file.nat_sources.clone()].concat();
+        self.failures.is_empty()
+            && self.failed_services.keys().all(is_of_cluster)
+            && !addresses.iter().any(|address| self.failed_addresses.contains_key(address))
+    }
+
     pub fn problems(&self) -> Vec<String> {
         let services = self.failed_services.iter().filter_map(|(&id, error)| {
             Some(format!("service \"{}\": {error}", self.table.get(id)?.service.name))

@@ -53,7 +53,7 @@ impl Controller {
             bgp: ha.bgp,
             sync: self.sync.report(),
             dns: self.dns.report(),
-            kubernetes: None,
+            kubernetes: self.cluster.status(),
             listeners: listener::listeners(table.config()),
             events: logging::recent_events(),
         })
@@ -104,13 +104,13 @@ impl Controller {
         };
         ServiceStatus {
             name: service.name.clone(),
-            vips: service.vips.clone(),
+            vips: if service.is_node_set() { Vec::new() } else { service.vips.clone() },
             port: service.ports.to_string(),
             protocol: service.protocol,
             forward: service.forward,
             balance: service.balance,
             check: service.check.kind,
-            up: count_up(entry),
+            up: count_up(self.reconciler.table.serving(entry)),
             min_backends,
             monitor_port: service.monitor_port,
             refused: counts.refused,

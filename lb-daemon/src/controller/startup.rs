@@ -1,7 +1,6 @@
 //! Starting: adopts or makes the datapath, fills its maps, and only then attaches it.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
@@ -11,6 +10,7 @@ use lb_kernel::{Attachments, ConntrackGc, Datapath, Notice};
 use tokio::sync::mpsc;
 
 use super::Controller;
+use super::cluster::{ClusterSource, complete_file};
 use super::datapath_thread::DatapathThread;
 use super::events::{Event, Inbox};
 use super::reconciler::Reconciler;
@@ -28,9 +28,13 @@ const MAX_NOTICES: usize = 4096;
 impl Controller {
     /// On failure, what an earlier daemon left is still forwarding, and nothing else is left.
     pub async fn start(paths: &DaemonPaths, config: Config) -> Result<Self> {
-        let (config, started) = (Arc::new(config), Instant::now());
+        let started = Instant::now();
         let (network, updates) = RouteTracker::start(config.interfaces.clone());
         let host = network.flush().await?;
+        let file = complete_file(config, &host)?;
+        network.set_interfaces(file.interfaces.clone());
+        let cluster = ClusterSource::new(file.clone(), paths.state_dir.clone());
+        let config = cluster.compose(&file, &host);
         let datapath = Datapath::open(&paths.pin_dir, config.max_flows, &host)?;
         let (conntrack, usable) = (datapath.conntrack(), datapath.check_interfaces(&config, &host));
         let was_adopted = datapath.was_adopted();
@@ -47,7 +51,7 @@ impl Controller {
             let (disk, overrides, names) = Disk::open(&paths.state_dir)?;
             let inherited = AdoptedState { names, ..conntrack.services.lock().inheritance() };
             let table = ServiceTable::new(config.clone(), host, inherited, started);
-            table.refuse_backends_as_vips(&config)?;
+            table.refuse_backends_as_vips(&file)?;
             let reconciler = Reconciler::new(table, overrides, conntrack.services.clone());
             let admin = admin::Server::start(&paths.socket, handle)?;
             Ok((
@@ -72,6 +76,7 @@ impl Controller {
             withdrawn: Default::default(),
             fault: None,
             waiting: true,
+            awaits_cluster: file.kubernetes.is_some(),
             draining_nat_sources: conntrack.services.lock().draining_nat_sources(),
         };
         vips.update(desired_vips.clone());
@@ -89,6 +94,7 @@ impl Controller {
                 checks,
                 paths: path_changes,
                 names,
+                cluster: cluster.views(),
                 network: updates,
                 notices,
                 attachments,
@@ -98,6 +104,7 @@ impl Controller {
             },
             queued: VecDeque::new(),
             disk,
+            cluster,
             resolver,
             monitor,
             prober,
@@ -112,6 +119,7 @@ impl Controller {
             attachments: Attachments::default(),
             network_fault: None,
             names_changed: true,
+            sync_is_behind: false,
             desired_vips,
             problems: Vec::new(),
         };
@@ -145,13 +153,14 @@ impl Controller {
         }
         self.reconciler.take_over();
         self.commit_listeners(listeners).await?;
+        self.cluster.commit(self.cluster.file.clone(), self.reconciler.table.host())?;
         self.handle(Event::Due);
         self.disk.release_free_memory();
         Ok(())
     }
 
     fn ensure_no_problem(&self) -> Result<()> {
-        match self.current_problems().into_iter().next() {
+        match self.problems_of_file().into_iter().next() {
             Some(problem) => bail!(problem),
             None => Ok(()),
         }

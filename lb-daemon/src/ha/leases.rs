@@ -3,9 +3,11 @@
 
 use std::time::{Duration, Instant};
 
+use lb_common::address::Addr;
+
 use super::guard::Guard;
 use super::plan::{PlannedAddress, Role, VipPlan};
-use super::reconcile::VRRP_LIFETIME;
+use super::reconcile::{BULK_LIFETIME, VRRP_LIFETIME, is_bulk_lifetime};
 use crate::netlink::{HostChange, HostMonitor, HostView};
 
 const RENEWAL: Duration = Duration::from_millis(250);
@@ -14,10 +16,17 @@ const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// In seconds. It bounds the life of a VIP whose daemon and guard were killed together.
 const GUARDED_LIFETIME: u32 = 60;
 const GUARDED_RENEWAL: Duration = Duration::from_secs(30);
+/// The bulk is renewed a few at a time, all within this many rounds.
+const BULK_ROUNDS: usize = 240;
+/// The most of the bulk that one round lengthens again, as after a restart.
+const BULK_REPAIRS: usize = 500;
 
 pub struct Leases {
     /// Each with the index of its group.
     planned: Vec<(usize, PlannedAddress)>,
+    /// The same for the addresses that are [`PlannedAddress::is_bulk`].
+    bulk: Vec<(usize, PlannedAddress)>,
+    round: usize,
     due: Instant,
     guard: Guard,
     /// Until then the long leases need no renewal, unless something cuts one short.
@@ -27,12 +36,13 @@ pub struct Leases {
 impl Leases {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { planned: Vec::new(), due: now, guard: Guard::default(), good_until: now }
+        let (planned, bulk, guard) = Default::default();
+        Self { planned, bulk, round: 0, due: now, guard, good_until: now }
     }
 
     pub fn set(&mut self, plan: &VipPlan) {
         let leased = plan.addresses.values().filter_map(|it| Some((it.group?, *it)));
-        self.planned = leased.collect();
+        (self.bulk, self.planned) = leased.partition(|(_, it)| it.is_bulk);
     }
 
     /// To be called when an address or a local route has been written with a short lifetime.
@@ -46,7 +56,7 @@ impl Leases {
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &PlannedAddress> {
-        self.planned.iter().map(|(_, address)| address)
+        self.planned.iter().chain(&self.bulk).map(|(_, address)| address)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -69,8 +79,30 @@ impl Leases {
                 self.good_until = now + GUARDED_RENEWAL;
                 self.renew(monitor, |group| roles[group].renews.then_some(seconds)).await;
             }
+            self.renew_some_of_bulk(monitor, &roles).await;
             self.due = (now + RENEWAL).max(Instant::now() + MIN_PAUSE);
         }
+    }
+
+    async fn renew_some_of_bulk(&mut self, monitor: &mut HostMonitor, roles: &[Role]) {
+        self.round = (self.round + 1) % BULK_ROUNDS;
+        let is_due = |(group, address): &&(usize, PlannedAddress)| {
+            // By its last byte, so that an address keeps its turn while others come and go.
+            let turn =
+                usize::from(Addr::from(address.net.addr()).low.to_le_bytes()[7]) % BULK_ROUNDS;
+            let is_short = |seconds| !is_bulk_lifetime(seconds);
+            roles[*group].renews
+                && (turn == self.round || lifetime(address, monitor.view()).is_some_and(is_short))
+        };
+        let due: Vec<_> = self.bulk.iter().filter(is_due).take(BULK_REPAIRS).copied().collect();
+        for (_, address) in due {
+            self.write(monitor, &address, BULK_LIFETIME).await;
+        }
+    }
+
+    /// From here [`Self::renew`] sets the lifetimes of the bulk too.
+    pub fn include_bulk(&mut self) {
+        self.planned.append(&mut self.bulk);
     }
 
     /// Gives each group's addresses the lifetime that `seconds` returns for it. The others are
@@ -80,16 +112,21 @@ impl Leases {
         monitor: &mut HostMonitor,
         seconds: impl Fn(usize) -> Option<u32>,
     ) {
-        for (group, address) in &self.planned {
-            let is_long = lifetime(address, monitor.view()) > Some(VRRP_LIFETIME);
-            let seconds = seconds(*group).or(is_long.then_some(VRRP_LIFETIME));
-            if let Some(seconds) = seconds.filter(|_| address.is_on(monitor.view())) {
-                self.guard.keep_awake();
-                // If this goes on failing the address expires, and adding it again reports the cause.
-                for change in renewal(address, seconds) {
-                    if monitor.apply(change).await.is_err() {
-                        self.good_until = Instant::now();
-                    }
+        for (group, address) in self.planned.clone() {
+            let is_long = lifetime(&address, monitor.view()) > Some(VRRP_LIFETIME);
+            if let Some(seconds) = seconds(group).or(is_long.then_some(VRRP_LIFETIME)) {
+                self.write(monitor, &address, seconds).await;
+            }
+        }
+    }
+
+    async fn write(&mut self, monitor: &mut HostMonitor, address: &PlannedAddress, seconds: u32) {
+        if address.is_on(monitor.view()) {
+            self.guard.keep_awake();
+            // If this goes on failing the address expires, and adding it again reports the cause.
+            for change in renewal(address, seconds) {
+                if monitor.apply(change).await.is_err() {
+                    self.good_until = Instant::now();
                 }
             }
         }

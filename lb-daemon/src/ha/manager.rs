@@ -260,6 +260,7 @@ impl Manager {
                 let seconds = waits[group].unwrap_or_default().saturating_sub(EXPIRY_LAG).as_secs();
                 roles[group].renews.then_some(VRRP_LIFETIME.max(seconds as u32))
             };
+            self.leases.include_bulk();
             return self.leases.renew(&mut self.monitor, lifetime).await;
         }
         if attracts_traffic {

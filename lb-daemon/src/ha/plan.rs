@@ -12,6 +12,9 @@ use crate::netlink::{
 use lb_core::model::{self, Config, Placement};
 use lb_core::status::VipStatus;
 
+/// So many of a group's addresses from pools are treated as the file's VIPs are.
+const PROMPT_POOL_ADDRESSES: usize = 32;
+
 /// This node's part in one VRRP group.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Role {
@@ -34,6 +37,8 @@ pub struct PlannedAddress {
     /// The host's own address, which clients on this host are to use as their source. With the VIP
     /// as their source, their connections would hang when it moves.
     pub client_source: Option<IpAddr>,
+    /// One of a pool's many addresses, which are too many to renew often or to move first.
+    pub is_bulk: bool,
 }
 
 impl PlannedAddress {
@@ -111,6 +116,8 @@ struct Planner<'a> {
     /// The subnets of the served links, each with the first link that has it.
     subnets: BTreeMap<IpNet, u32>,
     prefix_lengths: BTreeSet<u8>,
+    /// The interface of each group's VIP, and whether it is one of the bulk.
+    grouped: BTreeMap<IpAddr, (&'a str, bool)>,
     plan: VipPlan,
 }
 
@@ -134,7 +141,18 @@ impl<'a> Planner<'a> {
         for (_, own) in served {
             subnets.entry(own.net.trunc()).or_insert(own.link);
         }
+        let mut grouped = BTreeMap::new();
+        for group in &config.vrrp {
+            let mut from_pools = 0;
+            for vip in &group.vips {
+                let is_from_pool = !vip.advertise && !group.pools.is_empty();
+                from_pools += usize::from(is_from_pool);
+                let is_bulk = is_from_pool && from_pools > PROMPT_POOL_ADDRESSES;
+                grouped.insert(vip.addr(), (group.interface_of(vip).as_str(), is_bulk));
+            }
+        }
         Self {
+            grouped,
             desired,
             config,
             host,
@@ -158,16 +176,15 @@ impl<'a> Planner<'a> {
     }
 
     fn place(&self, placement: Placement, net: IpNet) -> Option<PlannedAddress> {
-        let (link, group) = match placement {
-            Placement::Interface => (self.link_for(net.addr())?, None),
-            Placement::Routed => (LOOPBACK, None),
+        let (link, group, is_bulk) = match placement {
+            Placement::Interface => (self.link_for(net.addr())?, None, false),
+            Placement::Routed => (LOOPBACK, None, false),
             Placement::Vrrp(index) => {
-                let group = &self.config.vrrp[index];
-                let vip = group.vips.iter().find(|vip| vip.net == net)?;
-                (self.link(group.interface_of(vip))?, Some(index))
+                let &(interface, is_bulk) = self.grouped.get(&net.addr())?;
+                (self.link(interface)?, Some(index), is_bulk)
             }
         };
-        let planned = PlannedAddress { link, net, group, client_source: None };
+        let planned = PlannedAddress { link, net, group, client_source: None, is_bulk };
         Some(if group.is_some() { self.with_client_source(planned) } else { planned })
     }
 
@@ -282,7 +299,7 @@ impl<'a> Planner<'a> {
             };
             // A former routed VIP is on `lo`, and is no NAT source.
             let stays = link != LOOPBACK && self.host.links.contains_key(&link);
-            stays.then_some(PlannedAddress { link, net, group, client_source })
+            stays.then_some(PlannedAddress { link, net, group, client_source, is_bulk: false })
         });
         let planned = draining.chain(listed).map(|planned| (planned.net.addr(), planned));
         self.plan.addresses.extend(planned.collect::<Vec<_>>());

@@ -11,6 +11,13 @@ use crate::netlink::{HostChange, HostMonitor, HostView, StaticRoute};
 
 /// In seconds, and the shortest that the kernel takes: a dead daemon's VRRP addresses soon go.
 pub const VRRP_LIFETIME: u32 = 1;
+/// For the bulk of a pool's addresses. The kernel walks all of a link's addresses to renew one.
+pub const BULK_LIFETIME: u32 = 300;
+
+/// Whether a lifetime, as last written or read, is one that only the bulk has.
+pub fn is_bulk_lifetime(seconds: u32) -> bool {
+    seconds > BULK_LIFETIME / 3
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
@@ -60,7 +67,8 @@ fn diff_addresses(plan: &VipPlan, host: &HostView, changes: &mut Vec<(Priority, 
         let removal = HostChange::RemoveAddress { link, net, peer };
         let planned = plan.addresses.get(&net.addr());
         let in_vrrp = found.lifetime.is_some() || planned.is_some_and(|it| it.group.is_some());
-        let priority = Priority::failover_if(in_vrrp);
+        let priority =
+            Priority::failover_if(in_vrrp && !found.lifetime.is_some_and(is_bulk_lifetime));
         match planned.filter(|planned| (planned.link, planned.net) == (link, net)) {
             None => changes.push((priority, removal)),
             // Removing and adding it again makes the host's own address the primary one.
@@ -82,19 +90,21 @@ fn diff_addresses(plan: &VipPlan, host: &HostView, changes: &mut Vec<(Priority, 
     }
     for (address, planned) in &plan.addresses {
         let is_due = !planned.is_on(host) || demoted.contains(address);
+        let priority = Priority::failover_if(planned.group.is_some() && !planned.is_bulk);
         if is_due {
-            changes.push((Priority::failover_if(planned.group.is_some()), addition(planned)));
+            changes.push((priority, addition(planned)));
         }
         let is_outranked = planned.client_source.is_some()
             && host.kernel_local_routes.contains(&(planned.link, *address));
         if is_due || is_outranked {
-            changes.extend(planned.local_route(VRRP_LIFETIME).map(|it| (Priority::Failover, it)));
+            let route = lifetime(planned).and_then(|lease| planned.local_route(lease));
+            changes.extend(route.map(|route| (priority, route)));
         }
     }
 }
 
 fn lifetime(planned: &PlannedAddress) -> Option<u32> {
-    planned.group.map(|_| VRRP_LIFETIME)
+    planned.group.map(|_| if planned.is_bulk { BULK_LIFETIME } else { VRRP_LIFETIME })
 }
 
 fn addition(planned: &PlannedAddress) -> HostChange {

@@ -20,6 +20,8 @@ pub struct DesiredVips {
     /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is
     /// ignored, and what a restart left in place is kept.
     pub waiting: bool,
+    /// A cluster's Services are not known and checked yet. Only a group with no VIP of the file waits.
+    pub awaits_cluster: bool,
     /// Former `nat_sources` that open connections still use. Each stays where it is, and is never
     /// added anew, so it must be here from the first update whose `config` lacks it.
     pub draining_nat_sources: Vec<IpAddr>,
@@ -27,8 +29,9 @@ pub struct DesiredVips {
 
 impl PartialEq for DesiredVips {
     fn eq(&self, other: &Self) -> bool {
-        let Self { config, withdrawn, fault, waiting, draining_nat_sources } = self;
+        let Self { config, withdrawn, fault, waiting, awaits_cluster, draining_nat_sources } = self;
         (Arc::ptr_eq(config, &other.config) || *config == other.config)
+            && *awaits_cluster == other.awaits_cluster
             && (waiting, fault, draining_nat_sources, withdrawn)
                 == (&other.waiting, &other.fault, &other.draining_nat_sources, &other.withdrawn)
     }

@@ -125,10 +125,7 @@ impl Service {
     pub fn commit(&mut self, prepared: Prepared) {
         let Prepared { sync, thread } = prepared;
         let is_first = !std::mem::replace(&mut self.is_configured, true);
-        // What their flows were refused for may be right now.
-        for peer in self.shared.lock().peers.values().filter(|peer| peer.store_error.is_some()) {
-            peer.wake_subscriber.notify_one();
-        }
+        self.ask_again_for_refused_flows();
         if sync.is_none() {
             self.ready.send_if_modified(|ready| !std::mem::replace(ready, true));
         }
@@ -138,6 +135,29 @@ impl Service {
             self.listener = sync.as_ref().map_or(Weak::new(), |(_, it)| Arc::downgrade(it));
             self.thread = thread.or(self.thread.take());
             self.reconfigure(sync, is_first);
+        }
+    }
+
+    /// Call it once a change of the cluster's services or balancers is in the datapath.
+    pub fn cluster_changed(&mut self, config: &Config) {
+        self.ask_again_for_refused_flows();
+        if let Some(shortest) = config.services.iter().map(|service| service.idle_timeout).min() {
+            self.set_idle_timeout(shortest);
+        }
+        if let (Some(current), Some(new)) = (&mut self.config, &config.sync)
+            && current.peers != new.peers
+            && let Some(listener) = self.listener.upgrade()
+        {
+            current.peers.clone_from(&new.peers);
+            let sync = current.clone();
+            self.reconfigure(Some((sync, listener)), false);
+        }
+    }
+
+    /// What they were refused for may be right now.
+    fn ask_again_for_refused_flows(&self) {
+        for peer in self.shared.lock().peers.values().filter(|peer| peer.store_error.is_some()) {
+            peer.wake_subscriber.notify_one();
         }
     }
 

@@ -2,6 +2,7 @@
 
 pub mod backends;
 mod choice;
+pub mod cluster;
 pub mod desired;
 pub mod diagnostic;
 pub mod flow;

@@ -178,7 +178,8 @@ fn input(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostV
         group: group.clone(),
         attachment,
         fault: fault.or(withdrawn),
-        waiting: desired.waiting,
+        waiting: desired.waiting
+            || desired.awaits_cluster && !group.vips.iter().any(|vip| vip.advertise),
         settle: if cut_off { desired.recovery_time() } else { Duration::ZERO },
         leave: None,
     }
@@ -232,7 +233,8 @@ fn attachment(group: &VrrpGroup, vips: &VipIndex, host: &HostView) -> Result<Att
 
 /// An address that has not expired shows how recently its daemon was master.
 fn inheritance(group: &VrrpGroup, host: &HostView) -> Inheritance {
-    let left = group.vips.iter().find_map(|net| host.ours.find(net.addr()));
+    let left = group.vips.iter().filter_map(|net| host.ours.find(net.addr()));
+    let left = left.min_by_key(|address| address.lifetime);
     let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
     match left.map(|address| address.lifetime) {
         None => Inheritance::Nothing,

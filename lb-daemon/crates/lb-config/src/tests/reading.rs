@@ -283,7 +283,7 @@ fn vrrp_vip_can_live_on_another_interface_and_stay_out_of_adverts() {
         "198.18.0.102/32",
     ]);
     assert_eq!((&group["vips"], &group["source"]), (&expected, &json!("198.19.0.2")));
-    assert_eq!((config.vrrp[0].advertised(true).count(), warnings), (2, vec![]));
+    assert_eq!((config.vrrp[0].advertised(true).len(), warnings), (2, vec![]));
 
     let unserved = parse(&file.replace("interface: eth0}", "interface: eth2}"), "a").unwrap();
     assert!(unserved.warnings[0].message.contains("on eth2, where nothing is balanced"));

@@ -31,6 +31,7 @@ pub struct Endpoint {
 
     /// Its health check, which other endpoints may share.
     pub check: Option<ProbeId>,
+    pub check_port: Option<u16>,
     pub health: Health,
 
     pub state: BackendState,
@@ -55,7 +56,7 @@ impl Endpoint {
         adjustment: Adjustment,
         now: Instant,
     ) -> Self {
-        let (forward, port) = (service.forward, backend.port);
+        let (forward, port) = (backend.forward.unwrap_or(service.forward), backend.port);
         Self {
             name,
             destination: address.map(|address| Destination { forward, address, port }),
@@ -65,6 +66,7 @@ impl Endpoint {
             backup: backend.backup,
             adjustment,
             check: None,
+            check_port: backend.check_port,
             health: Health::default(),
             state: BackendState::Unknown,
             reason: None,
@@ -198,7 +200,7 @@ impl Endpoint {
         let Some(route) = reach.working() else {
             return (Down, reach.fault.clone());
         };
-        let translated = !to.forward.is_direct() || route.egress.is_none();
+        let translated = !to.forward.is_direct() || route.egress.is_none() && !service.keeps_vip();
         if translated && Family::of(to.address) != family {
             return down("the service has no VIP of its address family".into());
         }
@@ -231,6 +233,12 @@ impl Endpoint {
                         if self.state == Down { Down } else { Unknown },
                         Some("testing that forwarded packets reach it".into()),
                     );
+                }
+                Some(false) if service.keeps_vip() => {
+                    return down(format!(
+                        "passes its check but does not answer through the {} tunnel: run the receiver on it with the `kubernetes` section, and let the tunnel through",
+                        to.forward
+                    ));
                 }
                 Some(false) => return down(unreached(to.forward, route.source)),
                 Some(true) => {}

@@ -29,16 +29,25 @@ pub struct BackendKey {
 
 /// FNV-1a of the name and protocol, and never 0. It is stored, so it never changes.
 pub fn service_hash(service: &Service) -> u64 {
-    let bytes = service.name.bytes().chain([u8::from(service.protocol == Protocol::Udp)]);
+    let name = service.node_set().unwrap_or(&service.name);
+    let bytes = name.bytes().chain([u8::from(service.protocol == Protocol::Udp)]);
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     }) | 1
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub enum Family {
     V4,
     V6,
+}
+
+impl std::fmt::Display for Family {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if *self == Self::V4 { "IPv4" } else { "IPv6" })
+    }
 }
 
 impl Family {

@@ -26,6 +26,8 @@ pub struct DesiredService {
     pub backends: Vec<DesiredBackend>,
     /// For each family that it has a VIP of.
     pub pools: [Option<DesiredPool>; 2],
+    /// The service whose pools it uses, in place of `backends` and `pools`.
+    pub node_set: Option<ServiceId>,
 }
 
 /// A VIP or a NAT source.
@@ -91,6 +93,11 @@ impl DesiredService {
                 backends.push(DesiredBackend { route, ..old.clone() });
             }
         }
-        Self { service: service.clone(), backends, pools }
+        Self { service: service.clone(), backends, pools, node_set: None }
+    }
+
+    pub fn sharing(service: &Arc<Service>, node_set: ServiceId) -> Self {
+        let (backends, pools) = Default::default();
+        Self { service: service.clone(), backends, pools, node_set: Some(node_set) }
     }
 }

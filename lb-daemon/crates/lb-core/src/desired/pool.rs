@@ -11,6 +11,10 @@ pub struct DesiredPool {
     pub balance: Balance,
     /// Some backend needs a conntrack entry for each connection, even in a SYN flood.
     pub tracks_every_syn: bool,
+    /// See [`Service::keeps_vip`].
+    pub keeps_vip: bool,
+    /// It keeps the VIP, and this host has kube-proxy's rules too.
+    pub on_node: bool,
     /// With their weights. Sorted, as every node must give Maglev the same order.
     pub members: Vec<(Destination, u16)>,
 }
@@ -34,7 +38,9 @@ impl DesiredPool {
             tracks_every_syn |= endpoint.maxconn.is_some();
         }
         members.sort_unstable();
-        Self { forward: service.forward, balance: service.balance, tracks_every_syn, members }
+        let (forward, balance, keeps_vip) = (service.forward, service.balance, service.keeps_vip());
+        let on_node = keeps_vip && service.cluster.as_ref().is_some_and(|it| it.on_node);
+        Self { forward, balance, tracks_every_syn, keeps_vip, on_node, members }
     }
 
     /// Whether the hash alone says where a connection goes.

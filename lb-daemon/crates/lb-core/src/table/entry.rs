@@ -17,6 +17,8 @@ const VERDICT_SLACK: Duration = Duration::from_secs(10);
 pub struct ServiceEntry {
     pub service: Arc<Service>,
     pub endpoints: Vec<Endpoint>,
+    /// The entry whose endpoints it uses, having none of its own.
+    pub node_set: Option<ServiceId>,
     /// `endpoints` no longer follows from the sources.
     pub(super) outdated: bool,
     pub(super) desired: Option<Arc<DesiredService>>,
@@ -63,6 +65,7 @@ impl ServiceEntry {
         Self {
             service,
             endpoints: Vec::new(),
+            node_set: None,
             outdated: true,
             desired: None,
             handover: None,
@@ -84,7 +87,7 @@ impl ServiceEntry {
             // A client on this host needs a backend of the VIP's family in every mode.
             let is_of_family =
                 |it: &&Endpoint| it.destination.is_some_and(|to| Family::of(to.address) == family);
-            awaits(family, &|_| true) || awaits(family, &is_of_family)
+            awaits(family, &|_| true) || !self.service.keeps_vip() && awaits(family, &is_of_family)
         })
     }
 
@@ -158,7 +161,10 @@ impl ServiceEntry {
             self.handover.as_ref()?.earlier.as_deref().filter(|_| self.is_undecided(family))
         });
         let route_to = |address| observed.reachability(address)?.route;
-        let desired = DesiredService::new(&self.service, &self.endpoints, earlier, route_to, now);
+        let desired = match self.node_set {
+            Some(node_set) => DesiredService::sharing(&self.service, node_set),
+            None => DesiredService::new(&self.service, &self.endpoints, earlier, route_to, now),
+        };
         self.desired.insert(Arc::new(desired)).clone()
     }
 

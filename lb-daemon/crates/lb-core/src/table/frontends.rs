@@ -30,7 +30,7 @@ impl Frontends {
     /// `ids` are those of the file's services, and `own` the host's addresses.
     pub fn replace(&mut self, config: &Config, ids: &[ServiceId], own: &BTreeSet<IpAddr>) {
         let (mut addresses, placements) = (HashMap::new(), config.placements());
-        for (service, &id) in config.services.iter().zip(ids) {
+        for (service, &id) in config.services.iter().zip(ids).filter(|(it, _)| !it.is_node_set()) {
             let listener =
                 Listener { protocol: service.protocol, ports: service.ports, service: id };
             for &vip in &service.vips {
@@ -67,6 +67,10 @@ impl Frontends {
             self.withdrawn.remove(&gone);
             self.dirty.insert(gone);
         }
+        self.ungate_all();
+    }
+
+    pub fn ungate_all(&mut self) {
         self.ungated = self.addresses.keys().copied().collect();
     }
 
@@ -128,8 +132,9 @@ impl Frontend {
         let (mut short, mut any_has_enough) = (Vec::new(), false);
         for entry in self.desired.listeners.iter().filter_map(|it| entries.get(&it.service)) {
             let needed = entry.service.min_backends_on(self.placement) as usize;
-            let up = entry.up[family as usize];
-            if up < needed && !(announced && entry.is_undecided(family)) {
+            let serving = entry.node_set.and_then(|id| entries.get(&id)).unwrap_or(entry);
+            let up = serving.up[family as usize];
+            if up < needed && !(announced && serving.is_undecided(family)) {
                 short.push((&entry.service.name, up, needed));
             } else {
                 any_has_enough |= needed != 0;

@@ -123,6 +123,11 @@ impl ServiceTable {
         self.entries.get(&id)
     }
 
+    /// The entry that has the endpoints of `entry`: itself, or its node set.
+    pub fn serving<'a>(&'a self, entry: &'a ServiceEntry) -> &'a ServiceEntry {
+        entry.node_set.and_then(|id| self.entries.get(&id)).unwrap_or(entry)
+    }
+
     /// In the order of the file.
     pub fn services(&self) -> impl DoubleEndedIterator<Item = (ServiceId, &ServiceEntry)> {
         self.order.iter().map(|&id| (id, &self.entries[&id]))
@@ -264,7 +269,9 @@ impl ServiceTable {
         let gate_inputs = |it: &ServiceEntry| (it.up, Family::BOTH.map(|f| it.is_undecided(f)));
         let (before, was_handing_over) = (gate_inputs(entry), entry.handover.is_some());
         let transitions = entry.assess(observed, now);
-        if gate_inputs(entry) != before {
+        if gate_inputs(entry) != before && service.is_node_set() {
+            self.frontends.ungate_all();
+        } else if gate_inputs(entry) != before {
             self.frontends.ungated.extend(&service.vips);
         }
         if was_handing_over && entry.handover.is_none() && entry.desired.is_some() {

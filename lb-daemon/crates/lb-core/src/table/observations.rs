@@ -99,7 +99,8 @@ impl Observations {
                 endpoint.check = None;
                 continue;
             };
-            let port = service.check.port.or(to.port).unwrap_or(service.ports.first);
+            let port = endpoint.check_port.or(service.check.port).or(to.port);
+            let port = port.unwrap_or(service.ports.first);
             let server_name = match &endpoint.origin {
                 Origin::Host { name, .. } if check.kind != CheckKind::Tcp => Some(name.clone()),
                 _ => None,

@@ -109,13 +109,20 @@ impl Paths<'_> {
             let known = &mut endpoint.health.paths[family as usize];
             let mut sources = [base.source].into_iter().chain(self.host.addresses_on(link));
             let source = sources.find(|&source| Family::of(source) == family);
-            let Some((destination, source)) = family.first_vip(self.service).zip(source) else {
+            // A node on the segment needs only kube-proxy, which its check has asked.
+            let is_needless = self.service.keeps_vip() && base.forward.tunnel().is_none();
+            let ends = family.first_vip(self.service).zip(source).filter(|_| !is_needless);
+            let Some((destination, source)) = ends else {
                 // With no address of the family, this host could not get an answer.
                 *known = family.first_vip(self.service).map(|_| true);
                 continue;
             };
             let (protocol, mss) = (self.service.protocol, self.mss(link, family));
-            let target = PathTarget { protocol, source, destination, mss, ..base.clone() };
+            let mut target = PathTarget { protocol, source, destination, mss, ..base.clone() };
+            if self.service.keeps_vip() {
+                // A ping, which the receiver answers whether or not the Service has a pod.
+                (target.protocol, target.port, target.must_accept) = (Protocol::Udp, 0, false);
+            }
             let verdict = self.probe(target, *known, held);
             *known = verdict.map(PathVerdict::works);
             if let Some(PathVerdict::Oversized(offered)) = verdict {

@@ -58,7 +58,8 @@ impl ServiceTable {
     /// The services that have a new name, each with the old name of its port and of some of its
     /// backends. A service that is split gives its name for each part.
     pub fn renamed<'a>(&'a self, config: &'a Config) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let new = config.services.iter().filter(|service| !self.ids.contains_key(&service.name));
+        let is_new = |it: &&Service| it.cluster.is_none() && !self.ids.contains_key(&it.name);
+        let new = config.services.iter().filter(is_new);
         new.filter_map(|service| {
             let names: HashSet<_> = service.backends.iter().map(|backend| &backend.name).collect();
             let mut earlier =
@@ -98,6 +99,13 @@ impl ServiceTable {
         let mut heirs: HashMap<_, u32> = HashMap::new();
         overlapped.iter().flatten().for_each(|&old| *heirs.entry(old).or_default() += 1);
         let continued = |(service, overlapped): (&Service, &BTreeSet<ServiceId>)| {
+            if service.is_node_set() {
+                // It has no port to be known by.
+                return self
+                    .find(&service.name)
+                    .filter(|(_, it)| it.service.is_node_set())
+                    .map(|it| it.0);
+            }
             let undivided = overlapped.iter().copied().filter(|old| heirs[old] == 1);
             undivided.min_by_key(|old| self.entries[old].service.name != service.name)
         };
@@ -130,6 +138,10 @@ impl ServiceTable {
 
         let names = config.services.iter().map(|service| service.name.clone());
         self.ids = names.zip(order.iter().copied()).collect::<HashMap<_, _>>();
+        for (service, id) in config.services.iter().zip(&order) {
+            let node_set = service.node_set().and_then(|name| self.ids.get(name)).copied();
+            self.entries.entry(*id).and_modify(|entry| entry.node_set = node_set);
+        }
         let kept: HashSet<_> = order.iter().copied().collect();
         self.removed.extend(self.entries.extract_if(|id, _| !kept.contains(id)).map(|(id, _)| id));
         if config.gue_port != self.config.gue_port {

@@ -180,7 +180,8 @@ impl Conntrack {
             trace.backend = Some(name.unwrap_or_else(|| to.address.to_string()));
             trace.backend_address =
                 Some(SocketAddr::new(to.address, to.port.unwrap_or(query.vip.port())));
-            let translated = local || backend.entry.flags.contains(BackendFlags::LOCAL);
+            let translated = (local || backend.entry.flags.contains(BackendFlags::LOCAL))
+                && !service.is_some_and(|service| service.keeps_vip());
             trace.forward = Some(if translated { Forward::Nat } else { to.forward });
             trace.interface = host.links.get(&ifindex).map(|link| link.name.clone());
             trace.next_hop_mac =

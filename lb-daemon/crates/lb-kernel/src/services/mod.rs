@@ -7,6 +7,7 @@ mod aliases;
 mod allow;
 pub(crate) mod backend_entry;
 mod backends;
+mod frontends;
 mod heap;
 mod ids;
 mod pools;
@@ -24,19 +25,20 @@ pub use backend_entry::Loopback;
 use backend_entry::{encode, options_of, route_of};
 use backends::BackendIds;
 pub use backends::{KillChanges, StoredBackend};
+use frontends::StoredFrontend;
 use heap::Heap;
 use ids::{IdAllocator, QUARANTINE};
 use lb_common::backend::BackendEntry;
 use lb_common::service::{Frontend, SERVICE_SLOTS, frontend_id};
-use lb_core::backends::{BackendKey, Destination, Family, service_hash};
+use lb_core::backends::{BackendKey, Destination, service_hash};
 use lb_core::desired::{
     BackendOptions, DesiredAddress, DesiredService, ServiceId, may_kill_connections,
 };
-use lb_core::model::{Protocol, Service};
+use lb_core::model::{Forward, Protocol, Service};
 use lb_core::next_hop::BackendRoute;
 use lb_core::table::{AdoptedState, Demand};
 use lb_core::topology::Host;
-use pools::{BuiltRings, Pools, StoredPool};
+use pools::{BuiltRings, Pools};
 
 use crate::maps::{CountedMaps, MapWrite, Maps};
 
@@ -57,7 +59,7 @@ impl SharedServiceMaps {
         let mut maps = self.lock();
         maps.slot_of(id)?;
         let mut stored = maps.services.remove(&id).unwrap_or_default();
-        stored.service = Some(desired.service.clone());
+        (stored.service, stored.node_set) = (Some(desired.service.clone()), desired.node_set);
         let outcome = maps.write_service(id, &mut stored, desired, &built);
         maps.services.insert(id, stored);
         outcome
@@ -91,22 +93,8 @@ struct StoredService {
     ids: HashMap<Destination, u16>,
     /// For each family of VIP.
     frontends: [StoredFrontend; 2],
-}
-
-/// Holding these keeps them in the maps.
-#[derive(Default)]
-struct StoredFrontend {
-    pool: Option<Arc<StoredPool>>,
-    allow_list: Option<Arc<u32>>,
-}
-
-impl StoredFrontend {
-    fn entry(&self) -> Frontend {
-        Frontend {
-            pool: self.pool.as_ref().map_or(0, |pool| pool.first_line()),
-            allow_list: self.allow_list.as_deref().copied().unwrap_or(0),
-        }
-    }
+    /// The service whose pools its frontends lead to, if that is another.
+    node_set: Option<ServiceId>,
 }
 
 impl ServiceMaps {
@@ -217,9 +205,7 @@ impl ServiceMaps {
                 self.update_backend(id, key, entry)?;
             }
         }
-        for family in Family::BOTH {
-            self.write_frontend(stored, family, desired, &ids, built)?;
-        }
+        self.write_frontends(owner, stored, desired, &ids, built)?;
         leaving.into_iter().try_for_each(|(id, key, entry)| self.update_backend(id, key, entry))?;
 
         for (destination, id) in std::mem::replace(&mut stored.ids, ids) {
@@ -262,36 +248,6 @@ impl ServiceMaps {
         if self.owns(owner, id) {
             self.backends.set_owner(id, None);
         }
-    }
-
-    fn write_frontend(
-        &mut self,
-        stored: &mut StoredService,
-        family: Family,
-        desired: &DesiredService,
-        ids: &HashMap<Destination, u16>,
-        built: &BuiltRings,
-    ) -> Result<()> {
-        // With no VIP of this family, the last pool stays until the port tables have let go of it.
-        let Some(pool) = &desired.pools[family as usize] else { return Ok(()) };
-        let ids: Vec<_> = pool.members.iter().map(|(destination, _)| ids[destination]).collect();
-        let mut known = stored.frontends.iter().filter_map(|frontend| frontend.pool.as_ref());
-        let pool = match known.find(|known| known.is(pool, &ids)) {
-            Some(known) => known.clone(),
-            None => Arc::new(self.pools.store(pool, ids, built, &mut self.heap, &mut self.maps)?),
-        };
-        let allow = desired.service.allow.as_ref().map(|nets| {
-            let nets = nets.iter().copied().filter(|net| Family::of(net.addr()) == family);
-            self.allow_lists.store(nets.collect(), &mut self.maps)
-        });
-        let new = StoredFrontend { pool: Some(pool), allow_list: allow.transpose()? };
-        let current = &mut stored.frontends[family as usize];
-        if new.entry() != current.entry() {
-            let id = frontend_id(stored.slot, family == Family::V4);
-            self.maps.write(MapWrite::Frontend { id, frontend: new.entry() })?;
-            *current = new;
-        }
-        Ok(())
     }
 
     /// `None` takes the address out of use, once its connections allow.
@@ -396,7 +352,10 @@ impl ServiceMaps {
     ) -> Result<(u16, bool)> {
         let keys = destinations
             .map(|destination| BackendKey { service: service_hash(service), destination });
-        if let Some(id) = keys.iter().find_map(|key| self.backends.id_of(key)) {
+        // A node on another segment has a tunnel, though its service has `dsr`.
+        let destination = Destination { forward: Forward::Ipip, ..destinations[0] };
+        let tunnelled = service.keeps_vip().then_some(BackendKey { destination, ..keys[0] });
+        if let Some(id) = keys.iter().chain(&tunnelled).find_map(|key| self.backends.id_of(key)) {
             self.backends.keep(id);
             return Ok((id, false));
         }

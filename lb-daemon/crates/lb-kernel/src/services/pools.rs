@@ -115,6 +115,8 @@ impl Pools {
         flags.set(PoolFlags::NAT, !desired.forward.is_direct());
         flags.set(PoolFlags::STATELESS, desired.is_stateless());
         flags.set(PoolFlags::SWITCHED, desired.forward.needs_shared_segment());
+        flags.set(PoolFlags::KEEPS_VIP, desired.keeps_vip);
+        flags.set(PoolFlags::ON_NODE, desired.on_node);
         let header = Pool {
             algorithm: algorithm as u8,
             flags,

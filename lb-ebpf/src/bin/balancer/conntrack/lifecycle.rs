@@ -11,6 +11,7 @@ use lb_common::conntrack::{
 use lb_common::counters::{Counter, Reason};
 use lb_common::event::Cause;
 use lb_common::mode::ForwardingMode;
+use lb_common::pool::PoolFlags;
 use lb_common::{TCP, probe};
 use lb_ebpf::machine::{Entries, MapAtomic, copy, nanoseconds, non_null};
 use lb_ebpf::parse::Packet;
@@ -20,6 +21,7 @@ use super::index::{self, entry_at, slot_at};
 use super::{bypass, challenge, flood, snat, table};
 use crate::context::PacketContext;
 use crate::maps::{BACKENDS, settings};
+use crate::select::frontend;
 use crate::stats;
 
 #[repr(u32)]
@@ -47,8 +49,8 @@ pub fn set_key(ctx: &mut PacketContext) {
 #[inline(always)]
 pub fn needs_nat(ctx: &PacketContext, backend: &BackendEntry) -> bool {
     backend.mode().is_some_and(ForwardingMode::translates)
-        || backend.flags.contains(BackendFlags::LOCAL)
-        || !ctx.is_from_wire()
+        || (backend.flags.contains(BackendFlags::LOCAL) || !ctx.is_from_wire())
+            && !frontend::pool_has(ctx, PoolFlags::KEEPS_VIP)
 }
 
 /// Fills in `ctx.entry` and `ctx.index_entry` for a half-open flow, all but its NAT port and its start.

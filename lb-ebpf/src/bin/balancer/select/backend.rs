@@ -7,10 +7,10 @@ use lb_common::backend::{BackendEntry, BackendFlags};
 use lb_common::conntrack::slot::{Atomic, past_handshake};
 use lb_common::counters::Reason;
 use lb_common::hash;
-use lb_common::pool::{Algorithm, MAX_ENDPOINTS, Pool, Ring};
+use lb_common::pool::{Algorithm, MAX_ENDPOINTS, Pool, PoolFlags, Ring};
 use lb_ebpf::machine::{Entries, MapAtomic, entry_named_by, item, non_null, repeat};
 
-use super::frontend::pool;
+use super::frontend::{pool, pool_has};
 use super::maps::{CURSORS, MapHeap};
 use crate::context::PacketContext;
 use crate::maps::{BACKENDS, fast_path_tables};
@@ -140,7 +140,9 @@ extern "C" fn backend_accepts(ctx: &mut PacketContext, id: u32) -> bool {
     let translated = !ctx.is_from_wire() || backend.flags.contains(BackendFlags::LOCAL);
     if backend.weight == 0
         || id == ctx.avoid
-        || translated && backend.address.is_v4() != ctx.packet.tuple.is_v4()
+        || translated
+            && backend.address.is_v4() != ctx.packet.tuple.is_v4()
+            && !pool_has(ctx, PoolFlags::KEEPS_VIP)
     {
         return false;
     }

@@ -4,7 +4,7 @@ use aya_ebpf::maps::lpm_trie::Key;
 use lb_common::address::{ADDRESS_INDEX_SIZE, ADDRESS_MAX_DISTANCE, Addr};
 use lb_common::counters::Reason;
 use lb_common::heap;
-use lb_common::pool::Pool;
+use lb_common::pool::{Pool, PoolFlags};
 use lb_common::service::{AllowKey, Frontend, NatSources, Role, service_of};
 use lb_ebpf::machine::{Entries, non_null};
 
@@ -73,6 +73,11 @@ pub fn get(id: u32) -> Option<&'static Frontend> {
 #[inline(always)]
 pub fn pool(line: u32) -> Option<&'static Pool> {
     Pool::read(&MapHeap, line)
+}
+
+#[inline(always)]
+pub fn pool_has(ctx: &PacketContext, flag: PoolFlags) -> bool {
+    pool(ctx.pool).is_some_and(|pool| pool.flags.contains(flag))
 }
 
 /// Fills in `address`, `role` and the frontend, and fails if the destination is not the balancer's.

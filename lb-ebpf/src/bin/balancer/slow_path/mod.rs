@@ -92,7 +92,7 @@ fn classify<F: Frame>(frame: F, ctx: &mut PacketContext) -> Verdict {
     }
     let mut verdict = sender::identify_sender(ctx);
     if verdict != Verdict::Pass {
-        return verdict;
+        return if verdict == Verdict::Deliver { Verdict::Pass } else { verdict };
     }
     for _ in 0..opaque(ATTEMPTS.into()).min(ATTEMPTS.into()) {
         verdict = to_backend::classify_request(ctx);

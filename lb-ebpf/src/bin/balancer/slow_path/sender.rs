@@ -34,6 +34,11 @@ pub fn follows_path_probe(packet: &Packet) -> bool {
 #[inline(never)]
 pub extern "C" fn identify_sender(ctx: &mut PacketContext) -> Verdict {
     let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+    // kube-proxy's rules take a pod's packet straight to an endpoint, and so a peer's too.
+    let is_forwarded = is_forwarded_by_backend(ctx);
+    if (is_forwarded || !ctx.is_from_wire()) && frontend::pool_has(ctx, PoolFlags::ON_NODE) {
+        return Verdict::Deliver;
+    }
     if let Some(verdict) = check_headers(ctx) {
         return verdict;
     }
@@ -43,7 +48,7 @@ pub extern "C" fn identify_sender(ctx: &mut PacketContext) -> Verdict {
             return Verdict::Drop.because(ctx, Reason::Looped);
         }
         ctx.is_balanced = true;
-    } else if is_forwarded_by_backend(ctx) {
+    } else if is_forwarded {
         ctx.is_balanced = true;
         // The peer would not pass replies on.
         if frontend::slot_of(&ctx.packet.tuple.source).is_some() {
@@ -60,7 +65,7 @@ pub extern "C" fn identify_sender(ctx: &mut PacketContext) -> Verdict {
 fn is_forwarded_by_backend(ctx: &PacketContext) -> bool {
     let mac = ctx.entry.last_hop.mac();
     ctx.is_from_wire()
-        && frontend::pool(ctx.pool).is_some_and(|pool| pool.flags.contains(PoolFlags::SWITCHED))
+        && frontend::pool_has(ctx, PoolFlags::SWITCHED)
         && is_backend(&mac_key(mac))
         && !is_backend(&mac_and_address_key(mac, &ctx.packet.tuple.source))
 }

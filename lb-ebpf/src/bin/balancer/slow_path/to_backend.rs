@@ -189,7 +189,7 @@ fn note_request(ctx: &PacketContext, entry: &mut ConntrackEntry) {
 fn is_successor(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
     ctx.index_entry.ended_before(ctx.packet.sequence, entry)
         && !ctx.index_entry.has(IndexFlags::NAT)
-        && frontend::pool(ctx.pool).is_some_and(|pool| pool.flags.contains(PoolFlags::STATELESS))
+        && frontend::pool_has(ctx, PoolFlags::STATELESS)
 }
 
 #[unsafe(no_mangle)]
@@ -220,7 +220,8 @@ extern "C" fn classify_unknown(ctx: &mut PacketContext) -> Verdict {
     let Some(pool) = frontend::pool(ctx.pool) else {
         return Verdict::Drop.because(ctx, Reason::Internal);
     };
-    let direct = !pool.flags.contains(PoolFlags::NAT) && ctx.is_from_wire();
+    let direct = !pool.flags.contains(PoolFlags::NAT) && ctx.is_from_wire()
+        || pool.flags.contains(PoolFlags::KEEPS_VIP);
     if opens {
         if ctx.packet.is_syn() && ctx.is_from_wire() && flood::is_on() {
             if pool.flags.contains(PoolFlags::STATELESS) {
@@ -258,6 +259,7 @@ fn select_remote_by_hash(ctx: &mut PacketContext) -> bool {
     }
     let backend = BACKENDS.entry(ctx.backend);
     backend.is_some_and(|backend| !backend.flags.contains(BackendFlags::LOCAL))
+        || frontend::pool_has(ctx, PoolFlags::KEEPS_VIP)
         || ctx.fail(Reason::UnknownFlow)
 }
 

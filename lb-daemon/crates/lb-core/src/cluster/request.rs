@@ -1,0 +1,175 @@
+//! What a Service asks for, by its fields and annotations.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use super::objects::{CLASS_ANNOTATION, ServiceObject, ServicePort};
+use super::warning::Reason::{InvalidAnnotation, UnsupportedProtocol};
+use super::warning::{Problem, Warnings, quote};
+use crate::backends::Family;
+use crate::model::{Balance, Choice, Forward, Protocol};
+
+/// Each in its order of precedence.
+type Annotation = &'static [&'static str];
+const POOL: Annotation =
+    &["fairlead/pool", "metallb.io/address-pool", "metallb.universe.tf/address-pool"];
+const ADDRESSES: Annotation = &[
+    "fairlead/addresses",
+    "metallb.io/loadBalancerIPs",
+    "metallb.universe.tf/loadBalancerIPs",
+    "kube-vip.io/loadbalancerIPs",
+];
+const SHARE: Annotation =
+    &["fairlead/share", "metallb.io/allow-shared-ip", "metallb.universe.tf/allow-shared-ip"];
+const FORWARD: Annotation = &["fairlead/forward"];
+const BALANCE: Annotation = &["fairlead/balance"];
+const SEND_PROXY: Annotation = &["fairlead/send-proxy"];
+const SOURCE_RANGES: Annotation = &["service.beta.kubernetes.io/load-balancer-source-ranges"];
+const ALL: [Annotation; 8] =
+    [POOL, ADDRESSES, SHARE, FORWARD, BALANCE, SEND_PROXY, SOURCE_RANGES, &[CLASS_ANNOTATION]];
+
+/// An allow list is in a map that all services share.
+const MAX_SOURCE_RANGES: usize = 1024;
+
+/// Whether an annotation matters to Fairlead. Any under its prefix does, as it may be misspelt.
+pub fn is_read(annotation: &str) -> bool {
+    annotation.starts_with("fairlead/") || ALL.iter().any(|names| names.contains(&annotation))
+}
+
+fn find(service: &ServiceObject, names: Annotation) -> Option<(&'static str, &str)> {
+    let value = |&name: &&'static str| Some((name, service.annotations.get(name)?.trim()));
+    names.iter().filter_map(value).find(|(_, value)| !value.is_empty())
+}
+
+fn asked_addresses(service: &ServiceObject) -> Option<(&'static str, &str)> {
+    let field = service.load_balancer_ip.as_deref().map(str::trim).filter(|it| !it.is_empty());
+    find(service, ADDRESSES).or(field.map(|value| ("spec.loadBalancerIP", value)))
+}
+
+/// Changes when the user asks for another pool or address.
+pub fn address_request_text(service: &ServiceObject) -> String {
+    let value = |found: Option<(_, &str)>| found.map_or(String::new(), |(_, it)| it.into());
+    format!("{} {}", value(find(service, POOL)), value(asked_addresses(service)))
+}
+
+pub struct Request<'a> {
+    pub service: &'a Arc<ServiceObject>,
+    pub pool: Option<&'a str>,
+    /// At most one of each family.
+    pub addresses: Vec<IpAddr>,
+    pub share: Option<&'a str>,
+    pub forward: Option<Forward>,
+    pub balance: Option<Balance>,
+    pub allow: Option<Vec<IpNet>>,
+    pub ports: Vec<(Protocol, &'a ServicePort)>,
+    /// Otherwise it keeps the addresses that it has, and gets no other.
+    pub is_valid: bool,
+}
+
+impl<'a> Request<'a> {
+    pub fn read(service: &'a Arc<ServiceObject>, warnings: &mut Warnings) -> Self {
+        let mut problems = unsupported_annotations(service);
+        let mut request = Self {
+            service,
+            pool: find(service, POOL).map(|(_, name)| name),
+            addresses: addresses(service).map_err(|it| problems.push(it)).unwrap_or_default(),
+            share: find(service, SHARE).map(|(_, key)| key),
+            forward: choice(service, FORWARD).map_err(|it| problems.push(it)).unwrap_or_default(),
+            balance: choice(service, BALANCE).map_err(|it| problems.push(it)).unwrap_or_default(),
+            // A list that cannot be read lets nobody in.
+            allow: source_ranges(service).map_err(|it| problems.push(it)).unwrap_or(Some(vec![])),
+            ports: Vec::new(),
+            is_valid: false,
+        };
+        request.is_valid = problems.is_empty();
+        for port in &service.ports {
+            match port.protocol.as_str() {
+                "TCP" => request.ports.push((Protocol::Tcp, port)),
+                "UDP" => request.ports.push((Protocol::Udp, port)),
+                other => problems.push(UnsupportedProtocol.because(format!(
+                    "Port {} is {other}, and Fairlead forwards only TCP and UDP.",
+                    port.port
+                ))),
+            }
+        }
+        request.is_valid &= !request.ports.is_empty();
+        problems.into_iter().for_each(|problem| warnings.add(service, problem));
+        request
+    }
+
+    pub fn address_of(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| Family::of(address) == family)
+    }
+
+    pub fn has_changed_since_assignment(&self) -> bool {
+        address_request_text(self.service) != self.service.request_then
+    }
+}
+
+fn unsupported_annotations(service: &ServiceObject) -> Vec<Problem> {
+    let is_known = |name: &&String| ALL.iter().any(|names| names.contains(&name.as_str()));
+    let unknown = service.annotations.keys().find(|name| !is_known(name)).map(|name| {
+        let known = [POOL, ADDRESSES, SHARE, FORWARD, BALANCE].map(|names| names[0]).join(", ");
+        format!("The annotation {} is unknown. Fairlead reads {known}.", quote(name))
+    });
+    let header = find(service, SEND_PROXY).map(|(name, _)| {
+        format!("This release cannot send the PROXY header that {name} asks for.")
+    });
+    unknown.into_iter().chain(header).map(|message| InvalidAnnotation.because(message)).collect()
+}
+
+fn choice<T: Choice>(service: &ServiceObject, names: Annotation) -> Result<Option<T>, Problem> {
+    let Some((name, value)) = find(service, names) else { return Ok(None) };
+    let found = T::ALL.iter().find(|choice| choice.word().eq_ignore_ascii_case(value));
+    found.map(|&choice| Some(choice)).ok_or_else(|| {
+        let words = T::ALL.iter().map(|choice| choice.word()).collect::<Vec<_>>().join(", ");
+        InvalidAnnotation
+            .because(format!("{name} is {}, and must be one of {words}.", quote(value)))
+    })
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn addresses(service: &ServiceObject) -> Result<Vec<IpAddr>, Problem> {
+    let Some((name, list)) = asked_addresses(service) else { return Ok(Vec::new()) };
+    let mut addresses: Vec<IpAddr> = Vec::new();
+    for item in items(list) {
+        let refuse = |fault: &str| {
+            Err(InvalidAnnotation.because(format!("{name} has {}, which {fault}.", quote(item))))
+        };
+        let Ok(address) = item.parse() else { return refuse("is not an IP address") };
+        let family = Family::of(address);
+        if !service.families.contains(&family) {
+            return refuse("is of a family that is not in spec.ipFamilies");
+        } else if addresses.iter().any(|&other| Family::of(other) == family) {
+            return refuse("is the second address of its family");
+        }
+        addresses.push(address);
+    }
+    Ok(addresses)
+}
+
+fn source_ranges(service: &ServiceObject) -> Result<Option<Vec<IpNet>>, Problem> {
+    let (name, ranges): (_, Vec<_>) = match find(service, SOURCE_RANGES) {
+        Some((name, list)) if service.source_ranges.is_empty() => (name, items(list).collect()),
+        _ => (
+            "spec.loadBalancerSourceRanges",
+            service.source_ranges.iter().map(|it| it.trim()).collect(),
+        ),
+    };
+    let refuse =
+        |fault| InvalidAnnotation.because(format!("{name} has {fault}, so no client is let in."));
+    if ranges.len() > MAX_SOURCE_RANGES {
+        return Err(refuse(format!("more than {MAX_SOURCE_RANGES} networks")));
+    }
+    let parse = |range: &&str| match range.parse::<IpNet>() {
+        Ok(net) => Ok(net.trunc()),
+        Err(_) => Err(refuse(format!("{}, which is not a network", quote(range)))),
+    };
+    let networks = ranges.iter().map(parse).collect::<Result<Vec<_>, _>>()?;
+    Ok((!networks.is_empty()).then_some(networks))
+}
