@@ -1,6 +1,7 @@
 //! The service table and the reconciler over fake maps, with the test in the place of the probes,
 //! the kernel's routes and the clock.
 
+mod cluster;
 mod failures;
 mod pools;
 mod reloads;

@@ -216,27 +216,31 @@ impl Assigner {
     }
 }
 
-/// The finalizer and the status change together, and only on the version that was planned for.
 async fn patch(
     client: &Client,
     class: Option<&String>,
     update: &StatusUpdate,
 ) -> Result<(), RequestError> {
+    let api = Api::<Service>::namespaced(client.clone(), &update.service.namespace);
+    let options = PatchParams { field_manager: Some("fairlead".into()), ..PatchParams::default() };
+    let patch = Patch::Merge(patch_for(class, update));
+    send(api.patch_status(&update.service.name, &options, &patch)).await.map(drop)
+}
+
+/// The finalizer and the status change together, and only on the version that was planned for.
+pub fn patch_for(class: Option<&String>, update: &StatusUpdate) -> Value {
     let (service, is_served) = (&update.service, !update.addresses.is_empty());
     let others = service.finalizers.iter().map(String::as_str).filter(|it| *it != FINALIZER);
     let finalizers: Vec<_> = others.chain(is_served.then_some(FINALIZER)).collect();
     let mode = if update.is_proxied { "Proxy" } else { "VIP" };
     let ingress: Value =
         update.addresses.iter().map(|ip| json!({"ip": ip, "ipMode": mode})).collect();
-    let patch = json!({
+    json!({
         "metadata": {
             "resourceVersion": service.resource_version,
             "finalizers": finalizers,
             "annotations": {CLASS_ANNOTATION: class.filter(|_| is_served)},
         },
         "status": {"loadBalancer": {"ingress": is_served.then_some(ingress)}},
-    });
-    let api = Api::<Service>::namespaced(client.clone(), &service.namespace);
-    let options = PatchParams { field_manager: Some("fairlead".into()), ..PatchParams::default() };
-    send(api.patch_status(&service.name, &options, &Patch::Merge(patch))).await.map(drop)
+    })
 }

@@ -10,6 +10,8 @@ mod leases;
 pub mod saved;
 mod served;
 mod task;
+#[cfg(test)]
+pub mod tests;
 
 use std::path::Path;
 use std::sync::Arc;
