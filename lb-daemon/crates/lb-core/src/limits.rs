@@ -39,6 +39,11 @@ pub const MAX_POOL_RANGES: usize = 4096;
 /// The file's services and the ports of a cluster's Services, together.
 pub const MAX_ALL_SERVICES: usize = 20_100;
 pub const MAX_CLUSTER_ADDRESSES: usize = 20_000;
+// These keep one Service from using up what all share.
+pub const MAX_PORTS_OF_SERVICE: usize = 1024;
+/// Over all its ports.
+pub const MAX_BACKENDS_OF_SERVICE: usize = 4096;
+pub const MAX_SOURCE_RANGES: usize = 1024;
 
 pub const MAX_LISTENERS: usize = 32;
 pub const MAX_UPSTREAMS: usize = 8;

@@ -50,6 +50,11 @@ impl<'a> Nodes<'a> {
         }
     }
 
+    /// How many nodes a Service with policy `Cluster` gets under `nat`.
+    pub fn for_nat(&self) -> usize {
+        self.eligible.saturating_sub(self.include_this_host.into()).min(MAX_NAT_NODES)
+    }
+
     fn usable(&self) -> impl Iterator<Item = &Node<'a>> {
         self.by_name.values().filter(|node| !node.is_excluded)
     }

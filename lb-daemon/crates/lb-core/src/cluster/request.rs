@@ -6,9 +6,10 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::objects::{CLASS_ANNOTATION, ServiceObject, ServicePort};
-use super::warning::Reason::{InvalidAnnotation, UnsupportedProtocol};
+use super::warning::Reason::{InvalidAnnotation, LimitReached, UnsupportedProtocol};
 use super::warning::{Problem, Warnings, quote};
 use crate::backends::Family;
+use crate::limits::{MAX_PORTS_OF_SERVICE, MAX_SOURCE_RANGES};
 use crate::model::{Balance, Choice, Forward, Protocol};
 
 /// Each in its order of precedence.
@@ -29,9 +30,6 @@ const SEND_PROXY: Annotation = &["fairlead/send-proxy"];
 const SOURCE_RANGES: Annotation = &["service.beta.kubernetes.io/load-balancer-source-ranges"];
 const ALL: [Annotation; 8] =
     [POOL, ADDRESSES, SHARE, FORWARD, BALANCE, SEND_PROXY, SOURCE_RANGES, &[CLASS_ANNOTATION]];
-
-/// An allow list is in a map that all services share.
-const MAX_SOURCE_RANGES: usize = 1024;
 
 /// Whether an annotation matters to Fairlead. Any under its prefix does, as it may be misspelt.
 pub fn is_read(annotation: &str) -> bool {
@@ -84,7 +82,11 @@ impl<'a> Request<'a> {
             is_valid: false,
         };
         request.is_valid = problems.is_empty();
-        for port in &service.ports {
+        if service.ports.len() > MAX_PORTS_OF_SERVICE {
+            let message = format!("Only its first {MAX_PORTS_OF_SERVICE} ports are served.");
+            problems.push(LimitReached.because(message));
+        }
+        for port in service.ports.iter().take(MAX_PORTS_OF_SERVICE) {
             match port.protocol.as_str() {
                 "TCP" => request.ports.push((Protocol::Tcp, port)),
                 "UDP" => request.ports.push((Protocol::Udp, port)),

@@ -10,7 +10,9 @@ use super::request::Request;
 use super::warning::Reason::{LimitReached, NoNodePort, NoNodes, PortConflict};
 use super::warning::{Problem, Warnings};
 use crate::backends::Family;
-use crate::limits::{MAX_ALL_SERVICES, MAX_BACKENDS, MAX_SERVICE_BACKENDS};
+use crate::limits::{
+    MAX_ALL_SERVICES, MAX_BACKENDS, MAX_BACKENDS_OF_SERVICE, MAX_SERVICE_BACKENDS,
+};
 use crate::model::{
     BackendSharing, Balance, Check, CheckKind, ClusterDefaults, ClusterService, Config, Forward,
     PortRange, Protocol, Service,
@@ -103,7 +105,7 @@ impl<'a> ServiceBuilder<'a> {
         let forward = self.forward(request, warnings);
         let affinity = object.has_affinity.then_some(Balance::Source);
         let balance = request.balance.or(affinity).unwrap_or(defaults.balance);
-        let mut problems = Vec::new();
+        let (mut problems, mut allowance) = (Vec::new(), MAX_BACKENDS_OF_SERVICE);
         for &(protocol, port) in &request.ports {
             let suffix = if protocol == Protocol::Udp { "/udp" } else { "" };
             let mut service = Service {
@@ -115,7 +117,9 @@ impl<'a> ServiceBuilder<'a> {
                 ..self.template(forward, protocol, balance)
             };
             let outcome = self.check_port_is_free(&service, request);
-            match outcome.and_then(|()| self.add_backends(&mut service, request, port)) {
+            match outcome
+                .and_then(|()| self.add_backends(&mut service, request, port, &mut allowance))
+            {
                 Ok(remark) => {
                     self.ports.extend(vips.iter().map(|&vip| (vip, protocol, port.port)));
                     self.services.push(service);
@@ -189,12 +193,13 @@ impl<'a> ServiceBuilder<'a> {
         Ok(())
     }
 
-    /// Returns what is wrong with the service though it is added.
+    /// Returns what is wrong with the service though it is added. `allowance` is its Service's.
     fn add_backends(
         &mut self,
         service: &mut Service,
         request: &Request<'_>,
         port: &ServicePort,
+        allowance: &mut usize,
     ) -> Result<Option<Problem>, Problem> {
         let node_port = port.node_port.filter(|_| !service.forward.is_direct());
         let mut lacks_nodes = self.nodes.eligible == 0;
@@ -218,14 +223,21 @@ impl<'a> ServiceBuilder<'a> {
             node_set.vips.extend(new);
             let sharing = BackendSharing::Uses(node_set.name.clone());
             service.cluster.iter_mut().for_each(|it| it.sharing = sharing.clone());
-        } else if node_port.is_some() && self.room_for_backends == 0 {
+        } else if node_port.is_some() && self.room_for_backends < self.nodes.for_nat() {
+            // Thousands of Services may be past the limit, and choosing their nodes takes time.
             return Err(too_many_backends());
         } else {
             service.backends = self.nodes.all(service, node_port);
             lacks_nodes |= service.backends.is_empty();
             self.unshared_backends += service.backends.len();
         }
+        if service.backends.len() > *allowance {
+            return Err(LimitReached.because(format!(
+                "Its ports need more than {MAX_BACKENDS_OF_SERVICE} backends in all, so the last are not served."
+            )));
+        }
         self.make_room(service.backends.len())?;
+        *allowance -= service.backends.len();
         Ok(lacks_nodes.then(|| NoNodes.because(
             "No node can take its traffic. A node is left out if it has the label node.kubernetes.io/exclude-from-external-load-balancers, or is being deleted. Under `nat` a balancer also leaves out its own node.",
         )))
@@ -233,9 +245,8 @@ impl<'a> ServiceBuilder<'a> {
 
     fn make_room(&mut self, backends: usize) -> Result<(), Problem> {
         let left = self.room_for_backends.checked_sub(backends);
-        // Once one has not fitted, none does, so that a Service's fate follows from its age alone.
-        self.room_for_backends = left.unwrap_or(0);
-        left.map(drop).ok_or_else(too_many_backends)
+        self.room_for_backends = left.ok_or_else(too_many_backends)?;
+        Ok(())
     }
 
     fn node_set(

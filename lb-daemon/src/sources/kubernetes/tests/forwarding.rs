@@ -182,3 +182,14 @@ fn group_with_only_a_pool_knows_its_peer_while_their_pools_differ() {
     assert!(is_heard(&small, &large) && is_heard(&large, &small));
     assert!(!is_heard(&other, &small) && !is_heard(&small, &other));
 }
+
+#[test]
+fn huge_service_takes_no_room_from_a_newer_one() {
+    let mut cluster = FakeCluster::new(POOL, "defaults: {forward: nat}");
+    (20..60).for_each(|n| cluster.node(&format!("node{n}"), &format!("198.18.0.{n}"), json!({})));
+    let ports: Value = (1..=25_000).map(|port| json!({"port": port, "nodePort": port})).collect();
+    cluster.apply("a/huge", json!({"spec": {"ports": ports}}));
+    cluster.apply("b/web", json!({}));
+    assert_eq!(cluster.reasons("a/huge"), [LimitReached; 2]);
+    assert!(cluster.service("a/huge:1").is_some() && cluster.service("b/web:80").is_some());
+}
