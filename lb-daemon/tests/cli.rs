@@ -41,6 +41,23 @@ fn check_says_where_each_vip_lives_and_keeps_warnings_out_of_its_result() {
 }
 
 #[test]
+fn check_says_where_each_pool_lives_and_lints_it() {
+    let file = "vrrp: {id: 51, vips: 198.18.0.200}\nbgp: {external: true}\nkubernetes:\n  pools:\n\
+        \x20 - {name: near, addresses: 198.18.0.200/29, vrrp: 51}\n\
+        \x20 - {name: far, addresses: '2001:db8::/64', auto_assign: false, namespaces: shop}";
+    let (code, result, notes) = fairlead("check -c f.yaml", file);
+    let words = result.split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in [
+        "near 198.18.0.200/29 8 on the master of VRRP group 51 (interface found at start) any Service",
+        "far 2001:db8::/64 2^64 routed: on lo, for the host's BGP daemon Services that ask in shop",
+        "is valid: 0 services, 1 VIP, 2 pools, 1 warning",
+    ] {
+        assert!(code == 0 && words.contains(part), "{result}{notes}");
+    }
+    assert!(notes.starts_with("warning: pool \"near\": 198.18.0.200 is a VIP"), "{notes}");
+}
+
+#[test]
 fn refusal_exits_with_1_and_wrong_usage_with_2() {
     let cases = [
         (

@@ -15,6 +15,7 @@ pub const CONFIG: Target = Target {
             include_str!("../../../lb-daemon/crates/lb-config/src/tests/full.yaml"),
             include_str!("../../../packaging/examples/openshift.yaml"),
             include_str!("../../../packaging/examples/routed.yaml"),
+            include_str!("../../../packaging/examples/kubernetes.yaml"),
             "x-a: &a {domain: lab.test}\ndns: {<<: *a, listen: 198.18.0.2, records: {a: 198.18.0.1}}",
         ])
     },
@@ -24,7 +25,15 @@ pub const VALUES: Target = Target {
     name: "values",
     run: value,
     seeds: || {
-        texts(&["1h 1.5s", "80-90", "198.18.0.0/24", "m0=2001:db8::1", "[::1]:53", "a.test."])
+        texts(&[
+            "1h 1.5s",
+            "80-90",
+            "198.18.0.0/24",
+            "m0=2001:db8::1",
+            "[::1]:53",
+            "a.test.",
+            "198.18.0.1-198.18.0.9",
+        ])
     },
 };
 
@@ -60,6 +69,7 @@ fn value(bytes: &[u8]) -> bool {
         reads_back(text, values::location, values::show_location),
         reads_back(text, values::ports, ToString::to_string),
         reads_back(text, values::network, ToString::to_string),
+        reads_back(text, values::address_range, ToString::to_string),
         reads_back(text, values::listen_address, ToString::to_string),
         reads_back(text, dns::endpoint, ToString::to_string),
         Node::parse(text).is_ok(),

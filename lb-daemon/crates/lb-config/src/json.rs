@@ -3,13 +3,59 @@
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use crate::sections::FileSection;
+use crate::sections::{FileSection, ServiceSection};
 use crate::syntax::{Form, Section};
-use lb_core::model::Config;
+use lb_core::model::{CheckKind, ClusterDefaults, Config};
 
 /// The configuration with every default filled in, in the file's own keys, and with no secret.
 pub fn to_json(config: &Config) -> Value {
-    json!(FileSection::show(&with_implied_values(config), &(), Form::Full))
+    let mut file = json!(FileSection::show(&with_implied_values(config), &(), Form::Full));
+    if let Some(kubernetes) = &config.kubernetes {
+        add_cluster_defaults(&mut file, &kubernetes.defaults);
+    }
+    file
+}
+
+/// A cluster's Services are not in the file, so what they take from `defaults` is shown there.
+/// A value that depends on the Service is null.
+fn add_cluster_defaults(file: &mut Value, defaults: &ClusterDefaults) {
+    let all = json!(ServiceSection::show(&defaults.service, &(), Form::Full));
+    let only = |table: &Value, keys: &[(&str, bool)]| -> Value {
+        keys.iter().map(|&(key, is_set)| (key, json!(is_set.then(|| &table[key])))).collect()
+    };
+    let mut shown = only(
+        &all,
+        &[
+            ("forward", defaults.forward.is_some()),
+            ("balance", true),
+            ("allow", true),
+            ("idle_timeout", defaults.idle_timeout.is_some()),
+            ("slowstart", true),
+            ("on_down", true),
+            ("log_connections", true),
+            ("maxconn", true),
+        ],
+    );
+    shown["check"] = only(
+        &all["check"],
+        &[
+            ("type", defaults.service.check.kind == CheckKind::None),
+            ("interval", true),
+            ("down_interval", defaults.down_interval.is_some()),
+            ("timeout", true),
+            ("rise", defaults.rise.is_some()),
+            ("fall", true),
+        ],
+    );
+    // Read again, a null would take the default.
+    for service in file["services"].as_array_mut().into_iter().flatten() {
+        for key in ["slowstart", "maxconn"] {
+            if service[key].is_null() && !shown[key].is_null() {
+                service[key] = "off".into();
+            }
+        }
+    }
+    file["defaults"] = shown;
 }
 
 /// Fills in the values that the model leaves to each connection or VIP, where they are all alike.

@@ -51,6 +51,12 @@ services:
     forward: gue
     check: {type: http, port: 10256, path: /healthz}
     backends: [198.18.2.11]
+kubernetes:
+  kubeconfig: /etc/fairlead/kubeconfig
+  class: lab.test/fairlead
+  pools:
+    - {name: default, addresses: [198.18.0.200-198.18.0.220, "2001:db8::200/120"], vrrp: 51}
+    - {name: routed, addresses: 198.19.8.0/28, auto_assign: false, namespaces: [shop, billing]}
 vrrp:
   - id: 51
     vips: [198.18.0.100/24, "2001:db8::100"]

@@ -1,3 +1,4 @@
+mod kubernetes;
 mod limits;
 mod properties;
 mod reading;

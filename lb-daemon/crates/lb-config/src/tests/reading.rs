@@ -260,6 +260,10 @@ fn written_file_reads_back_as_the_same_configuration() {
     for text in [MINIMAL.into(), format!("{FULL}{dns}"), format!("{MINIMAL}{off}")] {
         let mut writer = writer::ConfigWriter::default();
         writer.config = good(&text);
+        // Neither `import` nor `init` sets defaults for a cluster, so the writer prints none.
+        if let Some(cluster) = &mut writer.config.kubernetes {
+            cluster.defaults = writer::kubernetes(Vec::new()).defaults;
+        }
         assert_eq!(good(&writer.render()), writer.config, "{}", writer.render());
     }
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 #[track_caller]
-fn assert_refused(text: &str, expected: &str) {
+pub fn assert_refused(text: &str, expected: &str) {
     let errors = errors(text);
     assert!(
         matches!(&errors[..], [only] if only.to_string().contains(expected)),

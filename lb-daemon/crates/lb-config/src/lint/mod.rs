@@ -2,6 +2,8 @@
 //!
 //! A service is known by the port of its backends, since the VIP's port can be anything.
 
+mod pools;
+
 use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -51,6 +53,7 @@ pub fn on(config: &Config, file: &str) -> Vec<Diagnostic> {
         }));
     }
     found.extend(bfd_with_graceful_restart(config, file));
+    found.extend(pools::on(config, file));
     found
 }
 
