@@ -123,7 +123,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print a configuration made from HAProxy, keepalived, routed-lb or install-config files
+    /// Print a configuration made from the files of HAProxy, keepalived, MetalLB and others
     Import(super::import::Import),
     /// Print a commented configuration for a new cluster
     #[command(subcommand)]

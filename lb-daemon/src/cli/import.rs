@@ -18,7 +18,8 @@ use lb_core::diagnostic::Diagnostics;
     is 1 if a port, or a setting that traffic depends on, had to be left out; the rest is still printed.")]
 pub struct Import {
     /// haproxy.cfg, keepalived.conf, nginx.conf, `ipvsadm -Sn`, routed-lb variables or
-    /// install-config.yaml; a folder or a ConfigMap of them; - is standard input
+    /// install-config.yaml; a folder or a ConfigMap of them; MetalLB's resources or ConfigMap;
+    /// kube-vip's ConfigMap; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The VIP of each wildcard bind, or of the one on PORT
@@ -30,6 +31,12 @@ pub struct Import {
     /// Which routed-lb configuration, or whose @ lines in keepalived.conf
     #[arg(long)]
     name: Option<String>,
+    /// The VRRP group that layer-2 pools follow [default: keepalived's, or a new one, 51]
+    #[arg(long, value_name = "ID", value_parser = clap::value_parser!(u8).range(1..))]
+    vrrp_id: Option<u8>,
+    /// Where the balancer will find the cluster's kubeconfig [default: a pod's service account]
+    #[arg(long, value_name = "PATH")]
+    kubeconfig: Option<PathBuf>,
 }
 
 fn vip(text: &str) -> Result<(Option<u16>, IpAddr), Problem> {
@@ -39,10 +46,20 @@ fn vip(text: &str) -> Result<(Option<u16>, IpAddr), Problem> {
     })
 }
 
-pub fn run(Import { files, vip, interface, name }: Import) -> anyhow::Result<ExitCode> {
+pub fn run(
+    Import { files, vip, interface, name, vrrp_id, kubeconfig }: Import,
+) -> anyhow::Result<ExitCode> {
     let inputs = Input::read_all(&files).map_err(Diagnostics::from)?;
     let networks = crate::netlink::networks()?;
-    let options = Options { vips: vip, interfaces: interface, name, files: Files::Read, networks };
+    let options = Options {
+        vips: vip,
+        interfaces: interface,
+        name,
+        vrrp_id,
+        kubeconfig,
+        files: Files::Read,
+        networks,
+    };
     let imported = import::run(&inputs, &options)?;
     print(&imported.text)?;
     imported.notes.iter().for_each(|each| note(&each.to_string()));

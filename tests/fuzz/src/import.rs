@@ -26,6 +26,9 @@ pub const IPVS: Target = target!(
 pub const NGINX: Target = target!("nginx", "nginx.conf");
 pub const ROUTED_LB: Target = target!("routed_lb", "routed-lb.yml");
 pub const INSTALL_CONFIG: Target = target!("install_config", "install-config.yaml");
+pub const METALLB: Target = target!("metallb", "metallb.yaml");
+pub const METALLB_CONFIG: Target = target!("metallb_config", "metallb-config.yaml");
+pub const KUBE_VIP: Target = target!("kube_vip", "kube-vip.yaml");
 
 fn import(bytes: &[u8]) -> bool {
     let Ok(input) = Input::new("a", bytes) else { return false };

@@ -343,6 +343,15 @@ pub fn name(text: &str) -> Result<String, Problem> {
     Err(Problem::with(text, fault, help))
 }
 
+pub fn namespace(text: &str) -> Result<String, Problem> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let help = "write each whole name, in lower case; for all namespaces, remove the key";
+    let problem = || Problem::new(format!("{} is not a namespace", quote(text)), help);
+    ((1..=63).contains(&text.len()) && text.chars().all(is_allowed))
+        .then(|| text.into())
+        .ok_or_else(problem)
+}
+
 pub fn interface(text: &str) -> Result<String, Problem> {
     let forbidden =
         |c: char| c.is_whitespace() || is_unprintable(c) || matches!(c, '/' | ':' | ',');

@@ -50,6 +50,17 @@ impl<'a> Item<'a> {
         all.into_iter().filter(|item| !item.is_empty()).collect()
     }
 
+    /// The Kubernetes objects of a document, which may be a list of them.
+    pub fn objects(&self) -> Vec<Self> {
+        let with_members = |object: Self| object.get("items").items().into_iter().chain([object]);
+        self.items().into_iter().flat_map(with_members).collect()
+    }
+
+    /// The entries of a ConfigMap or a Secret.
+    pub fn data(&self) -> Vec<Self> {
+        ["data", "stringData"].iter().flat_map(|key| self.get(key).entries()).collect()
+    }
+
     /// Every value under `key`, at any depth.
     pub fn search(&self, key: &str) -> Vec<Self> {
         let inner = match self.value {
@@ -63,6 +74,19 @@ impl<'a> Item<'a> {
 
     pub fn is_empty(&self) -> bool {
         matches!(self.value, Value::Empty) || self.text().is_some_and(|text| text.trim().is_empty())
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    /// Whether it is more than empty lists and maps.
+    pub fn has_text(&self) -> bool {
+        match self.value {
+            Value::List(_) => self.items().iter().any(Self::has_text),
+            Value::Map(_) => self.entries().iter().any(|it| it.text().is_some() || it.has_text()),
+            Value::Text(_) | Value::Empty => !self.is_empty(),
+        }
     }
 
     pub fn text(&self) -> Option<&'a str> {

@@ -32,9 +32,12 @@ impl Import<'_> {
         let mut seen = HashSet::new();
         let of_vips =
             config.vrrp.iter().flat_map(|it| it.vips.iter().map(|vip| it.interface_of(vip)));
+        let pools = config.kubernetes.iter().flat_map(|it| &it.pools);
+        let followed: HashSet<_> = pools.filter_map(|pool| pool.vrrp).collect();
         // A link that only carries adverts may still lead to the backends, unless the user knows better.
         let of_adverts =
-            config.vrrp.iter().map(|group| &group.interface).filter(|_| given.is_empty());
+            config.vrrp.iter().filter(|it| given.is_empty() || followed.contains(&it.id));
+        let of_adverts = of_adverts.map(|group| &group.interface);
         let named = given.iter().chain(of_vips).chain(of_adverts);
         config.interfaces = named.filter(|name| seen.insert(*name)).cloned().collect();
         for name in towards_backends(config, &self.options.networks) {
@@ -46,6 +49,16 @@ impl Import<'_> {
             self.report.give_up(place, MAX_INTERFACES, "interfaces");
         }
         let needed = !config.services.is_empty() || self.vips.is_asking();
+        let only_pools = !needed && config.vrrp.iter().all(|group| group.vips.is_empty());
+        if config.kubernetes.is_some()
+            && only_pools
+            && config.interfaces.iter().all(String::is_empty)
+        {
+            config.interfaces.clear();
+            let text = "With no `interface`, Fairlead takes the node's own, or else the one on a pool's subnet.";
+            self.writer.comment("kubernetes", text);
+            return;
+        }
         let lacking =
             needed && config.interfaces.is_empty() || config.interfaces.contains(&String::new());
         if lacking && self.vips.may_ask && self.report.errors.is_empty() {

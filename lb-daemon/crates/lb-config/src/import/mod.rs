@@ -2,6 +2,7 @@
 
 mod addresses;
 mod clients;
+mod cluster;
 mod document;
 mod haproxy;
 mod input;
@@ -19,6 +20,7 @@ mod tree;
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use addresses::Vips;
 pub use input::Input;
@@ -43,6 +45,9 @@ pub struct Options {
     pub vips: Vec<(Option<u16>, IpAddr)>,
     pub interfaces: Vec<String>,
     pub name: Option<String>,
+    /// The VRRP group that layer-2 pools follow.
+    pub vrrp_id: Option<u8>,
+    pub kubeconfig: Option<PathBuf>,
     /// Whether the files that the inputs name are read: includes, scripts and certificates.
     pub files: Files,
     /// This host's addresses, each with its interface.
@@ -141,13 +146,15 @@ fn build<'a>(given: &[Input], options: &'a Options) -> Import<'a> {
         None => {}
     }
     keepalived.add_scripts(&mut import);
+    cluster::import(&inputs, &mut import);
 
     let first = given.first().map(|input| input.place.clone()).unwrap_or_default();
     import.choose_interfaces(&first);
     import.vips.finish(&first, &mut import.report);
     let (config, report) = (&import.writer.config, &mut import.report);
     let said = !report.errors.is_empty() || report.notes.iter().any(|note| note.left_out);
-    if config.services.is_empty() && config.vrrp.is_empty() && !said {
+    if config.services.is_empty() && config.vrrp.is_empty() && config.kubernetes.is_none() && !said
+    {
         let help = "give every file of the balancer, and check that each is whole";
         report.error(&first, "there is no service and no VRRP group to import", help);
     }

@@ -207,7 +207,7 @@ impl CanBeOff for RestartTime {
     }
 }
 
-fn hold_time(text: &str) -> Result<Duration, Problem> {
+pub fn hold_time(text: &str) -> Result<Duration, Problem> {
     let time = seconds(text, 65535)?;
     if matches!(time.as_secs(), 1 | 2) {
         let help = "use 3s or more, or 0s for none";
@@ -234,7 +234,7 @@ fn seconds(text: &str, most: u64) -> Result<Duration, Problem> {
     Ok(time)
 }
 
-fn peer_asn(text: &str) -> Result<PeerAsn, Problem> {
+pub fn peer_asn(text: &str) -> Result<PeerAsn, Problem> {
     match text.to_ascii_lowercase().as_str() {
         "external" => Ok(PeerAsn::External),
         "internal" => Ok(PeerAsn::Internal),
@@ -253,7 +253,7 @@ fn show_peer_asn(asn: &PeerAsn, _: Form) -> Json {
     }
 }
 
-fn asn(text: &str) -> Result<u32, Problem> {
+pub fn asn(text: &str) -> Result<u32, Problem> {
     if let Some((high, low)) = text.split_once('.') {
         let plain = high.parse::<u16>().ok().zip(low.parse::<u16>().ok());
         let plain =
@@ -270,7 +270,7 @@ fn asn(text: &str) -> Result<u32, Problem> {
     }
 }
 
-fn router_id(text: &str) -> Result<Ipv4Addr, Problem> {
+pub fn router_id(text: &str) -> Result<Ipv4Addr, Problem> {
     match values::peer(text)? {
         IpAddr::V4(id) => Ok(id),
         IpAddr::V6(_) => Err(Problem::new(
@@ -280,7 +280,7 @@ fn router_id(text: &str) -> Result<Ipv4Addr, Problem> {
     }
 }
 
-fn community(text: &str) -> Result<u32, Problem> {
+pub fn community(text: &str) -> Result<u32, Problem> {
     let named =
         WELL_KNOWN.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text.replace('_', "-")));
     let pair = || {

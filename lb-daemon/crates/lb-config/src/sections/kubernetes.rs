@@ -46,20 +46,13 @@ section! {
 
 scalar!(Range: AddressRange = values::address_range, text(), |range, _| range.to_string().into());
 scalar!(Class: String = class, text());
-scalar!(Namespace: String = namespace, text());
+scalar!(Namespace: String = values::namespace, text());
 
 fn class(text: &str) -> Result<String, Problem> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
     let help = "write the Services' spec.loadBalancerClass, such as lab.test/fairlead";
     let problem = || Problem::new(format!("{} is not a class", quote(text)), help);
     (text.len() <= 317 && text.chars().all(is_allowed)).then(|| text.into()).ok_or_else(problem)
-}
-
-fn namespace(text: &str) -> Result<String, Problem> {
-    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    let help = "write each whole name, in lower case; for all namespaces, remove the key";
-    let problem = || Problem::new(format!("{} is not a namespace", quote(text)), help);
-    (text.len() <= 63 && text.chars().all(is_allowed)).then(|| text.into()).ok_or_else(problem)
 }
 
 /// The file may come later, as a kubeconfig does in an install, so it is not read here.

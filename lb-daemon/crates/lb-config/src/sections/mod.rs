@@ -14,6 +14,7 @@ mod vrrp;
 
 pub use backend::{BackendSection, count_addresses};
 pub use bgp::{BfdSection, NeighborSection, SpeakerSection};
+pub use bgp::{asn, community, hold_time, peer_asn, router_id};
 pub use check::CheckSection;
 pub use dns::DnsSection;
 pub use kubernetes::{KubernetesSection, PoolSection};

@@ -96,6 +96,9 @@ impl ConfigWriter {
                 top.insert(at, Entry::new("defaults".into(), Value::Map(shared)));
             }
         }
+        if self.config.kubernetes.is_some() && self.config.services.is_empty() {
+            top.retain(|entry| entry.key != "services");
+        }
         self.annotate(&mut top, "");
 
         let mut out = String::new();

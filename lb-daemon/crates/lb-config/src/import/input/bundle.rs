@@ -2,6 +2,7 @@
 
 use super::format::{DUMP_HEADING, template_mark};
 use super::{Format, Input, Origin};
+use crate::import::cluster;
 use crate::import::document::Item;
 use crate::import::report::Report;
 use crate::yaml;
@@ -24,6 +25,7 @@ pub fn unpack(inputs: &[Input], report: &mut Report) -> Vec<Input> {
     // The YAML formats refuse a template only in a value that is read.
     files.retain(|file| {
         matches!(file.format, Format::RoutedLb | Format::InstallConfig)
+            || matches!(file.format, Format::ClusterObjects | Format::MetallbConfig)
             || file.format == Format::Unknown && file.origin != Origin::Named
             || file.is_rendered(report)
     });
@@ -45,11 +47,12 @@ fn config_maps(input: &Input, report: &mut Report) -> Vec<Input> {
     let Ok(documents) = parsed.map_err(|error| report.errors.push(error)) else {
         return Vec::new();
     };
-    let (mut files, mut bytes) = (Vec::new(), 0);
+    let (mut files, mut bytes, mut has_objects) = (Vec::new(), 0, false);
     for document in &documents {
-        let root = Item::root(input, document);
-        for object in root.get("items").items().into_iter().chain([root]) {
-            for entry in ["data", "stringData"].iter().flat_map(|key| object.get(key).entries()) {
+        for object in Item::root(input, document).objects() {
+            has_objects |= cluster::is_read(&object);
+            let is_setting = cluster::takes_key(&object);
+            for entry in object.data().iter().filter(|entry| !is_setting(entry.key)) {
                 let Some(text) = entry.text() else { continue };
                 bytes += text.len();
                 if files.len() > MAX_IMPORT_FILES || bytes > MAX_FILE_BYTES {
@@ -62,7 +65,9 @@ fn config_maps(input: &Input, report: &mut Report) -> Vec<Input> {
             }
         }
     }
-    if files.iter().all(|file| file.format.problem().is_some()) {
+    if has_objects {
+        files.push(Input { format: Format::ClusterObjects, ..input.clone() });
+    } else if files.iter().all(|file| file.format.problem().is_some()) {
         let message = "no key under `data` holds a file of a kind that Fairlead knows";
         let help = "give the ConfigMap that has the whole file, and decode a Secret's base64 first";
         report.error(&input.place, message, help);

@@ -1,6 +1,7 @@
 //! Which tool a file belongs to.
 
 use crate::import::among;
+use crate::import::cluster::METALLB_KINDS;
 use crate::values::Problem;
 
 pub const DUMP_HEADING: &str = "# configuration file ";
@@ -17,6 +18,10 @@ pub enum Format {
     InstallConfig,
     /// Objects that may hold the others, such as a ConfigMap.
     Kubernetes,
+    /// Such a file once it is unpacked, if it has pools or objects that go with them.
+    ClusterObjects,
+    /// The `config` of MetalLB's old ConfigMap.
+    MetallbConfig,
     Fairlead,
     Empty,
     /// It may still be part of another file, by `include`.
@@ -34,17 +39,19 @@ impl Format {
             }
         }
         let candidates = [
-            (signs.config_map, Self::Kubernetes),
+            (signs.config_map || signs.metallb, Self::Kubernetes),
+            (signs.address_pools, Self::MetallbConfig),
             (signs.dump && signs.semicolons, Self::NginxDump),
             (signs.base_domain, Self::InstallConfig),
             (signs.role, Self::RoutedLb),
             // A ConfigMap whose `kind` is missing or misspelt.
             (signs.api_version && signs.data, Self::Kubernetes),
+            (signs.api_version && signs.other_object, Self::Kubernetes),
             (signs.keepalived, Self::Keepalived),
             (signs.nginx_block && signs.semicolons, Self::Nginx),
             (signs.haproxy, Self::Haproxy),
             (signs.ipvsadm, Self::Ipvsadm),
-            (signs.services && signs.vips, Self::Fairlead),
+            (signs.services && signs.vips || signs.kubernetes && signs.pools, Self::Fairlead),
             (signs.include && signs.semicolons, Self::Nginx),
             (signs.include, Self::Keepalived),
             (!signs.anything, Self::Empty),
@@ -61,7 +68,7 @@ impl Format {
             Self::Empty => ("it is empty, or all comments", "check that this is the right file"),
             Self::Unknown | Self::Kubernetes | Self::NginxDump => (
                 "it is of no kind that Fairlead knows",
-                "give haproxy.cfg, keepalived.conf, nginx.conf, `ipvsadm -Sn`, routed-lb's `configs` or install-config.yaml",
+                "give haproxy.cfg, keepalived.conf, nginx.conf, `ipvsadm -Sn`, routed-lb's `configs`, install-config.yaml, MetalLB's resources or kube-vip's ConfigMap",
             ),
             _ => return None,
         };
@@ -71,6 +78,7 @@ impl Format {
 
 #[derive(Default)]
 struct Signs {
+    address_pools: bool,
     anything: bool,
     api_version: bool,
     base_domain: bool,
@@ -81,7 +89,11 @@ struct Signs {
     include: bool,
     ipvsadm: bool,
     keepalived: bool,
+    kubernetes: bool,
+    metallb: bool,
     nginx_block: bool,
+    other_object: bool,
+    pools: bool,
     role: bool,
     semicolons: bool,
     services: bool,
@@ -121,8 +133,18 @@ impl Signs {
         for (key, value) in code.split(['{', ',']).filter_map(|part| part.split_once(':')) {
             let bare = |text| str::trim_matches(text, [' ', '\t', '"', '\'', '}']);
             match bare(key.trim_start_matches('-')) {
-                "kind" => self.config_map |= among(bare(value), "ConfigMap Secret"),
-                "apiVersion" => self.api_version = true,
+                "kind" => {
+                    self.config_map |= among(bare(value), "ConfigMap Secret");
+                    self.metallb |= among(bare(value), METALLB_KINDS);
+                    self.other_object |= among(bare(value), "List Namespace Service");
+                }
+                "apiVersion" => {
+                    self.api_version = true;
+                    self.metallb |= bare(value).starts_with("metallb.io/");
+                }
+                "address-pools" => self.address_pools = true,
+                "kubernetes" => self.kubernetes = true,
+                "pools" => self.pools = true,
                 "data" => self.data = true,
                 "baseDomain" => self.base_domain = true,
                 "configs" | "backend_hosts" => self.role = true,

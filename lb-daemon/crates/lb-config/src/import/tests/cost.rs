@@ -55,6 +55,20 @@ fn file_that_multiplies_out_is_refused_at_a_limit() {
             "limit of 10000 services",
         ),
         (format!("listen a\nbind :1-9999\nserver a 198.18.0.11\n{rules}"), "too much work"),
+        (
+            repeated(
+                1100,
+                "---\nkind: AddressPool\nspec: {protocol: layer2}\nmetadata: {name: pN}",
+            ),
+            "limit of 1024 pools",
+        ),
+        (
+            format!(
+                "kind: ConfigMap\ndata:\n  cidr-global: {}",
+                repeated(5000, "IP/32,").replace('\n', "") + "198.18.0.1/32"
+            ),
+            "limit of 4096 ranges",
+        ),
         (format!("global\n{}", "daemon\n".repeat(250_000)), "limit of 250000 lines"),
         (
             format!(

@@ -5,6 +5,8 @@ mod haproxy_checks;
 mod haproxy_monitors;
 mod ipvs;
 mod keepalived;
+mod kube_vip;
+mod metallb;
 mod nginx;
 mod others;
 mod properties;
@@ -23,6 +25,9 @@ const NGINX: &str = include_str!("../../../../../tests/fixtures/nginx.conf");
 const IPVS: &str = include_str!("../../../../../tests/fixtures/keepalived-ipvs.conf");
 const IPVSADM: &str = include_str!("../../../../../tests/fixtures/ipvsadm.txt");
 const INSTALL_CONFIG: &str = include_str!("../../../../../tests/fixtures/install-config.yaml");
+const METALLB: &str = include_str!("../../../../../tests/fixtures/metallb.yaml");
+const METALLB_CONFIG: &str = include_str!("../../../../../tests/fixtures/metallb-config.yaml");
+const KUBE_VIP: &str = include_str!("../../../../../tests/fixtures/kube-vip.yaml");
 
 #[derive(Debug)]
 struct Outcome {
@@ -44,6 +49,11 @@ impl Outcome {
     /// A field of each service.
     fn services(&self, key: &str) -> Value {
         column(&self.json["services"], key)
+    }
+
+    /// A field of each pool.
+    fn pools(&self, key: &str) -> Value {
+        column(&self.json["kubernetes"]["pools"], key)
     }
 
     /// A field of each backend of the first service.

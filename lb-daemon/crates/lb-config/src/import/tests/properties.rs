@@ -4,7 +4,18 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-const FIXTURES: [&str; 7] = [HAPROXY, KEEPALIVED, ROUTED_LB, INSTALL_CONFIG, NGINX, IPVS, IPVSADM];
+const FIXTURES: [&str; 10] = [
+    HAPROXY,
+    KEEPALIVED,
+    ROUTED_LB,
+    INSTALL_CONFIG,
+    NGINX,
+    IPVS,
+    IPVSADM,
+    METALLB,
+    METALLB_CONFIG,
+    KUBE_VIP,
+];
 const SPARE_WORDS: &str = "\n \n \n { } ! \" ' \\ $ @ - : , 0 65535 65536 é ::: *:1-9 :+1 if unless src \
     0.0.0.0/0 dst_port use_backend tcp-request connection reject http-check expect rstatus ^( send \
     connect no option track cookie stick monitor fail acl from [] {} ~ null disabled timeout";
@@ -33,7 +44,7 @@ fn escape(text: &str) -> String {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 2000,
+        cases: 3000,
         rng_seed: RngSeed::Fixed(7),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -46,7 +57,7 @@ proptest! {
     ) {
         let text = damage(FIXTURES[fixture], &edits);
         if let Err(errors) = attempt(&[&text], &flags(&["198.18.0.100"])) {
-            prop_assert!(errors.0.iter().all(|error| error.file == "a"), "{errors}\n{text}");
+            prop_assert!(errors.0.iter().all(|error| error.file == "a" || error.file.starts_with("a[")), "{errors}\n{text}");
         }
     }
 
