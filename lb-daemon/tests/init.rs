@@ -88,6 +88,39 @@ fn kubeadm_gets_the_api_and_node_ports() {
 }
 
 #[test]
+fn service_pool_follows_the_group_or_is_routed() {
+    for kind in ["kubeadm", "openshift"] {
+        let start = format!(
+            "{kind} --vip 198.18.0.100 --master 198.18.0.11 --service-pool 198.18.0.200-198.18.0.220,2001:db8::200/120"
+        );
+        let (config, warnings) = init(&format!("{start} --vrrp-id 7 --kubeconfig /etc/k"));
+        let section = &config["kubernetes"];
+        assert_eq!((warnings.as_str(), &section["kubeconfig"]), ("", &json!("/etc/k")));
+        let pool = &section["pools"][0];
+        assert_eq!(pool["addresses"], json!(["198.18.0.200-198.18.0.220", "2001:db8::200/120"]));
+        assert_eq!(pool["vrrp"], 7);
+        let (config, _) = init(&format!("{start} --bgp-asn 64512 --bgp-neighbor 198.18.0.1"));
+        assert!(config["kubernetes"]["pools"][0]["vrrp"].is_null() && config["bgp"].is_object());
+    }
+}
+
+#[test]
+fn search_for_nodes_leaves_out_the_service_pool() {
+    let (config, _) = init(
+        "kubeadm --vip 198.18.0.100 --master 198.18.0.11 --worker 198.18.0.192/27 --service-pool 198.18.0.200/29",
+    );
+    assert_eq!(services(&config, "/exclude"), json!([[], ["198.18.0.200/29"]]));
+}
+
+#[test]
+fn import_takes_the_group_and_the_kubeconfig_by_flag() {
+    let file = include_str!("fixtures/metallb.yaml");
+    let (code, text, notes) = fairlead("import f --vrrp-id 9 --kubeconfig /etc/k", file);
+    assert!(code == 0 && text.contains("kubeconfig: /etc/k"), "{text}{notes}");
+    assert!(fairlead("check -c f", &text).1.contains("on the master of VRRP group 9"));
+}
+
+#[test]
 fn init_asks_for_what_it_lacks_by_flag() {
     let cases = [
         ("", 2, "--control-plane"),
@@ -98,6 +131,8 @@ fn init_asks_for_what_it_lacks_by_flag() {
             1,
             "--dns-listen",
         ),
+        ("--master 198.18.0.11 --kubeconfig k", 2, "--service-pool"),
+        ("--master 198.18.0.11 --service-pool 198.18.0.200-220", 2, "both addresses in full"),
         ("--master 198.18.0.0/8", 2, "could be a network"),
     ];
     for (flags, status, part) in cases {

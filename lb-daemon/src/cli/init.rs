@@ -1,6 +1,7 @@
 //! `fairlead init`.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use ipnet::IpNet;
@@ -10,7 +11,7 @@ use lb_config::dns;
 use lb_config::init::{self, Cluster, Kubeadm, Node, Openshift};
 use lb_config::values::{self, Problem};
 use lb_config::writer::{self, Printed};
-use lb_core::model::{Bgp, Dns, Forward, Neighbor, Speaker, VrrpGroup};
+use lb_core::model::{AddressRange, Bgp, Dns, Forward, Neighbor, Speaker, VrrpGroup};
 
 /// Makes a flag's parser of one of the configuration's.
 pub fn flag<T>(
@@ -74,6 +75,12 @@ pub struct Shared {
     /// A worker; a compact or single-node cluster has none
     #[arg(long, value_name = "NODE", value_delimiter = ',', value_parser = flag(Node::parse))]
     worker: Vec<Node>,
+    /// Serve Services of type LoadBalancer from these addresses: FIRST-LAST, a network or one address
+    #[arg(long, value_name = "RANGE", value_delimiter = ',', value_parser = flag(values::address_range))]
+    service_pool: Vec<AddressRange>,
+    /// Where the balancer will find the cluster's kubeconfig [default: a pod's service account]
+    #[arg(long, value_name = "PATH", requires = "service_pool")]
+    kubeconfig: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -117,6 +124,8 @@ fn cluster(shared: Shared, extras: Extras) -> Cluster {
         api_vips: shared.api_vip,
         masters: shared.control_plane,
         workers: shared.worker,
+        service_pool: shared.service_pool,
+        kubeconfig: shared.kubeconfig,
         vrrp: extras.vrrp_id.map(|id| writer::group(id, "")).map(|group| VrrpGroup {
             priority: extras.vrrp_priority.unwrap_or(group.priority),
             peers: extras.vrrp_peer,

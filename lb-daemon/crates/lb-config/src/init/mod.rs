@@ -3,6 +3,7 @@
 mod nodes;
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -12,7 +13,10 @@ use nodes::Pool;
 use crate::lint::{API_PORT, MACHINE_CONFIG_PORT};
 use crate::values::Problem;
 use crate::writer::{self, ConfigWriter};
-use lb_core::model::{Balance, Bgp, Check, CheckKind, Dns, Forward, Service, VrrpGroup};
+use lb_core::model::{
+    AddressPool, AddressRange, Balance, Bgp, Check, CheckKind, Dns, Forward, Kubernetes, Location,
+    Service, VrrpGroup,
+};
 
 /// What every kind of cluster has.
 #[derive(Default)]
@@ -26,6 +30,9 @@ pub struct Cluster {
     pub bgp: Option<Bgp>,
     /// Its records are filled in. With no listener, it takes the API's VIPs.
     pub dns: Option<Dns>,
+    /// For Services of type LoadBalancer. Empty to serve none.
+    pub service_pool: Vec<AddressRange>,
+    pub kubeconfig: Option<PathBuf>,
 }
 
 #[derive(Default)]
@@ -182,12 +189,40 @@ pub fn kubeadm(Kubeadm { cluster, port, backend_port }: Kubeadm) -> Result<Confi
     finish(writer, cluster, records)
 }
 
+fn add_service_pool(writer: &mut ConfigWriter, cluster: &Cluster) {
+    if cluster.service_pool.is_empty() {
+        return;
+    }
+    // The checks would take a Service for a node.
+    let networks: Vec<_> = cluster.service_pool.iter().flat_map(AddressRange::networks).collect();
+    for Service { backends, exclude, .. } in &mut writer.config.services {
+        let is_searched = |network: &&IpNet| {
+            backends.iter().any(|backend| match backend.location {
+                Location::Subnet(subnet) => subnet.contains(*network),
+                _ => false,
+            })
+        };
+        exclude.extend(networks.iter().filter(is_searched));
+        *exclude = IpNet::aggregate(exclude);
+    }
+    let vrrp = cluster.vrrp.as_ref().map(|group| group.id);
+    let pool = AddressPool { vrrp, ..writer::pool("default", cluster.service_pool.clone()) };
+    let kubeconfig = cluster.kubeconfig.clone();
+    let text = match kubeconfig {
+        Some(_) => "Services of type LoadBalancer. The kubeconfig may come once the cluster is up.",
+        None => "Services of type LoadBalancer. Outside a pod, add `kubeconfig: PATH`.",
+    };
+    writer.comment("kubernetes", text);
+    writer.config.kubernetes = Some(Kubernetes { kubeconfig, ..writer::kubernetes(vec![pool]) });
+}
+
 fn finish(
     mut writer: ConfigWriter,
     cluster: Cluster,
     records: Vec<(String, Vec<IpAddr>)>,
 ) -> Result<ConfigWriter, Problem> {
-    let Cluster { interfaces, api_vips, vrrp, mut bgp, mut dns, masters, workers } = cluster;
+    add_service_pool(&mut writer, &cluster);
+    let Cluster { interfaces, api_vips, vrrp, mut bgp, mut dns, masters, workers, .. } = cluster;
     let vips = writer.config.vips();
     let is_vip = |node: &IpNet| vips.iter().any(|vip| IpNet::from(*vip) == *node);
     let shared = masters.iter().chain(&workers).filter_map(Node::network).find(is_vip);
