@@ -40,11 +40,13 @@ impl ServiceKey {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct ReceiverService {
-    /// The address at which the node's programs get the service's packets.
+    /// The address at which the node's programs get the service's packets. `Addr::NONE` is for a
+    /// cluster's addresses, whose packets keep the VIP for kube-proxy.
     pub node: Addr,
     /// The kinds of tunnel to decapsulate for it.
     pub tunnels: Modes,
-    pub reserved: u32,
+    /// 1 for an address that only the cluster's API told of. A restart keeps it while the API is away.
+    pub from_api: u32,
 }
 
 /// What a reply must be rewritten to. Its key is the tuple that the node's programs see.

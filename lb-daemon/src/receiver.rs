@@ -1,4 +1,5 @@
-//! `fairlead receiver run`: keeps a backend prepared as its devices, its addresses and the file change.
+//! `fairlead receiver run`: keeps a backend prepared as its devices, its addresses, the file and its
+//! cluster's Services change.
 
 use std::path::Path;
 use std::time::Duration;
@@ -6,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use lb_core::model::Config;
 use lb_core::topology::Host;
-use lb_kernel::receiver::Receiver;
+use lb_kernel::receiver::{ClusterView, Receiver};
+use rtnetlink::Handle;
 use rtnetlink::MulticastGroup as Group;
 use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
@@ -32,6 +34,7 @@ struct Watcher<'a> {
     contents: Option<Vec<u8>>,
     /// `None` once an event has made it stale.
     host: Option<Host>,
+    cluster: ClusterView,
     /// The last outcome, which is logged only when it changes.
     said: String,
 }
@@ -56,6 +59,7 @@ pub async fn run(file: &Path, interface: Option<&str>, pin_dir: &Path, keep: boo
         contents: None,
         config: lb_config::load_for_receiver(file)?.config,
         host: None,
+        cluster: ClusterView::default(),
         said: String::new(),
     };
     watcher.pass().await;
@@ -92,6 +96,23 @@ pub async fn run(file: &Path, interface: Option<&str>, pin_dir: &Path, keep: boo
     let removed = watcher.receiver.down(&handle, &query::host(&handle).await?, None).await?;
     tracing::info!("{removed}");
     Ok(())
+}
+
+/// Fills in what leads to a node's interface.
+pub async fn locate_node(cluster: &mut ClusterView, handle: &Handle, config: &Config) {
+    cluster.node_ip = std::env::var("FAIRLEAD_NODE_IP").ok().and_then(|it| it.trim().parse().ok());
+    let pools = config.kubernetes.iter().flat_map(|it| &it.pools);
+    let ranges = pools.flat_map(|pool| &pool.addresses);
+    // A node may have a route for only one family, and may itself hold a pool's first address.
+    let of_family = |ipv4| ranges.clone().find(|range| range.first.is_ipv4() == ipv4);
+    for range in [true, false].map(of_family).into_iter().flatten() {
+        if let Ok(Some(route)) = query::route(handle, range.last).await
+            && !route.local
+        {
+            cluster.link_to_pools = Some(route.link);
+            return;
+        }
+    }
 }
 
 fn is_about_tc(payload: &NetlinkPayload<Message>) -> bool {
@@ -140,8 +161,11 @@ impl Watcher<'_> {
             None => query::host(&handle).await?,
         };
         let host = self.host.insert(host);
-        if self.config.services.iter().any(|service| service.forward.is_direct()) {
-            let served = self.receiver.up(&handle, host, &self.config, self.interface).await?;
+        let config = &self.config;
+        if config.kubernetes.is_some() || config.services.iter().any(|it| it.forward.is_direct()) {
+            locate_node(&mut self.cluster, &handle, config).await;
+            let served =
+                self.receiver.up(&handle, host, config, self.interface, &self.cluster).await?;
             return self.receiver.leave_others(&handle, host).await.map(|()| served);
         }
         const IDLE: &str =

@@ -21,7 +21,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {name: fairlead-receiver, namespace: fairlead}
 data:
-  # Only `services`, `defaults` and `gue_port` from the balancers' file. The pods follow any change.
+  # Only `services`, `defaults`, `gue_port` and `kubernetes.pools` from the balancers' file. The pods follow any change.
   fairlead.yaml: |
     services:
       - {name: ingress-http, vips: 198.18.0.100, port: 80, forward: ipip, backends: 198.18.0.8/29}
@@ -50,6 +50,9 @@ spec:
           # With --keep, replacing the pod disturbs no connection.
           args: [receiver, run, --keep]
           env:
+            # With a `kubernetes` section, the receiver takes the interface that has this address.
+            - name: FAIRLEAD_NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             # Outside /sys, where the default AppArmor profile forbids writing.
             - {name: FAIRLEAD_PIN_DIR, value: /run/bpf/fairlead}
           securityContext:

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use lb_core::model::{Forward, Protocol};
-use lb_kernel::receiver::{self, Receiver, ReceiverStatus};
+use lb_kernel::receiver::{self, ClusterView, Receiver, ReceiverStatus};
 use serde::Serialize;
 
 use super::args::{Global, Receiver as Command};
-use super::table::{self, Tone, paint};
+use super::table::{self, Tone, joined, paint};
 use super::{print, print_json};
 use crate::netlink::{Connection, query};
 use crate::runtime::logging;
@@ -26,7 +26,9 @@ async fn execute(command: Command, global: &Global) -> Result<ExitCode> {
     let outcome = match command {
         Command::Up { config, interface } => {
             let config = lb_config::load_for_receiver(&config.path)?.config;
-            receiver.up(&handle, &host, &config, interface.as_deref()).await?
+            let mut cluster = ClusterView::default();
+            crate::receiver::locate_node(&mut cluster, &handle, &config).await;
+            receiver.up(&handle, &host, &config, interface.as_deref(), &cluster).await?
         }
         // Undoing must work even when the file has gone or is broken.
         Command::Down { interface, .. } => {
@@ -53,6 +55,10 @@ struct Interface {
     /// `tcx` or `filter`.
     hook: &'static str,
     services: Vec<Service>,
+    /// The ranges of a cluster's pools.
+    pools: Vec<String>,
+    /// The addresses that Services have outside them.
+    outside_pools: Vec<IpAddr>,
     problems: Vec<String>,
 }
 
@@ -76,6 +82,8 @@ impl From<ReceiverStatus> for Interface {
         });
         Self {
             services: services.collect(),
+            pools: status.cluster.pools.iter().map(ToString::to_string).collect(),
+            outside_pools: status.cluster.outside_pools.into_iter().collect(),
             name: status.interface,
             hook: if status.has_links { "tcx" } else { "filter" },
             problems: status.problems,
@@ -100,11 +108,17 @@ fn describe(interface: &Interface) -> String {
         let port = format!("{}/{}", it.port, it.protocol);
         [it.vip.to_string(), port, it.forward.to_string(), it.arrives_at.to_string()]
     });
+    let line = |label: &str, list: String| match list.is_empty() {
+        true => list,
+        false => format!("  {label}: {list}\n"),
+    };
     let problems = interface.problems.iter();
     format!(
-        "The receiver is up on {}:\n{}{}",
+        "The receiver is up on {}:\n{}{}{}{}",
         paint(&interface.name, Tone::Plain),
         table::render("  ", ["VIP", "PORT", "FORWARD", "ARRIVES AT"], rows),
+        line("Pools", joined(&interface.pools)),
+        line("Services outside the pools", joined(&interface.outside_pools)),
         problems.map(|it| paint(&format!("problem: {it}"), Tone::Bad) + "\n").collect::<String>()
     )
 }

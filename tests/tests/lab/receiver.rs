@@ -3,7 +3,9 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use lb_tests::{Daemon, Family, Host, Process, Signal, Site, binary, wait_for, wait_until};
+use lb_tests::{
+    Backend, Daemon, Family, Host, Process, Signal, Site, address, binary, wait_for, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::cases::{Case, assert_megabyte_echoes, cases};
@@ -166,4 +168,94 @@ fn receiver_reads_no_secret_and_finds_its_interface_by_the_vip() {
     );
     backend.write("receiver.yaml", file);
     assert!(backend.fairlead("receiver up -c receiver.yaml").success().contains("up on eth0"));
+}
+
+const POOLS: &str = "kubernetes: {kubeconfig: absent, pools: [\
+    {name: default, addresses: [198.18.0.90-198.18.0.110, '2001:db8::100/120']}]}\n";
+
+/// A node behind the router, whose rules send the VIP's ports to a pod as kube-proxy's do.
+fn node_with_a_pod() -> (Site, Backend) {
+    let mut site = Site::without_backends();
+    let rack = site.lab.segment(2);
+    let (node, pod) = (rack.host("b1", 11), site.lab.host("pod"));
+    node.default_via(&rack.join(&site.router, 1));
+    site.serve_on(&node);
+    node.sysctl("net.ipv4.conf.all.forwarding", "1");
+    node.sysctl("net.ipv6.conf.all.forwarding", "1");
+    pod.default_via(&site.lab.link(11, (&node, 1), (&pod, 2)).0);
+    let [v4, v6] = Family::BOTH.map(|family| address(family, 11, 2));
+    node.nft(&format!(
+        "table inet services {{ chain prerouting {{ type nat hook prerouting priority dstnat;
+           ip daddr 198.18.0.100 dnat ip to {v4}
+           ip6 daddr 2001:db8::100 dnat ip6 to {v6}
+         }}; }}"
+    ));
+    let pod = Backend::start(&pod, &[80]);
+    pod.serve_udp(Site::UDP_PORT);
+    (site, pod)
+}
+
+cases!(pools_packets_keep_the_vip_for_kube_proxy: tunnels);
+fn pools_packets_keep_the_vip_for_kube_proxy(case: Case) {
+    let (site, _pod) = node_with_a_pod();
+    let node = &site.backends[0].host;
+    node.write("receiver.yaml", POOLS);
+    let _receiver = run(node, "");
+    wait_up_on(node, "eth0");
+    assert_eq!(status(node)[0]["pools"], json!(["198.18.0.90-198.18.0.110", "2001:db8::100/120"]));
+
+    // The path probe of the UDP service is a ping.
+    let udp = format!("name: dns, protocol: udp, port: {}", Site::UDP_PORT);
+    let daemon =
+        Daemon::start(&site.balancer, &case.services(&site, &["name: web, port: 80", &udp]));
+    daemon.wait_serving();
+    let answers = [site.client.ask(case.web()), site.client.ask_udp(case.at(Site::UDP_PORT))];
+    for answer in answers.map(Result::unwrap) {
+        assert_eq!(
+            (answer.backend.as_str(), answer.peer.ip()),
+            ("pod", site.client.address(case.vip))
+        );
+    }
+    let connection = site.client.connect(case.web()).unwrap();
+    let mss = socket2::SockRef::from(connection.socket()).tcp_mss().unwrap();
+    assert!(mss <= 1440, "a segment of {mss} bytes does not fit the tunnel");
+    assert_megabyte_echoes(&site.client, case.web());
+}
+
+#[test]
+fn files_service_wins_inside_a_pool_and_no_tunnel_opens_another_address() {
+    let (site, _pod) = node_with_a_pod();
+    let (node, case) = (&site.backends[0].host, Case::named("ipip_v4"));
+    let udp = |name: &str, host: u8| {
+        format!("name: {name}, protocol: udp, port: {}, vips: 198.18.0.{host}", Site::UDP_PORT)
+    };
+    let own = "name: own, port: 80, vips: 198.18.0.101";
+    node.receiver_up(&(case.services(&site, &[own]) + POOLS));
+    let text = node.fairlead("receiver status").success();
+    assert!(text.contains("Pools: 198.18.0.90-198.18.0.110, 2001:db8::100/120"), "{text}");
+
+    let (other_port, last, beyond) =
+        ("name: other, port: 22623, vips: 198.18.0.101", udp("last", 110), udp("beyond", 111));
+    let daemon =
+        Daemon::start(&site.balancer, &case.services(&site, &[own, other_port, &last, &beyond]));
+    for (service, state) in [("own", "up"), ("last", "up"), ("other", "down"), ("beyond", "down")] {
+        daemon.wait_state(service, "b1", state);
+    }
+    let answer = site.client.ask((site.lan.address(Family::V4, 101), 80)).unwrap();
+    assert_eq!(answer.local.ip(), node.v4());
+}
+
+#[test]
+fn node_takes_the_interface_of_its_address_or_else_of_a_pools_subnet() {
+    let (site, _pod) = node_with_a_pod();
+    let node = &site.backends[0].host;
+    let up = |node_ip: &str| {
+        let mut command = node.fairlead_command(&binary());
+        command.args(["receiver", "up", "-c", "receiver.yaml"]).env("FAIRLEAD_NODE_IP", node_ip);
+        lb_tests::Outcome::of(&mut command).success()
+    };
+    node.write("receiver.yaml", POOLS);
+    site.lan.join(node, 11);
+    assert!(up("").contains("up on eth2"));
+    assert!(up(&address(Family::V4, 11, 1).to_string()).contains("up on eth1"));
 }

@@ -4,7 +4,7 @@ use core::mem::offset_of;
 
 use aya_ebpf::bindings::{TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::helpers::generated::bpf_redirect;
-use lb_common::address::{Ports, Tuple};
+use lb_common::address::{Addr, Ports, Tuple};
 use lb_common::checksum::Sum;
 use lb_common::probe;
 use lb_common::receiver::{Origin, ServiceKey};
@@ -38,6 +38,11 @@ pub fn run(frame: Skb) -> Option<i32> {
         }
     }
     let service = service_of(&ctx.packet).filter(|_| ctx.packet.outer.flaw == Flaw::None)?;
+    let is_clusters = service.node == Addr::NONE;
+    // kube-proxy needs no help with a packet that came in no tunnel.
+    if is_clusters && overhead == 0 {
+        return None;
+    }
     let tuple = ctx.packet.tuple;
     if !tuple.has_ports() {
         return echo_reply(frame, ctx);
@@ -47,8 +52,15 @@ pub fn run(frame: Skb) -> Option<i32> {
         vip: tuple.destination,
         client_port: tuple.ports.source(),
         mss: if ctx.packet.is_syn() { largest_mss(frame, ctx, overhead) } else { 0 },
-        keeps_vip: 0,
+        keeps_vip: is_clusters.into(),
     };
+    if is_clusters {
+        // Nothing is rewritten, so only the SYN-ACK needs the entry, for its MSS.
+        if ctx.packet.is_syn() {
+            let _ = ORIGINS.insert(&ctx.packet.tuple, &ctx.origin, 0);
+        }
+        return None;
+    }
     ctx.out = Tuple { destination: service.node, ..tuple };
     if keeps_vip(ctx) {
         return None;
@@ -142,7 +154,8 @@ fn record_origin(frame: Skb, ctx: &mut PacketContext) -> bool {
     ORIGINS.insert(&ctx.out, &ctx.origin, 0).is_ok()
 }
 
-/// Answers a ping for a VIP, which is how a balancer tests the path for a UDP service.
+/// Answers a ping for a VIP, which is how a balancer tests the path for a UDP service or a
+/// cluster's Service.
 #[inline(always)]
 fn echo_reply(frame: Skb, ctx: &PacketContext) -> Option<i32> {
     let (packet, v4) = (&ctx.packet, ctx.packet.tuple.is_v4());

@@ -13,6 +13,7 @@ use lb_ebpf::parse::Packet;
 use lb_ebpf::wire::IcmpKind;
 
 /// By VIP, and also by the node's address, where a direct connection may meet a rewritten one.
+/// A cluster's pools are prefixes of the address alone.
 #[map(name = "rx_services")]
 static SERVICES: LpmTrie<ServiceKey, ReceiverService> =
     LpmTrie::with_max_entries(1, BPF_F_NO_PREALLOC);

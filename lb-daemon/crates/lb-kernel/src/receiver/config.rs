@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use lb_common::mode::Modes;
 use lb_common::receiver::{ReceiverService, ReceiverSettings, ServiceKey};
 use lb_common::{TCP, UDP};
 
+use super::cluster;
 use crate::object::Prefix;
 use lb_core::model::{Config, Location, PortRange, Protocol, Service};
 use lb_core::topology::{Host, Link};
@@ -16,13 +17,13 @@ pub fn direct_services(config: &Config) -> Result<Vec<&Service>> {
     let services: Vec<_> =
         config.services.iter().filter(|service| service.forward.is_direct()).collect();
     ensure!(
-        !services.is_empty(),
+        !services.is_empty() || config.kubernetes.is_some(),
         "no service has `forward: dsr`, `ipip` or `gue`, and a backend of `nat` needs no receiver"
     );
     Ok(services)
 }
 
-fn lists(service: &Service, address: IpAddr) -> bool {
+pub fn lists(service: &Service, address: IpAddr) -> bool {
     service.backends.iter().any(|backend| match &backend.location {
         Location::Address(listed) => *listed == address,
         Location::Subnet(net) => net.contains(&address),
@@ -30,51 +31,24 @@ fn lists(service: &Service, address: IpAddr) -> bool {
     })
 }
 
-/// The interface that holds a listed backend's address, or else the one that the file names, or
-/// else the one on a VIP's subnet.
-pub fn interface<'a>(config: &Config, services: &[&Service], host: &'a Host) -> Result<&'a Link> {
-    let is_backend = |link: &&Link| {
-        host.addresses_on(link.index)
-            .any(|address| services.iter().any(|service| lists(service, address)))
-    };
-    let mut found: Vec<_> =
-        host.links.values().filter(|link| link.mac.is_some()).filter(is_backend).collect();
-    if found.is_empty() {
-        found = config.interfaces.iter().filter_map(|name| host.link(name)).collect();
-    }
-    if found.is_empty() {
-        let vips = || services.iter().flat_map(|service| &service.vips);
-        let near = host.addresses.iter().filter(|(_, net)| vips().any(|vip| net.contains(vip)));
-        let indexes: BTreeSet<_> = near.map(|(index, _)| index).collect();
-        found = indexes.into_iter().filter_map(|index| host.links.get(index)).collect();
-        found.retain(|link| link.mac.is_some());
-    }
-    match found[..] {
-        [link] => Ok(link),
-        [] => bail!(
-            "no interface here has the address of a backend, a name that the file lists, or the subnet of a VIP\n  help: give --interface NAME"
-        ),
-        _ => {
-            let names: Vec<_> = found.iter().map(|link| link.name.as_str()).collect();
-            bail!(
-                "the balancer's packets could come by {}\n  help: give --interface NAME",
-                names.join(" or ")
-            )
-        }
-    }
-}
-
 pub struct ReceiverConfig {
     pub settings: ReceiverSettings,
     /// The node's addresses.
     pub own: BTreeSet<IpAddr>,
     pub entries: Vec<(Prefix<ServiceKey>, ReceiverService)>,
-    /// A line for each VIP and service.
+    /// A line for each VIP and service, and for each pool.
     pub summary: Vec<String>,
 }
 
 impl ReceiverConfig {
-    pub fn new(config: &Config, services: &[&Service], host: &Host, link: &Link) -> Result<Self> {
+    /// `served` are the addresses that a cluster's Services have.
+    pub fn new(
+        config: &Config,
+        services: &[&Service],
+        served: &BTreeSet<IpAddr>,
+        host: &Host,
+        link: &Link,
+    ) -> Result<Self> {
         // By address, protocol, first port and the number of port bits that are free.
         let mut entries: BTreeMap<_, (IpAddr, Modes)> = BTreeMap::new();
         let (mut summary, own) = (Vec::new(), host.own_addresses());
@@ -113,7 +87,13 @@ impl ReceiverConfig {
                 *pings = pings.union(tunnel);
             }
         }
-        ensure!(!entries.is_empty(), "interface {} has no address of any VIP's family", link.name);
+        let (pools, lines) = cluster::entries(config, served, host.addresses_on(link.index));
+        summary.extend(lines);
+        ensure!(
+            !entries.is_empty() || !pools.is_empty(),
+            "interface {} has no address of any VIP's family",
+            link.name
+        );
         let entry = |((address, protocol, port, free), (node, tunnels)): (
             (IpAddr, u8, u16, u32),
             (IpAddr, Modes),
@@ -122,11 +102,12 @@ impl ReceiverConfig {
                 bits: size_of::<ServiceKey>() as u32 * 8 - free,
                 data: ServiceKey::new(&address.into(), protocol, port.to_be()),
             };
-            (key, ReceiverService { node: node.into(), tunnels, reserved: 0 })
+            (key, ReceiverService { node: node.into(), tunnels, from_api: 0 })
         };
         let settings =
             ReceiverSettings { mtu: link.mtu, gue_port: config.gue_port.to_be(), reserved: 0 };
-        Ok(Self { settings, own, entries: entries.into_iter().map(entry).collect(), summary })
+        let entries = entries.into_iter().map(entry).chain(pools).collect();
+        Ok(Self { settings, own, entries, summary })
     }
 }
 

@@ -1,14 +1,19 @@
 //! The receiver, which prepares a backend for the direct modes.
 
+mod cluster;
 mod config;
+mod interface;
 mod links;
 mod program;
 mod status;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+pub use cluster::ClusterView;
 use config::ReceiverConfig;
 use lb_core::model::Config;
 use lb_core::topology::{Host, Link};
@@ -42,30 +47,39 @@ pub struct Receiver {
     /// The index of its interface, and when it was loaded.
     running: Option<(u32, Instant, Loaded)>,
     alone_on: Option<u32>,
+    /// The Services' addresses that an earlier process left in the kernel.
+    inherited: Option<BTreeSet<IpAddr>>,
 }
 
 impl Receiver {
     /// `pin_dir` is the balancer's, beside which the receiver has a directory of its own.
     pub fn new(pin_dir: &Path) -> Self {
-        Self { pins: LinkPins::beside(pin_dir), running: None, alone_on: None }
+        Self { pins: LinkPins::beside(pin_dir), running: None, alone_on: None, inherited: None }
     }
 
-    /// Makes this host serve the file's direct services, and says what it serves. Once that is so,
-    /// it changes nothing.
+    /// Makes this host serve the file's direct services and its pools, and says what it serves. Once
+    /// that is so, it changes nothing.
     pub async fn up(
         &mut self,
         handle: &Handle,
         host: &Host,
         config: &Config,
         interface: Option<&str>,
+        cluster: &ClusterView,
     ) -> Result<String> {
         let services = config::direct_services(config)?;
         let link = match interface {
             Some(name) => named(host, name)?,
-            None => config::interface(config, &services, host)?,
+            None => interface::choose(config, &services, host, cluster)?,
         };
         ensure!(link.mac.is_some(), "interface {} is not Ethernet", link.name);
-        let wanted = ReceiverConfig::new(config, &services, host, link)?;
+        if self.inherited.is_none() && config.kubernetes.is_some() {
+            let running = status(handle, host).await?.into_iter();
+            self.inherited = Some(running.flat_map(|it| it.cluster.outside_pools).collect());
+        }
+        let none = BTreeSet::new();
+        let served = cluster.addresses.as_ref().or(self.inherited.as_ref()).unwrap_or(&none);
+        let wanted = ReceiverConfig::new(config, &services, served, host, link)?;
         let warnings = self.ensure(handle, link, &wanted).await;
         let warnings = warnings.with_context(|| format!("interface {}", link.name))?;
         let warnings = warnings.iter().map(|it| format!("warning: {it}"));

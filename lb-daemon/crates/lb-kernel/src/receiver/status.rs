@@ -11,6 +11,7 @@ use lb_core::model::{Choice, Forward, PortRange, Protocol};
 use lb_core::topology::Host;
 use rtnetlink::Handle;
 
+use super::cluster::ClusterAddresses;
 use super::program::{SERVICES, Services, map_of};
 use super::{EGRESS, INGRESS};
 
@@ -19,6 +20,7 @@ pub struct ReceiverStatus {
     /// Whether it is attached by tcx links, and not by classic filters.
     pub has_links: bool,
     pub served: Vec<Served>,
+    pub cluster: ClusterAddresses,
     /// What keeps it from working, or may.
     pub problems: Vec<String>,
 }
@@ -45,7 +47,8 @@ pub async fn status(handle: &Handle, host: &Host) -> Result<Vec<ReceiverStatus>>
         let is_gone = |it: &&Served| !host.addresses_on(link.index).any(|own| own == it.node);
         let gone = served.iter().find(is_gone);
         problems.extend(gone.map(|it| format!("the interface no longer has {}", it.node)));
-        all.push(ReceiverStatus { interface: link.name.clone(), has_links, served, problems });
+        let (interface, cluster) = (link.name.clone(), ClusterAddresses::read(&services));
+        all.push(ReceiverStatus { interface, has_links, served, cluster, problems });
     }
     Ok(all)
 }
