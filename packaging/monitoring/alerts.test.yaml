@@ -226,3 +226,41 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "lb1", job: "fairlead"}
             exp_annotations: {summary: "No DNS upstream of lb1 answers"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_kubernetes_synced{instance="lb1",job="fairlead"}', values: 0x20}
+      - {series: 'fairlead_kubernetes_synced{instance="lb2",job="fairlead"}', values: 1x17 0x3}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: FairleadKubernetesDisconnected
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "lb1", job: "fairlead"}
+            exp_annotations: {summary: "Fairlead on lb1 cannot follow the API server, and serves what it last saw"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_kubernetes_pool_used_addresses{instance="lb1",job="fairlead",pool="default"}', values: 18x20}
+      - {series: 'fairlead_kubernetes_pool_addresses{instance="lb1",job="fairlead",pool="default"}', values: 20x20}
+      - {series: 'fairlead_kubernetes_pool_used_addresses{instance="lb1",job="fairlead",pool="roomy"}', values: 17x20}
+      - {series: 'fairlead_kubernetes_pool_addresses{instance="lb1",job="fairlead",pool="roomy"}', values: 20x20}
+      - {series: 'fairlead_kubernetes_pool_used_addresses{instance="lb1",job="fairlead",pool="ingress"}', values: 1x20}
+      - {series: 'fairlead_kubernetes_pool_addresses{instance="lb1",job="fairlead",pool="ingress"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: FairleadPoolFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, job: "fairlead", pool: "default"}
+            exp_annotations: {summary: "Pool default is at least 90% full"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_kubernetes_pending_services{instance="lb1",job="fairlead"}', values: 1x20}
+      - {series: 'fairlead_kubernetes_pending_services{instance="lb2",job="fairlead"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: FairleadServicesPending
+        exp_alerts:
+          - exp_labels: {severity: warning, job: "fairlead"}
+            exp_annotations: {summary: "Services of type LoadBalancer have no address; run fairlead status"}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_kubernetes_pending_services{instance="lb1",job="fairlead"}', values: 0x18 3x2}
+    alert_rule_test: [{eval_time: 20m, alertname: FairleadServicesPending}]

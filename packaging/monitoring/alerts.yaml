@@ -104,3 +104,22 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No DNS upstream of {{ $labels.instance }} answers"
+      - alert: FairleadKubernetesDisconnected
+        expr: fairlead_kubernetes_synced == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Fairlead on {{ $labels.instance }} cannot follow the API server, and serves what it last saw"
+      - alert: FairleadPoolFilling
+        # A pool of one or two addresses is usually reserved for a Service, and meant to be full.
+        expr: max by (job, pool) (fairlead_kubernetes_pool_used_addresses / (fairlead_kubernetes_pool_addresses > 2)) >= 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} is at least 90% full"
+      - alert: FairleadServicesPending
+        expr: max by (job) (fairlead_kubernetes_pending_services) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Services of type LoadBalancer have no address; run fairlead status"

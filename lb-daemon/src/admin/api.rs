@@ -13,10 +13,10 @@ use serde_json::{Map, Value};
 
 use super::access::Access;
 use super::input::{JsonBody, Query, parameter};
-use super::openapi;
 use super::operation::Permission::{Admin, Read};
 use super::operation::{Answer, Call, Json, Operation};
 use super::reply::Rejection;
+use super::{NodeSets, openapi};
 use crate::command::{BackendChange, Refusal, Request};
 use lb_config::values::{self, Problem, quote};
 use lb_core::diagnostic::nearest;
@@ -76,7 +76,7 @@ pub static OPERATIONS: LazyLock<Vec<Operation>> = LazyLock::new(|| {
 });
 
 const PATH_PARAMETERS: &[(&str, &str)] = &[
-    ("service", "A service's name."),
+    ("service", "A service's name, with each slash as %2F."),
     ("backend", "A configured name, NAME@ADDRESS, or an address that only one backend has."),
 ];
 
@@ -161,7 +161,8 @@ async fn get_service(call: Call, (): ()) -> Answer<ServiceStatus> {
 async fn get_backend(call: Call, (): ()) -> Answer<Backends> {
     let (service, backend) = (call.name("service"), call.name("backend"));
     call.part_of_status(move |status| {
-        let found = find_backends(find_service(status, &service)?, &backend);
+        let serving = NodeSets::of(status).serving(find_service(status, &service)?);
+        let found = find_backends(serving, &backend);
         if found.backends.is_empty() {
             let message = format!("service {} has no backend {}", quote(&service), quote(&backend));
             return Err(Rejection::not_found(message));
@@ -193,7 +194,13 @@ async fn change(call: Call, change: BackendChange) -> Answer<Backends> {
     call.shared.invalidate_snapshot().await;
     if let Err(Refusal::NotFound(_)) = outcome {
         // If it is the service that is unknown, this suggests a similar name.
-        find_service(&*call.shared.status(call.client).await?, &service)?;
+        let status = call.shared.status(call.client).await?;
+        if let Some(set) = &find_service(&status, &service)?.shares_backends {
+            let (service, set) = (quote(&service), quote(set));
+            return Err(Refusal::Conflict(format!(
+                "service {service} uses the backends of {set}; change the backend there, for every service that shares it"
+            )).into());
+        }
     }
     outcome?;
     call.part_of_status(move |status| {

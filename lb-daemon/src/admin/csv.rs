@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::NodeSets;
 use lb_core::diagnostic::printable;
 use lb_core::model::{BackendState, CheckKind};
 use lb_core::status::{BackendStatus, ServiceStatus, Status};
@@ -58,6 +59,7 @@ fn cell(text: &str) -> String {
 
 pub fn render(status: &Status) -> String {
     let mut out = format!("# {COLUMNS},\n");
+    let sets = NodeSets::of(status);
     for (index, service) in status.services.iter().enumerate() {
         let common = Row::default()
             .with("pxname", &service.name)
@@ -67,13 +69,15 @@ pub fn render(status: &Status) -> String {
         let whole = common.clone().with("sid", 0).traffic(&service.backends);
         let frontend =
             whole.clone().with("svname", "FRONTEND").with("type", 0).with("status", "OPEN");
-        frontend.with("dreq", service.denied).with("dcon", service.denied).write(&mut out);
+        if sets.users(service).is_none() {
+            frontend.with("dreq", service.denied).with("dcon", service.denied).write(&mut out);
+        }
         for (index, backend) in
             service.backends.iter().enumerate().filter(|(_, backend)| !backend.vacant)
         {
             server(common.clone().with("sid", index + 1), service, backend).write(&mut out);
         }
-        pool(whole, service).write(&mut out);
+        pool(whole, service, &sets.serving(service).backends).write(&mut out);
     }
     out
 }
@@ -119,13 +123,10 @@ fn server(row: Row, service: &ServiceStatus, backend: &BackendStatus) -> Row {
         .maybe("addr", backend.address.map(|address| SocketAddr::new(address, port)))
 }
 
-fn pool(row: Row, service: &ServiceStatus) -> Row {
+/// `usable` are the service's backends or its node set's, whose traffic only the set's rows count.
+fn pool(row: Row, service: &ServiceStatus, usable: &[BackendStatus]) -> Row {
     let up = |backup| {
-        service
-            .backends
-            .iter()
-            .filter(|b| b.state == BackendState::Up && b.backup == backup)
-            .count()
+        usable.iter().filter(|b| b.state == BackendState::Up && b.backup == backup).count()
     };
     let sum = |field: fn(&BackendStatus) -> u64| service.backends.iter().map(field).sum::<u64>();
     row.with("svname", "BACKEND")
@@ -135,7 +136,7 @@ fn pool(row: Row, service: &ServiceStatus) -> Row {
         .with("econ", service.refused)
         .with("wredis", sum(|backend| backend.redispatches))
         .with("status", if service.up > 0 { "UP" } else { "DOWN" })
-        .with("weight", sum(|backend| backend.effective_weight.into()))
+        .with("weight", usable.iter().map(|it| u64::from(it.effective_weight)).sum::<u64>())
         .with("act", up(false))
         .with("bck", up(true))
         .with("lbtot", sum(|backend| backend.connections))

@@ -2,10 +2,15 @@
 //!
 //! A new metric is a field in `lb_core::status`, the line that fills it in, and a family here.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
 
+use super::NodeSets;
 use lb_core::model::{BackendState, Choice};
-use lb_core::status::{BackendStatus, DnsUpstreamStatus, ServiceStatus, Status, VrrpStatus};
+use lb_core::status::{
+    BackendStatus, DnsUpstreamStatus, KubernetesStatus, PoolStatus, ServiceStatus, Status,
+    VrrpStatus,
+};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -13,9 +18,6 @@ pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 type Family<T> = (&'static str, &'static str, fn(&T) -> u64);
 
 const SERVICE: &[Family<ServiceStatus>] = &[
-    ("service_backends", "Backends, less subnet addresses that never answered.", |s| {
-        occupied(s).count() as u64
-    }),
     ("service_backends_up", "Backends that are up, backups included.", |s| s.up.into()),
     ("service_min_backends", "Backends that the service needs for its VIP to stay.", |s| {
         s.min_backends.into()
@@ -112,6 +114,7 @@ pub fn render(status: &Status) -> String {
     vrrp(&mut out, status);
     peers(&mut out, status);
     dns(&mut out, status);
+    kubernetes(&mut out, status.kubernetes.as_ref());
     out.text
 }
 
@@ -153,6 +156,14 @@ fn daemon(out: &mut Exposition, status: &Status) {
 }
 
 fn services(out: &mut Exposition, status: &Status) {
+    let sets = NodeSets::of(status);
+    out.family("service_backends", "Backends, less subnet addresses that never answered.")
+        .each(&status.services, |out, s| {
+            out.sample(&[("service", &s.name)], occupied(sets.serving(s)).count())
+        });
+    let sharers = status.services.iter().filter_map(|s| Some((s, s.shares_backends.as_ref()?)));
+    out.family("service_shares_backends", "1 for the node set whose backends the service uses.")
+        .each(sharers, |out, (s, set)| out.sample(&[("service", &s.name), ("node_set", set)], 1));
     for (name, help, read) in SERVICE {
         out.family(name, help)
             .each(&status.services, |out, s| out.sample(&[("service", &s.name)], read(s)));
@@ -283,4 +294,37 @@ fn dns(out: &mut Exposition, status: &Status) {
         out.family(name, help)
             .each(upstreams, |out, u| out.sample(&[("upstream", &u.address)], read(u)));
     }
+}
+
+fn kubernetes(out: &mut Exposition, cluster: Option<&KubernetesStatus>) {
+    let families: &[Family<KubernetesStatus>] = &[
+        ("kubernetes_synced", "1 while the daemon follows the API server.", |k| {
+            (k.state == "synced").into()
+        }),
+        ("kubernetes_assigns_addresses", "1 on the balancer that assigns addresses.", |k| {
+            k.assigns_addresses.into()
+        }),
+        ("kubernetes_services", "Services of type LoadBalancer and of Fairlead's class.", |k| {
+            k.services
+        }),
+        ("kubernetes_pending_services", "Services that have no address.", |k| k.pending),
+        ("kubernetes_nodes", "Nodes that may be backends.", |k| k.nodes),
+    ];
+    for (name, help, read) in families {
+        out.family(name, help).each(cluster, |out, k| out.sample(&[], read(k)));
+    }
+    let families: &[Family<PoolStatus>] = &[
+        ("kubernetes_pool_addresses", "The pool's addresses.", |p| p.size),
+        ("kubernetes_pool_used_addresses", "The pool's addresses that Services have.", |p| p.used),
+    ];
+    for (name, help, read) in families {
+        let pools = cluster.iter().flat_map(|k| &k.pools);
+        out.family(name, help).each(pools, |out, p| out.sample(&[("pool", &p.name)], read(p)));
+    }
+    let mut reasons = BTreeMap::<_, u64>::new();
+    for warning in cluster.iter().flat_map(|k| &k.warnings) {
+        *reasons.entry(&warning.reason).or_default() += 1;
+    }
+    out.family("kubernetes_warnings", "Warnings about Services, by their Event's reason.")
+        .each(reasons, |out, (reason, count)| out.sample(&[("reason", reason)], count));
 }

@@ -8,6 +8,7 @@ mod csv;
 mod input;
 pub mod listen;
 mod metrics;
+mod node_sets;
 mod openapi;
 mod operation;
 mod reply;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 pub use api::{AddBody, Backends, Reloaded, SetBody};
+pub use node_sets::NodeSets;
 use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio::task::AbortHandle;

@@ -7,11 +7,12 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::client::Client;
-use super::table::{self, Tone, age, joined, or_dash, paint};
+use super::table::{self, Tone, age, counted, joined, or_dash, paint};
 use super::{describe, print, print_json};
+use crate::admin::NodeSets;
 use lb_core::listener::{self, Listener};
 use lb_core::model::Protocol;
-use lb_core::status::{BackendStatus, DnsStatus, ServiceStatus, Status};
+use lb_core::status::{BackendStatus, DnsStatus, KubernetesStatus, ServiceStatus, Status};
 
 pub fn run(client: &Client, json: bool, watch: bool, all: bool) -> anyhow::Result<()> {
     if !watch {
@@ -76,7 +77,13 @@ pub fn render(status: &Status, all: bool) -> String {
         [vip.address.to_string(), state.into(), vip.placement.clone(), vip.reason.clone()]
     });
     sections.push(table::render("", ["VIP", "*STATE", "PLACEMENT", "REASON"], vips));
-    sections.extend(status.services.iter().map(|each| service(each, all)));
+    let sets = NodeSets::of(status);
+    let (sharers, others): (Vec<_>, Vec<_>) =
+        status.services.iter().partition(|it| it.shares_backends.is_some());
+    // They take a line each, and there may be thousands.
+    sections.push(sharers.into_iter().map(|each| service(each, &sets, all)).collect());
+    sections.extend(others.into_iter().map(|each| service(each, &sets, all)));
+    sections.extend(status.kubernetes.iter().map(kubernetes));
     sections.extend(peers(status));
     sections.extend(status.dns.iter().map(|each| dns(each, &status.listeners)));
     sections.push(labelled("Dropped packets: ", &status.drops, "\n"));
@@ -95,20 +102,26 @@ fn labelled(before: &str, counts: &BTreeMap<String, u64>, after: &str) -> String
     if list.is_empty() { list } else { format!("{before}{list}{after}") }
 }
 
-fn service(service: &ServiceStatus, all: bool) -> String {
+fn service(service: &ServiceStatus, sets: &NodeSets<'_>, all: bool) -> String {
     let ServiceStatus { port, protocol, forward, balance, up, .. } = service;
-    let vacant = service.backends.iter().filter(|backend| backend.vacant).count();
-    let mut health = format!("{up} of {} up", service.backends.len() - vacant);
+    let occupied = sets.serving(service).backends.iter().filter(|backend| !backend.vacant);
+    let mut health = format!("{up} of {} up", occupied.count());
+    if let Some(set) = &service.shares_backends {
+        health += &format!(" in {set}");
+    }
     if service.min_backends > 0 {
         health += &format!(", needs {}", service.min_backends);
     }
     let tone = if *up >= service.min_backends.max(1) { Tone::Good } else { Tone::Bad };
     let rejected =
         BTreeMap::from([("refused".into(), service.refused), ("denied".into(), service.denied)]);
+    let place = match sets.users(service) {
+        Some(users) => format!("shared by {}", counted(users, "service")),
+        None => format!("{} port {port}/{protocol}", joined(&service.vips)),
+    };
     let mut out = format!(
-        "{}  {} port {port}/{protocol}  {forward}, {balance}  {}{}\n",
+        "{}  {place}  {forward}, {balance}  {}{}\n",
         paint(&service.name, Tone::Strong),
-        joined(&service.vips),
         paint(&health, tone),
         labelled("  (", &rejected, ")"),
     );
@@ -217,6 +230,37 @@ fn peers(status: &Status) -> [String; 3] {
     ]
 }
 
+fn kubernetes(cluster: &KubernetesStatus) -> String {
+    let tone = if cluster.state == "synced" && cluster.reason.is_empty() {
+        Tone::Good
+    } else {
+        Tone::Notice
+    };
+    let state = match cluster.reason.as_str() {
+        "" => cluster.state.clone(),
+        reason => format!("{}: {reason}", cluster.state),
+    };
+    let counts = [
+        Some(counted(cluster.services, "Service")),
+        (cluster.pending > 0).then(|| paint(&format!("{} pending", cluster.pending), Tone::Notice)),
+        Some(counted(cluster.nodes, "node")),
+        cluster.assigns_addresses.then(|| "this balancer assigns addresses".into()),
+    ];
+    let pools =
+        cluster.pools.iter().map(|it| [it.name.clone(), it.used.to_string(), it.size.to_string()]);
+    let warnings = cluster
+        .warnings
+        .iter()
+        .map(|it| [it.service.clone(), it.reason.clone(), it.message.clone()]);
+    format!(
+        "Kubernetes {}  ({})\n{}{}",
+        paint(&state, tone),
+        joined(counts.into_iter().flatten()),
+        table::render("  ", ["POOL", ">USED", ">SIZE"], pools),
+        table::render("  ", ["SERVICE", "*WARNING", "MESSAGE"], warnings),
+    )
+}
+
 fn dns(dns: &DnsStatus, listeners: &[Listener]) -> String {
     let listen =
         listeners.iter().filter(|it| it.key == listener::DNS && it.protocol == Protocol::Udp);
@@ -252,12 +296,27 @@ mod tests {
     }
 
     #[test]
+    fn cluster_is_shown_and_a_service_that_shares_backends_is_up() {
+        let status = serde_json::from_str(include_str!("../admin/tests/status.json")).unwrap();
+        let text = render(&status, false);
+        for part in [
+            "default/web:80/udp  198.18.0.200 port 80/udp  dsr, hash  1 of 1 up in nodes:dsr:udp:hash\n",
+            "nodes:dsr:udp:hash  shared by 1 service  dsr, hash  1 of 1 up\n",
+            "Kubernetes disconnected: connection refused  (2 Services, 1 pending, 1 node, this",
+            "  default     1    21\n",
+            "  default/shop  NoPool   there is no pool \"<b>\\n\"\n",
+        ] {
+            assert!(text.contains(part), "{part} is not in {text}");
+        }
+    }
+
+    #[test]
     fn service_error_is_shown_under_its_service_as_text() {
         let mut status: Status =
             serde_json::from_str(include_str!("../admin/tests/status.json")).unwrap();
         assert!(!render(&status, false).contains("error:"));
         status.services[0].error = Some("the map\nis full".into());
-        let text = service(&status.services[0], false);
+        let text = service(&status.services[0], &NodeSets::of(&status), false);
         assert!(text.lines().nth(1).unwrap().contains("error: the map\\nis full"), "{text}");
     }
 }

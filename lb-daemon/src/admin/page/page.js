@@ -5,6 +5,7 @@ const REFRESH_MS = 2000;
 const GRAPH_POINTS = 60;
 const ROWS_AT_FIRST = 25;
 const SERVICES_AT_FIRST = 40;
+const MOST_ITEMS = 100;
 
 /**
  * One line of a list in the side column.
@@ -21,6 +22,8 @@ let lastRequest = 0;
 const expanded = new Set();
 /** @type {Map<string, {total: number, at: number, points: number[]}>} */
 let series = new Map();
+/** The services that only hold nodes for others, by name. @type {Map<string, {total: number, users: number}>} */
+let nodeSets = new Map();
 
 /** @param {string} id */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -32,6 +35,8 @@ const part = (parent, name) => /** @type {HTMLElement} */ (parent.querySelector(
 const sum = (items, read) => items.reduce((total, item) => total + read(item), 0);
 /** @param {Api.ServiceStatus} service */
 const occupied = (service) => service.backends.filter((backend) => !backend.vacant);
+/** Its own backends, or those of its node set. @param {Api.ServiceStatus} service */
+const backendCount = (service) => nodeSets.get(service.shares_backends ?? "")?.total ?? occupied(service).length;
 /** @param {Api.ServiceStatus} service */
 const isServing = (service) => service.up >= Math.max(1, service.min_backends);
 /** @param {Api.BackendStatus} backend */
@@ -113,6 +118,15 @@ function reconcile(parent, template, items, keyOf, draw) {
   });
 }
 
+/** No other service can have port 0. @param {Api.Status} status */
+function findNodeSets(status) {
+  nodeSets = new Map(status.services.filter((service) => service.port === "0").map((set) => [set.name, { total: set.backends.length, users: 0 }]));
+  for (const service of status.services) {
+    const set = nodeSets.get(service.shares_backends ?? "");
+    if (set) set.users += 1;
+  }
+}
+
 /** Adds a point to every graph. Series that are no longer in the status are forgotten. @param {Api.Status} status */
 function record(status) {
   const at = performance.now() / 1000;
@@ -126,14 +140,15 @@ function record(status) {
     else if (old) points.push(Math.max(0, total - old.total) / (at - old.at));
     series.set(key, { total, at, points });
   };
-  const backends = status.services.flatMap(occupied);
-  add("up", sum(status.services, (service) => service.up), false);
+  const owners = status.services.filter((service) => !service.shares_backends);
+  const backends = owners.flatMap(occupied);
+  add("up", sum(owners, (service) => service.up), false);
   add("open", sum(backends, (backend) => backend.flows), false);
   add("table", status.flow_table.entries, false);
   add("new", sum(backends, (backend) => backend.connections), true);
   add("bits", sum(backends, bitsOf), true);
   add("drops", sum(Object.values(status.drops), Number), true);
-  for (const service of status.services) {
+  for (const service of owners) {
     add(`${service.name}\n`, sum(service.backends, bitsOf), true);
     for (const backend of occupied(service)) add(`${service.name}\n${backend.name}`, bitsOf(backend), true);
   }
@@ -163,6 +178,8 @@ function verdict(status) {
   if (status.problems.length) return [counted(status.problems.length, "problem"), "bad"];
   if (status.warnings.length) return [counted(status.warnings.length, "warning"), "notice"];
   if (peers.length) return [`${peers[0].name} needs attention`, "notice"];
+  if (status.kubernetes?.pending) return [`${counted(status.kubernetes.pending, "Service")} pending`, "notice"];
+  if (status.kubernetes?.warnings.length) return [`${counted(status.kubernetes.warnings.length, "warning")} about Services`, "notice"];
   if (down) return [`${counted(down, "backend")} down`, "notice"];
   return status.services.length ? ["All services up", "good"] : ["No services", "plain"];
 }
@@ -190,9 +207,11 @@ function drawSummary(status) {
   });
 }
 
+const filterText = () => input("filter").value.trim().toLowerCase();
+
 /** @param {Api.Status} status */
 function drawServices(status) {
-  const wanted = input("filter").value.trim().toLowerCase();
+  const wanted = filterText();
   const troubled = input("troubled").checked;
   /** @param {(string | null)[]} texts */
   const matches = (texts) => texts.some((text) => text?.toLowerCase().includes(wanted));
@@ -208,7 +227,7 @@ function drawServices(status) {
   reconcile(byId("services"), "service", shown, ({ service }) => service.name, (card, { service, backends }) => {
     drawService(card, service, backends);
   });
-  const none = status.services.length ? "Nothing matches." : "The configuration has no services.";
+  const none = status.services.length ? "Nothing matches." : status.kubernetes ? "No Service has an address yet." : "The configuration has no services.";
   offer(byId("nothing"), found.length ? "" : none);
   offer(byId("more-services"), found.length > shown.length ? `Show more of the ${count(found.length)} services` : "");
 }
@@ -224,10 +243,11 @@ function worstFirst(items, limit, inTrouble) {
 
 /** @type {(card: HTMLElement, service: Api.ServiceStatus, backends: Api.BackendStatus[]) => void} */
 function drawService(card, service, backends) {
-  const total = occupied(service).length;
-  const vacant = service.backends.length - total;
+  const total = backendCount(service);
+  const vacant = service.backends.length - occupied(service).length;
+  const [shares, set] = [service.shares_backends, nodeSets.get(service.name)];
   const notes = [
-    service.backends.length ? "" : "No backends",
+    shares ? `Uses the backends of ${shares}, where its traffic is counted` : service.backends.length ? "" : "No backends",
     service.refused ? `${counted(service.refused, "connection")} refused` : "",
     service.denied ? `${counted(service.denied, "packet")} denied by the allow list` : "",
     service.removed.length ? `Removed at run time: ${service.removed.join(", ")}` : "",
@@ -236,12 +256,13 @@ function drawService(card, service, backends) {
   fill(card, {
     name: service.name,
     health: `${count(service.up)} of ${count(total)} up${service.min_backends > 1 ? `, needs ${service.min_backends}` : ""}`,
-    where: service.vips.map((vip) => endpoint(vip, service.port)).join("  "),
+    where: set ? `shared by ${counted(set.users, "service")}` : service.vips.map((vip) => endpoint(vip, service.port)).join("  "),
     how: `· ${service.protocol} · ${service.forward} · ${service.balance}`,
     rate: bitRate(now(`${service.name}\n`)).join(" "),
     open: `${count(sum(service.backends, (backend) => backend.flows))} open`,
     note: notes.join(" · "),
   });
+  card.classList.toggle("shares", Boolean(shares));
   offer(part(card, "error"), service.error ? `The last change did not reach the kernel: ${service.error}` : "");
   part(card, "health").dataset.tone = isServing(service) ? (service.up < total ? "notice" : "good") : "bad";
   drawGraph(card, `${service.name}\n`);
@@ -297,6 +318,10 @@ function peerItems(status) {
     ...status.bgp.map((peer) =>
       item(`BGP ${peer.address}`, peer.state, [peer.reason, peer.bfd ? `BFD ${peer.bfd}` : "", `${counted(peer.announced.length, "VIP")} announced`]),
     ),
+    ...(status.kubernetes ? [status.kubernetes] : []).map(({ state, reason, assigns_addresses }) => {
+      const line = item("Kubernetes API", state, [reason, assigns_addresses ? "this balancer assigns addresses" : ""]);
+      return reason ? { ...line, tone: "notice" } : line;
+    }),
     ...status.sync.map((peer) => item(`Sync ${peer.address}`, peer.state, [peer.reason])),
     ...(status.dns ? [status.dns] : []).flatMap(({ domain, queries, upstreams }) => [
       item(`DNS ${domain}`, "up", Object.entries(queries).map(([result, total]) => (total ? `${count(total)} ${result}` : ""))),
@@ -305,6 +330,25 @@ function peerItems(status) {
         return state === "unknown" ? { ...line, tone: "plain" } : line;
       }),
     ]),
+  ];
+}
+
+/** A cluster can have thousands of VIPs and warnings, so the filter narrows a long list. @type {(items: Item[]) => Item[]} */
+function shortened(items) {
+  if (items.length <= MOST_ITEMS) return items;
+  const wanted = filterText();
+  const found = items.filter((item) => `${item.name} ${item.value} ${item.detail}`.toLowerCase().includes(wanted));
+  const shown = worstFirst(found, MOST_ITEMS, (item) => item.tone !== "good");
+  return [...shown, { name: `${count(items.length - shown.length)} more`, value: "", detail: "The filter searches this list too." }];
+}
+
+/** @type {(cluster: Api.KubernetesStatus) => Item[]} */
+function clusterItems({ services, pending, nodes, pools, warnings }) {
+  return [
+    { name: "Services", value: count(services), detail: pending ? `${count(pending)} pending, with no address` : "", tone: pending ? "notice" : "plain" },
+    { name: "Nodes", value: count(nodes) },
+    ...pools.map(({ name, used, size }) => ({ name: `Pool ${name}`, value: `${count(used)} of ${count(size)} used`, tone: used < size ? "plain" : "notice" })),
+    ...shortened(warnings.map(({ service, reason, message }) => ({ name: service, value: reason, detail: message, tone: "notice" }))),
   ];
 }
 
@@ -332,7 +376,9 @@ function drawSide(status) {
     }),
     tone: { warn: "notice", error: "bad" }[event.level],
   }));
-  drawList("vips", vips, true);
+  byId("cluster").hidden = !status.kubernetes;
+  drawList("kubernetes", status.kubernetes ? clusterItems(status.kubernetes) : [], false);
+  drawList("vips", shortened(vips), true);
   drawList("peers", peerItems(status), true);
   drawList("drops", drops.map(([name, total]) => ({ name, value: count(total) })), false);
   drawList("events", events, false);
@@ -366,6 +412,7 @@ async function refresh() {
     document.body.classList.toggle("may-change", access.may_change);
     byId("unlock").hidden = access.may_change || !access.takes_token;
     latest = status;
+    findNodeSets(status);
     record(status);
     draw();
   } catch (error) {
@@ -411,8 +458,10 @@ function switchTheme() {
 }
 
 async function keepRefreshing() {
+  const began = performance.now();
   if (!paused && (!document.hidden || !latest)) await refresh();
-  setTimeout(keepRefreshing, REFRESH_MS);
+  // A large cluster's status is megabytes, which must not keep the daemon or the browser busy.
+  setTimeout(keepRefreshing, Math.min(5 * REFRESH_MS, Math.max(REFRESH_MS, 4 * (performance.now() - began))));
 }
 
 byId("filter").addEventListener("input", draw);

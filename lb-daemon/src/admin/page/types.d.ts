@@ -94,6 +94,16 @@ declare namespace Api {
     up: boolean;
     mtu: number;
   }
+  interface KubernetesStatus {
+    state: string;
+    reason: string;
+    assigns_addresses: boolean;
+    services: number;
+    pending: number;
+    nodes: number;
+    pools: Array<PoolStatus>;
+    warnings: Array<ServiceWarning>;
+  }
   interface Listener {
     key: string;
     address: string;
@@ -106,6 +116,11 @@ declare namespace Api {
     asn: number | null;
     bfd: string | null;
     announced: Array<string>;
+  }
+  interface PoolStatus {
+    name: string;
+    size: number;
+    used: number;
   }
   interface Reloaded {
     warnings: Array<string>;
@@ -125,7 +140,13 @@ declare namespace Api {
     denied: number;
     removed: Array<string>;
     backends: Array<BackendStatus>;
+    shares_backends: string | null;
     error: string | null;
+  }
+  interface ServiceWarning {
+    service: string;
+    reason: string;
+    message: string;
   }
   interface Set {
     weight?: number | null;
@@ -148,6 +169,7 @@ declare namespace Api {
     bgp: Array<NeighborStatus>;
     sync: Array<SyncPeerStatus>;
     dns: DnsStatus | null;
+    kubernetes: KubernetesStatus | null;
     listeners: Array<Listener>;
     events: Array<Event>;
   }

@@ -1,5 +1,6 @@
 //! The server on loopback, in front of a controller that records what it is asked.
 
+mod cluster;
 mod generated;
 mod guards;
 mod outputs;

@@ -85,6 +85,54 @@ fn thousand_backends_are_folded_and_can_be_searched() {
     browser.wait(&format!("{ROWS} === 11"));
 }
 
+/// Adds a large cluster to each status that the page fetches.
+const LARGE_CLUSTER: &str = r#"
+const realFetch = fetch;
+window.fetch = async (url, options) => {
+  const response = await realFetch(url, options);
+  if (!url.endsWith('/status')) return response;
+  const status = await response.json();
+  const set = { ...status.services[0], name: 'nodes:dsr:tcp:hash', port: '0', vips: [] };
+  status.services = [set];
+  for (let n = 0; n < 10000; n++) {
+    const address = `198.19.${n >> 8}.${n & 255}`;
+    status.vips.push({ address, present: true, placement: 'vrrp', reason: '' });
+    status.services.push({ ...set, name: `default/s${n}:80`, port: '80', vips: [address], backends: [], shares_backends: set.name });
+  }
+  status.kubernetes = {
+    state: 'synced', reason: '', assigns_addresses: true, services: 10001, pending: 1, nodes: 3,
+    pools: [{ name: 'default', size: 10000, used: 10000 }],
+    warnings: [{ service: 'default/late', reason: 'PoolExhausted', message: 'pool default has no free address' }],
+  };
+  return Response.json(status);
+};"#;
+
+#[test]
+fn ten_thousand_services_that_share_nodes_look_well_and_can_be_searched() {
+    let site = Site::new();
+    let _daemon = site.start(&site.config(V4, ""));
+    let mut browser = Browser::start(&site.balancer);
+    browser.call("Page.enable", json!({}));
+    browser.call("Page.addScriptToEvaluateOnNewDocument", json!({"source": LARGE_CLUSTER}));
+    browser.open(PAGE);
+    for text in
+        ["1 Service pending", "10,000 of 10,000 used", "PoolExhausted", "shared by 10,000 services"]
+    {
+        browser.wait_text(text);
+    }
+    browser.screenshot("cluster");
+    assert_eq!(browser.eval("document.querySelector('.tile p').innerText"), "3 of 3");
+    assert_eq!(browser.eval("document.querySelectorAll('[data-tone=bad]').length"), 0);
+    let elements = browser.eval("document.querySelectorAll('*').length");
+    assert!(elements.as_u64().unwrap() < 3000, "{elements} elements");
+    browser.type_text("/198.19.39.15");
+    browser.wait("document.querySelector('#vips').innerText.includes('198.19.39.15')");
+    browser.wait(
+        "/^default.s9999:80\\s*3 of 3 up/.test(document.querySelector('#services').innerText)",
+    );
+    assert!(browser.errors.is_empty(), "{:?}", browser.errors);
+}
+
 #[test]
 fn another_sites_page_can_neither_change_nor_read() {
     let site = Site::new();
