@@ -1,7 +1,7 @@
 //! `cargo xtask lint`: every check that needs no test to run.
 
-use std::fs;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
@@ -18,6 +18,7 @@ pub fn run() -> Result<()> {
     }
     ebpf::lint()?;
     page()?;
+    chart()?;
     shell::run(Command::new("shellcheck").current_dir(shell::workspace()).args(shell_scripts()?))
 }
 
@@ -43,6 +44,51 @@ fn page() -> Result<()> {
         let dir = shell::workspace().join("lb-daemon/src/admin/page");
         shell::run(Command::new("npm").current_dir(dir).args(task))?;
     }
+    Ok(())
+}
+
+/// `helm lint`, and that the plain manifests say what the chart says.
+fn chart() -> Result<()> {
+    let helm = match setup::kubernetes() {
+        Ok(dir) => dir.join("helm"),
+        Err(error) if env::var_os("CI").is_none() => {
+            eprintln!("The Helm chart is left out: {error:#}");
+            return Ok(());
+        }
+        Err(error) => return Err(error),
+    };
+    let packaging = shell::workspace().join("packaging");
+    let command = |arguments: &str| {
+        let mut command = Command::new(&helm);
+        command.current_dir(packaging.join("helm")).args(arguments.split(' '));
+        command.args(["--namespace", "fairlead", "--values", "manifest-values.yaml"]);
+        command
+    };
+    let options = "receiver.enabled=true,openshift=true,sync.existingSecret=";
+    shell::run(&mut command(&format!("lint fairlead --quiet --strict --set {options}")))?;
+    let render = |arguments: &str| -> Result<String> {
+        let text = shell::output(&mut command(&format!("template fairlead fairlead{arguments}")))?;
+        // Versions of Helm differ in their empty lines.
+        let lines = text.lines().filter(|it| !it.is_empty() && !it.starts_with("# Source: "));
+        Ok(lines.flat_map(|line| [line, "\n"]).collect())
+    };
+
+    let path = packaging.join("kubernetes/fairlead.yaml");
+    let committed = fs::read_to_string(&path)?;
+    let header = committed.split_once("---\n").unwrap_or_default().0;
+    let rendered = format!("{header}{}", render("")?);
+    if env::var_os("FAIRLEAD_REGENERATE").is_some() {
+        fs::write(&path, &rendered)?;
+    }
+    ensure!(
+        fs::read_to_string(&path)? == rendered,
+        "{} is not what the chart renders: run `FAIRLEAD_REGENERATE=1 cargo xtask lint`",
+        path.display()
+    );
+    let path = packaging.join("kubernetes/external.yaml");
+    let rbac = render(" --show-only templates/rbac.yaml")?;
+    let has_rbac = fs::read_to_string(&path)?.contains(&rbac);
+    ensure!(has_rbac, "{} must have the chart's RBAC:\n{rbac}", path.display());
     Ok(())
 }
 
