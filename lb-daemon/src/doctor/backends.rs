@@ -12,7 +12,7 @@ use lb_core::probe::CheckTarget;
 use lb_core::status::BackendStatus;
 use lb_core::table::CheckVerdict;
 
-/// The most backends of one service that are named.
+/// The most backends of one service, or services of a cluster, that are named.
 const MOST_NAMED: usize = 10;
 
 pub struct Endpoint<'a> {
@@ -41,8 +41,8 @@ fn is_answer(code: &str) -> bool {
 pub fn endpoints<'a>(subject: &Subject<'a>) -> Vec<Endpoint<'a>> {
     let Some(status) = subject.status else { return check_once(subject) };
     let mut endpoints = Vec::new();
-    let services: BTreeMap<_, _> =
-        subject.config.services.iter().map(|it| (&it.name, it)).collect();
+    let services = subject.config.services.iter().chain(subject.cluster_services);
+    let services: BTreeMap<_, _> = services.map(|it| (&it.name, it)).collect();
     for running in &status.services {
         let Some(&service) = services.get(&running.name) else { continue };
         endpoints.extend(running.backends.iter().map(|backend| Endpoint {
@@ -180,32 +180,68 @@ pub fn examine(findings: &mut Findings, subject: &Subject<'_>, endpoints: &[Endp
             );
             continue;
         }
-        let endpoints = by_service.remove(name).unwrap_or_default();
-        let up = endpoints.iter().filter(|endpoint| endpoint.state == BackendState::Up).count();
-        let summary = format!("service {name}: {up} of {} up", endpoints.len());
-        if up >= service.min_backends.unwrap_or(1).max(1) as usize {
-            findings.ok("backends", summary);
-        } else if endpoints.iter().any(|endpoint| endpoint.has_answered) {
-            findings.add(Level::Fail, "backends", summary, "bring backends up");
-        } else {
-            let fix = "bring backends up; before an install there are none, and that is normal";
-            findings.add(Level::Warn, "backends", summary + ", and none has answered yet", fix);
+        report(findings, service, &by_service.remove(name).unwrap_or_default());
+    }
+    // A cluster can have thousands, and one node that is down shows in most of them.
+    let (mut well, mut troubled) = (0, 0);
+    for service in subject.cluster_services {
+        let endpoints = by_service.remove(&service.name).unwrap_or_default();
+        let is_well = endpoints.len() >= needed(service)
+            && endpoints.iter().all(|it| it.state == BackendState::Up);
+        let count = if is_well { &mut well } else { &mut troubled };
+        *count += 1;
+        if *count <= MOST_NAMED {
+            report(findings, service, &endpoints);
         }
-        for endpoint in
-            endpoints.iter().filter(|endpoint| endpoint.state != BackendState::Up).take(MOST_NAMED)
-        {
-            let fix = match endpoint.state {
-                BackendState::Draining | BackendState::Disabled => {
-                    format!("when it is ready: fairlead backend enable {name} {}", endpoint.name)
-                }
-                _ if endpoint.address.is_none() => "add the name to DNS or /etc/hosts".into(),
-                _ => "fix the backend, or the service's `check` if the backend is well".into(),
-            };
-            let message = format!(
-                "service {name}: {} is {}: {}",
-                endpoint.name, endpoint.state, endpoint.reason
-            );
-            findings.add(Level::Warn, "backends", message, fix);
-        }
+    }
+    if well > MOST_NAMED {
+        let more = well - MOST_NAMED;
+        findings.ok(
+            "backends",
+            format!("every backend is up in {more} more of the cluster's services"),
+        );
+    }
+    if troubled > MOST_NAMED {
+        let message = format!(
+            "backends are missing or not up in {} more of the cluster's services",
+            troubled - MOST_NAMED
+        );
+        findings.add(Level::Warn, "backends", message, "`fairlead status` shows them");
+    }
+}
+
+fn needed(service: &Service) -> usize {
+    service.min_backends.unwrap_or(1).max(1) as usize
+}
+
+fn report(findings: &mut Findings, service: &Service, endpoints: &[&Endpoint<'_>]) {
+    let (name, is_clusters) = (&service.name, service.cluster.is_some());
+    let up = endpoints.iter().filter(|endpoint| endpoint.state == BackendState::Up).count();
+    let summary = format!("service {name}: {up} of {} up", endpoints.len());
+    if up >= needed(service) {
+        findings.ok("backends", summary);
+    } else if endpoints.iter().any(|endpoint| endpoint.has_answered) {
+        findings.add(Level::Fail, "backends", summary, "bring backends up");
+    } else if is_clusters {
+        let fix = "see that the Service has ready pods, and that kube-proxy runs on the nodes";
+        findings.add(Level::Warn, "backends", summary, fix);
+    } else {
+        let fix = "bring backends up; before an install there are none, and that is normal";
+        findings.add(Level::Warn, "backends", summary + ", and none has answered yet", fix);
+    }
+    for endpoint in
+        endpoints.iter().filter(|endpoint| endpoint.state != BackendState::Up).take(MOST_NAMED)
+    {
+        let fix = match endpoint.state {
+            BackendState::Draining | BackendState::Disabled => {
+                format!("when it is ready: fairlead backend enable {name} {}", endpoint.name)
+            }
+            _ if endpoint.address.is_none() => "add the name to DNS or /etc/hosts".into(),
+            _ if is_clusters => "fix the node, or its kube-proxy".into(),
+            _ => "fix the backend, or the service's `check` if the backend is well".into(),
+        };
+        let message =
+            format!("service {name}: {} is {}: {}", endpoint.name, endpoint.state, endpoint.reason);
+        findings.add(Level::Warn, "backends", message, fix);
     }
 }

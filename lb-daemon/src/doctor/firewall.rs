@@ -154,7 +154,10 @@ fn peer_needs(subject: &Subject<'_>, host: &HostReader) -> Vec<Need> {
         }
     }
     if let Some(sync) = &config.sync {
-        let remote = sync.peers.iter().filter(|peer| !subject.holds(**peer));
+        // A cluster's balancers find each other, so only the daemon knows them.
+        let found = subject.status.iter().flat_map(|it| &it.sync).map(|peer| &peer.address);
+        let peers = sync.peers.iter().chain(found.filter(|_| sync.peers.is_empty()));
+        let remote = peers.filter(|peer| !subject.holds(**peer));
         remote.for_each(|peer| add("sync", *peer, TCP, sync.port, true));
     }
     let upstreams = config.dns.iter().flat_map(|dns| &dns.upstreams).flatten();

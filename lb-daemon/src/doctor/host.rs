@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use lb_core::topology::Host;
 use rtnetlink::Handle;
 use tokio::runtime::{Builder, Runtime};
 
@@ -19,6 +20,10 @@ impl HostReader {
         let handle = runtime.block_on(async { netlink::Connection::default().handle() })?;
         let view = runtime.block_on(query::interfaces(&handle))?;
         Ok(Self { view, runtime, handle })
+    }
+
+    pub fn topology(&self) -> anyhow::Result<Host> {
+        self.runtime.block_on(query::host(&self.handle))
     }
 
     pub fn route_to(

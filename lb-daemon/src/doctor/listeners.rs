@@ -26,7 +26,9 @@ pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: Option<&Hos
         }
         // A running daemon says why a group or a session is down.
         if subject.status.is_none() {
-            subject.config.vrrp.iter().for_each(|group| vrrp_source(findings, group, host));
+            // A group lacks an interface only if none was found for the file, which has been said.
+            let groups = subject.config.vrrp.iter().filter(|group| !group.interface.is_empty());
+            groups.for_each(|group| vrrp_source(findings, group, host));
             other_vrrp_daemon(findings, subject);
             routes(findings, subject, host);
         }

@@ -5,6 +5,7 @@ mod daemon;
 mod firewall;
 mod host;
 mod kernel;
+mod kubernetes;
 mod links;
 mod listeners;
 mod neighbours;
@@ -21,7 +22,7 @@ use serde::Serialize;
 
 use host::HostReader;
 use lb_config::Loaded;
-use lb_core::model::Config;
+use lb_core::model::{Config, Service};
 use lb_core::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -72,6 +73,8 @@ impl Findings {
 /// What is examined.
 struct Subject<'a> {
     config: &'a Config,
+    /// What a running daemon serves beyond the file.
+    cluster_services: &'a [Service],
     /// `None` before the daemon starts.
     status: Option<&'a Status>,
     /// Whether a daemon runs, or has left its programs.
@@ -90,15 +93,28 @@ pub fn examine(config_file: &Path, pin_dir: &Path, status: Option<&Status>) -> V
     let mut findings = Findings::default();
     daemon::examine(&mut findings, status);
     kernel::examine(&mut findings, pin_dir);
-    let Some(config) = configuration(&mut findings, config_file) else { return findings.0 };
+    let Some(mut config) = configuration(&mut findings, config_file) else { return findings.0 };
     let host = HostReader::open().map_err(|cause| {
         let message = format!("the network was not examined: {cause:#}");
         findings.add(Level::Skip, "interface", message, "let this process open netlink sockets");
     });
+    if let Ok(host) = &host
+        && config.kubernetes.is_some()
+    {
+        kubernetes::interface(&mut findings, &mut config, status, host);
+    }
     let addresses = host.iter().flat_map(|host| host.view.addresses()).map(|it| it.net.addr());
     let has_pins = pin_dir.join("meta").exists();
-    let subject = Subject { config: &config, status, has_pins, addresses: addresses.collect() };
+    let cluster_services = &kubernetes::services(&config, status);
+    let subject = Subject {
+        config: &config,
+        cluster_services,
+        status,
+        has_pins,
+        addresses: addresses.collect(),
+    };
     listeners::examine(&mut findings, &subject, host.as_ref().ok());
+    kubernetes::examine(&mut findings, &subject);
     let endpoints = backends::endpoints(&subject);
     if let Ok(host) = &host {
         links::examine(&mut findings, &subject, &host.view);

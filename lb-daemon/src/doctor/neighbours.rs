@@ -103,7 +103,9 @@ fn check_routes(
         };
         let name = host.link_name(route.link);
         let on_vlan = host.links.get(&route.link).is_some_and(|link| link.vlan.is_some());
-        let needs_shared_segment = endpoint.service.forward.needs_shared_segment();
+        // A cluster's service may tunnel to such a node.
+        let needs_shared_segment =
+            endpoint.service.forward.needs_shared_segment() && endpoint.service.cluster.is_none();
         if !config.interfaces.iter().any(|listed| listed == name) && !on_vlan {
             if told.insert(route.link) {
                 let message =
@@ -136,11 +138,20 @@ fn probe_link(
     let config = subject.config;
     let hops: BTreeSet<_> =
         routes.iter().map(|(address, route)| route.gateway.unwrap_or(*address)).collect();
-    let under_vrrp: BTreeSet<_> =
+    let mut under_vrrp: BTreeSet<_> =
         config.vrrp.iter().flat_map(|group| &group.vips).map(|vip| vip.addr()).collect();
+    // Another controller, such as MetalLB, may still answer for a Service's address.
+    let of_file: BTreeSet<_> = config.vips().into_iter().collect();
+    let running =
+        subject.status.iter().filter(|it| it.kubernetes.is_some()).flat_map(|it| &it.vips);
+    let running = running.filter(|it| !of_file.contains(&it.address)).take(MOST_ADDRESSES);
+    let of_cluster: BTreeSet<_> = running.clone().map(|it| it.address).collect();
+    under_vrrp.extend(running.filter(|it| it.placement == "vrrp").map(|it| it.address));
     // A routed VIP is not on the link.
-    let vips =
-        config.vips().into_iter().filter(|vip| config.bgp.is_none() || under_vrrp.contains(vip));
+    let vips = of_file
+        .union(&of_cluster)
+        .copied()
+        .filter(|vip| config.bgp.is_none() || under_vrrp.contains(vip));
     let ours: BTreeSet<_> = vips.chain(config.nat_sources.iter().copied()).collect();
     let answers = wire::who_has(host, link, &(&hops | &ours))?;
 
@@ -163,7 +174,14 @@ fn probe_link(
             .copied()
             .find(|backend| answers.get(backend).is_some_and(|macs| macs.contains(mac)))
     };
-    for address in &ours {
+    // A backup would otherwise say of each Service's address that the master answers for it.
+    let is_as_it_should_be = |address: &&IpAddr| {
+        of_cluster.contains(address)
+            && under_vrrp.contains(address)
+            && !subject.holds(**address)
+            && answers.get(address).is_some_and(|macs| macs.len() == 1)
+    };
+    for address in ours.iter().filter(|it| !is_as_it_should_be(it)) {
         for mac in answers.get(address).into_iter().flatten() {
             address_conflict(
                 findings,
