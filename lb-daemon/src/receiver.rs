@@ -1,11 +1,14 @@
 //! `fairlead receiver run`: keeps a backend prepared as its devices, its addresses, the file and its
 //! cluster's Services change.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use lb_core::model::Config;
+use lb_core::cluster::NODE_IP_VARIABLE;
+use lb_core::model::{Config, Kubernetes};
 use lb_core::topology::Host;
 use lb_kernel::receiver::{ClusterView, Receiver};
 use rtnetlink::Handle;
@@ -14,14 +17,18 @@ use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::RouteNetlinkMessage as Message;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::netlink::{Connection, EventSocket, query};
+use crate::sources::kubernetes::served_addresses;
 
-/// How often to look at the file and the tcx links, which change with no event.
+/// How often to look at the Services, and at the file and the tcx links, which change with no event.
 const AUDIT: Duration = Duration::from_secs(1);
 /// Events come in bursts, as when a container starts.
 const SETTLE: Duration = Duration::from_millis(50);
+
+type ServedAddresses = watch::Receiver<Option<BTreeSet<IpAddr>>>;
 
 struct Watcher<'a> {
     file: &'a Path,
@@ -35,6 +42,8 @@ struct Watcher<'a> {
     /// `None` once an event has made it stale.
     host: Option<Host>,
     cluster: ClusterView,
+    /// The watch of the cluster's Services, with the section that it was started from.
+    services: Option<(Kubernetes, ServedAddresses)>,
     /// The last outcome, which is logged only when it changes.
     said: String,
 }
@@ -60,6 +69,7 @@ pub async fn run(file: &Path, interface: Option<&str>, pin_dir: &Path, keep: boo
         config: lb_config::load_for_receiver(file)?.config,
         host: None,
         cluster: ClusterView::default(),
+        services: None,
         said: String::new(),
     };
     watcher.pass().await;
@@ -100,7 +110,7 @@ pub async fn run(file: &Path, interface: Option<&str>, pin_dir: &Path, keep: boo
 
 /// Fills in what leads to a node's interface.
 pub async fn locate_node(cluster: &mut ClusterView, handle: &Handle, config: &Config) {
-    cluster.node_ip = std::env::var("FAIRLEAD_NODE_IP").ok().and_then(|it| it.trim().parse().ok());
+    cluster.node_ip = std::env::var(NODE_IP_VARIABLE).ok().and_then(|it| it.trim().parse().ok());
     let pools = config.kubernetes.iter().flat_map(|it| &it.pools);
     let ranges = pools.flat_map(|pool| &pool.addresses);
     // A node may have a route for only one family, and may itself hold a pool's first address.
@@ -125,6 +135,7 @@ fn is_about_tc(payload: &NetlinkPayload<Message>) -> bool {
 impl Watcher<'_> {
     async fn pass(&mut self) {
         self.read_file();
+        self.read_services();
         let outcome = self.apply().await;
         let text = outcome.as_ref().map_or_else(|error| format!("{error:#}"), Clone::clone);
         if text != self.said {
@@ -151,6 +162,21 @@ impl Watcher<'_> {
                 tracing::error!("keeping the last services, as the file cannot be used:");
                 errors.to_string().lines().for_each(|line| tracing::error!("{line}"));
             }
+        }
+    }
+
+    fn read_services(&mut self) {
+        let Some(wanted) = &self.config.kubernetes else {
+            self.services = None;
+            return;
+        };
+        self.services
+            .take_if(|(it, _)| (&it.kubeconfig, &it.class) != (&wanted.kubeconfig, &wanted.class));
+        let (_, served) =
+            self.services.get_or_insert_with(|| (wanted.clone(), served_addresses(wanted)));
+        // A watch that has had no answer yet says nothing about the addresses in use.
+        if let Some(addresses) = &*served.borrow() {
+            self.cluster.addresses = Some(addresses.clone());
         }
     }
 
