@@ -194,13 +194,7 @@ async fn change(call: Call, change: BackendChange) -> Answer<Backends> {
     call.shared.invalidate_snapshot().await;
     if let Err(Refusal::NotFound(_)) = outcome {
         // If it is the service that is unknown, this suggests a similar name.
-        let status = call.shared.status(call.client).await?;
-        if let Some(set) = &find_service(&status, &service)?.shares_backends {
-            let (service, set) = (quote(&service), quote(set));
-            return Err(Refusal::Conflict(format!(
-                "service {service} uses the backends of {set}; change the backend there, for every service that shares it"
-            )).into());
-        }
+        find_service(&*call.shared.status(call.client).await?, &service)?;
     }
     outcome?;
     call.part_of_status(move |status| {

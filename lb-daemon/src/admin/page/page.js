@@ -65,7 +65,7 @@ function age(seconds) {
 
 /** @type {(address: string, port: string | number | null) => string} */
 function endpoint(address, port) {
-  if (port === null) return address;
+  if (!port) return address;
   return address.includes(":") ? `[${address}]:${port}` : `${address}:${port}`;
 }
 

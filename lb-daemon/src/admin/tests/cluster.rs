@@ -46,10 +46,3 @@ fn name_with_slashes_is_found_and_leads_to_its_node_set() {
     let (status, response) = admin.send("GET /api/v1/services/default/web:80/udp", &[], "");
     assert!(status == 404 && response.contains("%2F"), "{response}");
 }
-
-#[test]
-fn change_to_a_shared_backend_is_refused_with_the_node_sets_name() {
-    let admin = TestServer::new("admin_from: 127.0.0.1");
-    let (status, response) = admin.send(&format!("POST {SHARER}/backends/node-1/drain"), &[], "");
-    assert!(status == 409 && response.contains("nodes:dsr:udp:hash"), "{response}");
-}
