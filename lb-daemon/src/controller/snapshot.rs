@@ -131,8 +131,7 @@ impl Controller {
         let report = endpoint.check.and_then(|check| self.monitor.report(check));
         let (said, checks) =
             report.map(|report| (report.reason, report.checks)).unwrap_or_default();
-        let single_port =
-            (service.ports.first == service.ports.last).then_some(service.ports.first);
+        let single_port = service.ports.single().filter(|_| !service.is_node_set());
         BackendStatus {
             name: endpoint.name.clone(),
             address: endpoint.destination.map(|to| to.address),

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::{Map, Value, json};
 use tracing::field::{Field, Visit};
 use tracing::{Level, Subscriber};
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::{self, FormatTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -69,7 +69,9 @@ pub fn start(format: Format, level: Level) -> anyhow::Result<Flush> {
     let (lines, queue) = mpsc::sync_channel(QUEUED_LINES);
     std::thread::Builder::new().name("log".into()).spawn(move || write_lines(&queue, style))?;
     // Events are kept from info up, however quiet the log is.
-    let filter = LevelFilter::from_level(level.max(Level::INFO));
+    let filter = Targets::new().with_default(level.max(Level::INFO));
+    // The Kubernetes client logs each failed request, and Fairlead reports each cause once.
+    let filter = filter.with_target("kube", LevelFilter::OFF);
     tracing_subscriber::registry().with(Log { style, level, lines }).with(filter).try_init()?;
     Ok(Flush)
 }

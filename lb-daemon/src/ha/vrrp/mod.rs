@@ -178,8 +178,8 @@ fn input(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostV
         group: group.clone(),
         attachment,
         fault: fault.or(withdrawn),
-        waiting: desired.waiting
-            || desired.awaits_cluster && !group.vips.iter().any(|vip| vip.advertise),
+        waiting: desired.waiting,
+        awaits_cluster: desired.awaits_cluster && !group.vips.iter().any(|vip| vip.advertise),
         settle: if cut_off { desired.recovery_time() } else { Duration::ZERO },
         leave: None,
     }

@@ -29,6 +29,8 @@ pub struct GroupInput {
     pub attachment: Result<Attachment, String>,
     pub fault: Option<String>,
     pub waiting: bool,
+    /// It waits as for `waiting`, until a cluster's Services are known.
+    pub awaits_cluster: bool,
     pub settle: Duration,
     pub leave: Option<Shutdown>,
 }
@@ -153,7 +155,7 @@ fn parameters(
             .as_ref()
             .map_or(Ipv4Addr::UNSPECIFIED.into(), |socket| socket.attachment.source),
         fault: attached.err().or(input.fault.clone()).or(tracked.fault),
-        waiting: input.waiting || tracked.pending,
+        waiting: input.waiting || input.awaits_cluster || tracked.pending,
     }
 }
 
@@ -213,7 +215,10 @@ impl Task {
 
     fn report(&self, trackers: &Trackers) -> GroupReport {
         let VrrpGroup { id, interface, .. } = &self.input.group;
-        let (state, reason) = self.machine.describe();
+        let (state, mut reason) = self.machine.describe();
+        if state == "init" && self.input.awaits_cluster && !self.machine.holds() {
+            reason = "waiting to learn the cluster's Services from the API".into();
+        }
         let misconfigured = self
             .misconfigured
             .iter()

@@ -104,13 +104,17 @@ impl Conntrack {
             {
                 return;
             }
-            let (service, backend) = flow.names(&self.services.lock());
+            let services = self.services.lock();
+            let (service, backend) = flow.names(&services);
+            let node_set =
+                services.service_at(flow.protocol, flow.vip).and_then(|it| it.node_set());
+            let is_service = |wanted: &String| *wanted == service || Some(wanted) == node_set;
             let is_backend = |wanted: &String| {
                 *wanted == backend
                     || backend.rsplit_once('@').is_some_and(|(name, _)| name == wanted)
                     || wanted.parse() == Ok(flow.backend.ip())
             };
-            if filter.service.as_ref().is_some_and(|wanted| *wanted != service)
+            if !filter.service.as_ref().is_none_or(is_service)
                 || !filter.backend.as_ref().is_none_or(is_backend)
             {
                 return;
