@@ -1,5 +1,6 @@
 //! Joins a cluster's services to the file's. The table holds both as one configuration.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -53,14 +54,18 @@ impl ClusterSource {
         with_cluster(file, self.state().as_deref(), &HostNetworks::new(file, host))
     }
 
-    /// The file would win, and the Service would get another address.
+    /// The file would win, and the Service would no longer be served.
     pub fn refuse_taking_addresses(&self, file: &Config) -> Result<()> {
         let Some(state) = self.state().filter(|_| file.kubernetes.is_some()) else { return Ok(()) };
-        for address in file.vips().iter().chain(&file.nat_sources) {
-            if let Some(namespace) = state.owners.get(address) {
-                bail!(
-                    "{address} is the address of a Service in namespace {namespace}; use another"
-                );
+        let (vips, sources) = (file.vips(), &file.nat_sources);
+        let is_new =
+            |it: &&IpAddr| !self.file.vips().contains(it) && !self.file.nat_sources.contains(it);
+        for service in state.services.values() {
+            let held = state.records.get(&service.uid).into_iter().flat_map(|it| &it.addresses);
+            let mut taken =
+                held.filter(|it| vips.binary_search(it).is_ok() || sources.contains(it));
+            if let Some(address) = taken.find(is_new) {
+                bail!("{address} is the address of the Service {}; use another", service.key());
             }
         }
         Ok(())
@@ -73,9 +78,9 @@ impl ClusterSource {
             (self.cluster, self.saved) = (None, None);
             self.view.send_replace(None);
         } else if self.cluster.is_none() {
-            let input = (file, HostNetworks::new(&self.file, host));
+            let (networks, view) = (HostNetworks::new(&file, host), self.view.clone());
             self.cluster =
-                Some(Cluster::start(input, self.state(), &self.state_dir, self.view.clone())?);
+                Some(Cluster::start(file, networks, self.state(), &self.state_dir, view)?);
         }
         self.host_changed(host);
         Ok(())

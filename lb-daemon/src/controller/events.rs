@@ -52,7 +52,8 @@ impl Inbox {
         &mut self,
         due: Option<Instant>,
         conntrack: &Conntrack,
-        (is_running, is_settled): (bool, bool),
+        is_running: bool,
+        is_settled: bool,
     ) -> Event {
         let wake = due.map_or(self.next_tick, |due| due.min(self.next_tick));
         let timer = async {

@@ -116,8 +116,9 @@ impl Controller {
 
     async fn next_event(&mut self) -> Event {
         let due = self.reconciler.next_due(Instant::now());
-        let progress = (self.reconciler.has_taken_over(), self.reconciler.is_settled());
-        self.inbox.next(due, &self.conntrack, progress).await
+        let (is_running, is_settled) =
+            (self.reconciler.has_taken_over(), self.reconciler.is_settled());
+        self.inbox.next(due, &self.conntrack, is_running, is_settled).await
     }
 
     /// Takes in an event and any others that are waiting, so that one pass serves a whole burst.

@@ -158,7 +158,8 @@ impl Controller {
 
     fn update_vips(&mut self) {
         let (fault, waiting) = (self.fault(), self.desired_vips.waiting && self.is_warming_up());
-        let awaits_cluster = self.desired_vips.awaits_cluster && self.is_learning_cluster();
+        let awaits_cluster = self.cluster.is_behind(self.started)
+            || self.desired_vips.awaits_cluster && self.is_learning_cluster();
         let DesiredVips { config, withdrawn, draining_nat_sources, .. } = &mut self.desired_vips;
         let mut changed = false;
         // A VIP is announced only once the maps have it.
@@ -191,8 +192,7 @@ impl Controller {
     fn is_learning_cluster(&self) -> bool {
         let has_news = self.inbox.cluster.has_changed().unwrap_or(false);
         let is_joining = || self.sync.report().iter().any(|peer| peer.state == "joining");
-        self.cluster.is_behind(self.started)
-            || !self.reconciler.is_settled()
+        !self.reconciler.is_settled()
             || self.started.elapsed() < FIRST_CHECKS && (has_news || is_joining())
             || self.awaits_first_checks(|service| service.cluster.is_some())
     }

@@ -44,6 +44,7 @@ pub const MAX_PORTS_OF_SERVICE: usize = 1024;
 /// Over all its ports.
 pub const MAX_BACKENDS_OF_SERVICE: usize = 4096;
 pub const MAX_SOURCE_RANGES: usize = 1024;
+pub const MAX_PORTS_TIMES_RANGES: usize = 8192;
 
 pub const MAX_LISTENERS: usize = 32;
 pub const MAX_UPSTREAMS: usize = 8;

@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use super::plan::Role;
-use super::reconcile::VRRP_LIFETIME;
+use super::reconcile::{VRRP_LIFETIME, is_bulk_lifetime};
 use super::vips::VipIndex;
 use super::{DesiredVips, Shutdown, publish};
 use crate::netlink::{Address, HostView, is_link_local};
@@ -238,6 +238,8 @@ fn inheritance(group: &VrrpGroup, host: &HostView) -> Inheritance {
     let backups_outwait_it = 3 * group.interval > Duration::from_secs(u64::from(VRRP_LIFETIME) + 1);
     match left.map(|address| address.lifetime) {
         None => Inheritance::Nothing,
+        // The shorter leases have expired, so a backup has taken over.
+        Some(Some(seconds)) if is_bulk_lifetime(seconds) => Inheritance::Addresses,
         Some(Some(seconds)) if seconds > VRRP_LIFETIME || backups_outwait_it => Inheritance::Role,
         Some(_) => Inheritance::Addresses,
     }

@@ -4,46 +4,40 @@
 //! fails if another has taken the Lease. Whoever takes the Lease honours its claims, and lists the
 //! Services anew. No clock is trusted: a holder that was frozen can still write only what it claimed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Service;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
-use lb_core::cluster::{CLASS_ANNOTATION, Claim, Claims, FINALIZER, ServiceObject, StatusUpdate};
+use lb_core::cluster::{CLASS_ANNOTATION, Claim, Claims, FINALIZER, StatusUpdate};
 use serde_json::{Value, json};
 
+use super::backoff::Backoff;
 use super::client::{RequestError, send};
-use super::leases::{LeaseObject, Leases};
+use super::leases::{LeaseClient, LeaseObject};
 
 /// How long a write is left to the holder before another balancer takes the Lease.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How soon a write that was refused is tried again.
-const RETRY: Duration = Duration::from_secs(2);
-const BATCH: usize = 128;
-const CONCURRENT_WRITES: usize = 16;
-
-/// A Service's UID and resource version.
-type Version = (String, String);
-
-fn version(service: &ServiceObject) -> Version {
-    (service.uid.clone(), service.resource_version.clone())
-}
+/// The same for a Service that the holder says is stuck, as it would be for any other.
+const STUCK_PATIENCE: Duration = Duration::from_secs(300);
+/// The most Services that are written at once.
+const BATCH: usize = 32;
+/// A Lease's annotations have room for 256 KiB.
+const MAX_STUCK: usize = 512;
 
 pub struct Assigner {
     /// `HOST_RANDOM`, which differs for each daemon.
     pub identity: String,
     /// The Lease as this daemon last wrote it.
     held: Option<LeaseObject>,
-    /// When each update may next be tried. `None` once it is written, until the watch shows that.
-    attempts: HashMap<Version, Option<Instant>>,
-    /// Since when the holder, by its Lease's version, has shown no sign of doing the work.
-    waiting: Option<(Option<String>, Instant)>,
-    /// The Services whose `ipMode` alone has made this daemon take the Lease. It does so once for
-    /// each, or two balancers that choose differently would never rest.
-    disputed: HashSet<(String, bool)>,
-    pub failure: Option<String>,
+    backoff: Backoff,
+    /// The last sign of the holder's work, and when to give up on it.
+    waiting: Option<(String, Instant)>,
+    lease_failure: Option<String>,
+    /// The UID of a Service whose status could not be written, and why.
+    status_failure: Option<(String, String)>,
 }
 
 impl Assigner {
@@ -51,8 +45,8 @@ impl Assigner {
         let host =
             nix::sys::utsname::uname().map(|it| it.nodename().to_string_lossy().into_owned());
         let identity = format!("{}_{:016x}", host.unwrap_or_default(), lb_kernel::random::<u64>());
-        let (held, attempts, waiting, disputed, failure) = Default::default();
-        Self { identity, held, attempts, waiting, disputed, failure }
+        let (held, backoff, waiting, lease_failure, status_failure) = Default::default();
+        Self { identity, held, backoff, waiting, lease_failure, status_failure }
     }
 
     pub fn holds_lease(&self) -> bool {
@@ -63,14 +57,18 @@ impl Assigner {
         self.held.as_ref().map(|lease| lease.claims.clone()).unwrap_or_default()
     }
 
+    pub fn failure(&self) -> Option<String> {
+        let of_status = self.status_failure.as_ref().filter(|_| self.holds_lease());
+        self.lease_failure.clone().or(of_status.map(|(_, cause)| cause.clone()))
+    }
+
     /// After a break with the API, which may have come back with older data.
     pub fn forget_lease(&mut self) {
-        (self.held, self.waiting) = (None, None);
-        self.attempts.clear();
+        (self.held, self.waiting, self.backoff) = Default::default();
     }
 
     /// Takes a Lease that nobody has, or that this host had. The Services must be listed afterwards.
-    pub async fn resume(&mut self, leases: &Leases) -> Result<(), RequestError> {
+    pub async fn resume(&mut self, leases: &LeaseClient) -> Result<(), RequestError> {
         let lease = leases.read_assigner().await?;
         let host = |identity: &str| identity.rsplit_once('_').map(|(host, _)| host.to_owned());
         match lease.as_ref().and_then(|lease| lease.holder.as_ref()) {
@@ -82,16 +80,22 @@ impl Assigner {
     }
 
     /// The Services must be listed afterwards.
-    pub async fn take(&mut self, leases: &Leases, lease: Option<&LeaseObject>) {
-        let claims = lease.map(|lease| lease.claims.clone()).unwrap_or_default();
-        let written = leases.write_assigner(lease, &self.identity, claims).await;
-        (self.held, self.waiting) = (self.note(written), None);
-        self.attempts.clear();
+    pub async fn take(&mut self, leases: &LeaseClient, watched: Option<&LeaseObject>) {
+        // The watch does not show a Lease that has lost its label.
+        let unlabelled = match watched {
+            Some(_) => None,
+            None => leases.read_assigner().await.ok().flatten(),
+        };
+        let last = watched.or(unlabelled.as_ref());
+        let (claims, stuck) =
+            last.map(|it| (it.claims.clone(), it.stuck.clone())).unwrap_or_default();
+        self.note(leases.write_assigner(last, &self.identity, claims, stuck).await);
+        self.waiting = None;
     }
 
     /// Notices that another balancer has taken the Lease. The watch may lag behind this daemon's own
     /// write, so the API is asked.
-    pub async fn confirm(&mut self, leases: &Leases, watched: Option<&LeaseObject>) {
+    pub async fn confirm(&mut self, leases: &LeaseClient, watched: Option<&LeaseObject>) {
         let is_ours = |lease: Option<&LeaseObject>| {
             lease.is_some_and(|lease| lease.holder.as_ref() == Some(&self.identity))
         };
@@ -103,116 +107,104 @@ impl Assigner {
         }
     }
 
-    /// When to take the Lease, if there is work that its holder leaves undone.
-    pub fn takeover_time(
+    /// Notes any sign that the holder is at work. Returns when to take the Lease if there is no other.
+    pub fn watch_holder(
         &mut self,
         updates: &[StatusUpdate],
         lease: Option<&LeaseObject>,
     ) -> Option<Instant> {
-        let dispute = |it: &StatusUpdate| (it.service.uid.clone(), it.is_proxied);
-        let is_opinion = |it: &&StatusUpdate| {
-            it.addresses == it.service.ingress && it.is_proxied != it.service.is_proxied
-        };
-        let mut work =
-            updates.iter().filter(|it| !is_opinion(it) || !self.disputed.contains(&dispute(it)));
-        // The holder is at work while it writes the Lease, or the first update changes.
-        let Some(first) = work.next() else {
+        let is_stuck =
+            |it: &StatusUpdate| lease.is_some_and(|lease| lease.stuck.contains(&it.service.uid));
+        let Some(first) = updates.iter().min_by_key(|update| is_stuck(update)) else {
             self.waiting = None;
             return None;
         };
-        let progress =
-            lease.map(|lease| format!("{:?} {}", lease.resource_version, first.service.uid));
+        let progress = format!("{:?} {}", lease.map(|it| &it.resource_version), first.service.uid);
         self.waiting.take_if(|(seen, _)| *seen != progress);
-        let spread = Duration::from_millis(lb_kernel::random::<u8>().into());
-        let wait = if lease.is_some() || self.failure.is_some() {
-            PATIENCE + spread
-        } else {
-            Duration::ZERO
-        };
-        let (_, due) = *self.waiting.get_or_insert((progress, Instant::now() + wait));
-        if due <= Instant::now() {
-            self.disputed.extend(updates.iter().filter(is_opinion).map(dispute));
-        }
-        Some(due)
+        // The holder's first retry comes after as long, and only then does it say that it is stuck.
+        let spread = Duration::from_millis(300 + u64::from(lb_kernel::random::<u8>()));
+        let wait = if is_stuck(first) { STUCK_PATIENCE } else { PATIENCE + spread };
+        Some(self.waiting.get_or_insert((progress, Instant::now() + wait)).1)
     }
 
-    /// Writes one batch as the holder. Returns what was written, and when there is more to do.
+    /// Writes one batch as the holder, and returns what was written.
     pub async fn write<'a>(
         &mut self,
-        (client, leases): (&Client, &Leases),
+        client: &Client,
+        leases: &LeaseClient,
         class: Option<&String>,
         updates: &'a [StatusUpdate],
-    ) -> (Vec<&'a StatusUpdate>, Option<Instant>) {
-        let (now, mut earlier) = (Instant::now(), std::mem::take(&mut self.attempts));
-        for key in updates.iter().map(|update| version(&update.service)) {
-            let due = earlier.remove(&key).unwrap_or(Some(now));
-            self.attempts.insert(key, due);
+    ) -> Vec<&'a StatusUpdate> {
+        let now = Instant::now();
+        self.backoff.keep(updates.iter().map(|update| &*update.service), now);
+        self.status_failure.take_if(|(uid, _)| updates.iter().all(|it| it.service.uid != *uid));
+        // One that has not been tried goes first, so that those which fail starve no other.
+        let mut batch: Vec<_> =
+            updates.iter().map(|it| (self.backoff.due(&it.service), it)).collect();
+        batch.retain(|(due, _)| due.is_none_or(|due| due <= now));
+        batch.sort_by_key(|(due, _)| *due);
+        let batch: Vec<_> = batch.into_iter().take(BATCH).map(|(_, update)| update).collect();
+        batch.iter().for_each(|update| self.backoff.tried(&update.service, now));
+        if batch.is_empty() || !self.claim(leases, &batch, updates).await {
+            return Vec::new();
         }
-        let is_due =
-            |it: &&StatusUpdate| self.attempts[&version(&it.service)].is_some_and(|it| it <= now);
-        let batch: Vec<_> = updates.iter().filter(is_due).take(BATCH).collect();
-        if !self.claim(leases, &batch, updates).await {
-            return (Vec::new(), Some(if self.holds_lease() { now + RETRY } else { now }));
-        }
-        let (mut written, mut failure) = (Vec::new(), None);
-        for chunk in batch.chunks(CONCURRENT_WRITES) {
-            let outcomes = join_all(chunk.iter().map(|update| patch(client, class, update))).await;
-            for (&update, outcome) in chunk.iter().zip(outcomes) {
-                let again =
-                    matches!(outcome, Err(RequestError::Failed(_))).then(|| Instant::now() + RETRY);
-                self.attempts.insert(version(&update.service), again);
-                match outcome {
-                    Ok(()) => written.push(update),
-                    Err(RequestError::Outdated) => {}
-                    Err(RequestError::Failed(cause)) => {
-                        failure = Some(format!(
-                            "cannot write the status of {}: {cause}",
-                            update.service.key()
-                        ));
-                    }
+        let outcomes = join_all(batch.iter().map(|update| patch(client, class, update))).await;
+        let mut written = Vec::new();
+        for (update, outcome) in batch.into_iter().zip(outcomes) {
+            let service = &update.service;
+            let failure = match &outcome {
+                Err(RequestError::Failed(cause)) => Some(cause.as_str()),
+                Ok(()) if self.backoff.is_stuck(service) => {
+                    Some("it does not stay as written, so another controller may be writing it")
                 }
+                Ok(()) | Err(RequestError::Outdated) => None,
+            };
+            if let Some(cause) = failure {
+                let text = format!("cannot write the status of {}: {cause}", service.key());
+                self.status_failure = Some((service.uid.clone(), text));
             }
-            if failure.is_some() && written.is_empty() {
-                break;
-            }
+            written.extend(outcome.is_ok().then_some(update));
         }
-        let next = self.attempts.values().flatten().min().copied();
-        self.failure = failure.or(self.failure.take().filter(|_| next.is_some()));
-        (written, next)
+        written
+    }
+
+    /// When [`Self::write`] next has something to do.
+    pub fn next_write(&self, updates: &[StatusUpdate]) -> Option<Instant> {
+        updates.iter().map(|it| self.backoff.due(&it.service).unwrap_or_else(Instant::now)).min()
     }
 
     /// Returns whether the batch may be written.
     async fn claim(
         &mut self,
-        leases: &Leases,
+        leases: &LeaseClient,
         batch: &[&StatusUpdate],
         all: &[StatusUpdate],
     ) -> bool {
         let Some(lease) = &self.held else { return false };
-        let claim = |update: &StatusUpdate| {
-            let (uid, resource_version) = version(&update.service);
-            (uid, Claim { resource_version, addresses: update.addresses.clone() })
+        let claim = |StatusUpdate { service, addresses, .. }: &StatusUpdate| {
+            let resource_version = service.resource_version.clone();
+            (service.uid.clone(), Claim { resource_version, addresses: addresses.clone() })
         };
         let is_claimed = |(uid, claim): &(String, Claim)| lease.claims.get(uid) == Some(claim);
-        let mut claims: Claims =
-            batch.iter().filter(|it| it.assigns()).map(|it| claim(it)).collect();
-        if claims.clone().into_iter().all(|it| is_claimed(&it)) {
+        let new: Vec<_> = batch.iter().filter(|it| it.assigns()).map(|it| claim(it)).collect();
+        let stuck = all.iter().map(|it| &it.service).filter(|it| self.backoff.is_stuck(it));
+        let stuck: BTreeSet<_> = stuck.take(MAX_STUCK).map(|service| service.uid.clone()).collect();
+        if new.iter().all(is_claimed) && stuck == lease.stuck {
             return true;
         }
         // An earlier claim stands until the watch shows that its Service has changed.
-        claims.extend(all.iter().map(claim).filter(is_claimed));
-        let written = leases.write_assigner(Some(lease), &self.identity, claims).await;
-        // A write that timed out may have been made, so the Lease is taken anew after any failure.
-        self.held = self.note(written);
-        self.held.is_some()
+        let claims = all.iter().map(claim).filter(is_claimed).chain(new).collect();
+        self.note(leases.write_assigner(Some(lease), &self.identity, claims, stuck).await);
+        self.holds_lease()
     }
 
-    fn note(&mut self, written: Result<LeaseObject, RequestError>) -> Option<LeaseObject> {
-        self.failure = match &written {
+    /// A write that timed out may have been made, so the Lease is taken anew after any failure.
+    fn note(&mut self, written: Result<LeaseObject, RequestError>) {
+        self.lease_failure = match &written {
             Err(RequestError::Failed(cause)) => Some(format!("cannot write the Lease: {cause}")),
             Ok(_) | Err(RequestError::Outdated) => None,
         };
-        written.ok()
+        self.held = written.ok();
     }
 }
 

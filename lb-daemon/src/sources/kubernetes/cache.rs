@@ -1,14 +1,13 @@
 //! All that is followed of the cluster.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, Client};
-use lb_core::cluster::{ClusterState, NodeObject, ServiceObject};
+use lb_core::cluster::{ClusterState, NodeObject, Records, ServiceObject};
 
 use super::convert::{self, SERVICE_NAME_LABEL, SliceObject};
 use super::informer::{Change, Informer};
@@ -25,14 +24,12 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// A Service that is listed again goes on from its saved version.
-    pub fn new(saved: &ClusterState) -> Self {
-        let service = |service, old: Option<&_>| Some(convert::service(service)?.succeeding(old));
+    pub fn new() -> Self {
         Self {
-            services: Informer::new(saved.services.clone(), service),
-            nodes: Informer::new(BTreeMap::new(), |node, _| Some(convert::node(node))),
-            slices: Informer::new(BTreeMap::new(), |slice, _| convert::slice(slice)),
-            leases: Informer::new(BTreeMap::new(), |lease, _| Some(LeaseObject::from(lease))),
+            services: Informer::new(convert::service),
+            nodes: Informer::new(|node| Some(convert::node(node))),
+            slices: Informer::new(convert::slice),
+            leases: Informer::new(|lease| Some(LeaseObject::from(lease))),
         }
     }
 
@@ -87,7 +84,7 @@ impl Cache {
         self.leases.objects.values().map(|lease| &**lease)
     }
 
-    pub fn state(&self, owners: BTreeMap<IpAddr, String>) -> ClusterState {
+    pub fn state(&self, records: Records) -> ClusterState {
         let mut slices: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for slice in self.slices.objects.values().filter(|slice| self.matters(slice)) {
             slices.entry(&slice.service).or_default().push(&**slice);
@@ -99,7 +96,7 @@ impl Cache {
             nodes: self.nodes.objects.clone(),
             endpoints: slices.into_iter().map(add_up).collect(),
             peers: self.leases().filter_map(|lease| lease.sync_address).collect(),
-            owners,
+            records,
         }
     }
 }

@@ -28,7 +28,8 @@ pub async fn connect(kubernetes: &Kubernetes) -> Result<Client> {
         None => kube::Config::incluster()
             .context("this is not a pod with a service account, so give `kubernetes.kubeconfig`")?,
     };
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    // The daemon retries by itself, and says meanwhile what is wrong.
+    (config.connect_timeout, config.default_retry) = (Some(CONNECT_TIMEOUT), false);
     Client::try_from(config).context("cannot use the cluster's credentials")
 }
 

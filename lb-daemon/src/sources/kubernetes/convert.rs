@@ -45,6 +45,7 @@ pub fn service(Service { metadata, spec, status }: Service) -> Option<ServiceObj
         families: spec.ip_families.into_iter().flatten().map(family).collect(),
         requires_all_families: is(&spec.ip_family_policy, "RequireDualStack"),
         load_balancer_ip: spec.load_balancer_ip,
+        external_ips: spec.external_ips.iter().flatten().filter_map(|it| it.parse().ok()).collect(),
         source_ranges: spec.load_balancer_source_ranges.unwrap_or_default(),
         ports: ports.collect(),
         is_local: is(&spec.external_traffic_policy, "Local"),
@@ -52,9 +53,10 @@ pub fn service(Service { metadata, spec, status }: Service) -> Option<ServiceObj
         has_affinity: is(&spec.session_affinity, "ClientIP"),
         ingress: ingress.iter().filter_map(|it| it.ip.as_ref()?.parse().ok()).collect(),
         is_proxied: ingress.iter().any(|it| is(&it.ip_mode, "Proxy")),
-        request_then: String::new(),
     };
-    (object.is_load_balancer || object.has_finalizer()).then_some(object)
+    let matters =
+        object.is_load_balancer || object.has_finalizer() || !object.external_ips.is_empty();
+    matters.then_some(object)
 }
 
 /// Readiness is left out, as the checks decide.

@@ -4,23 +4,27 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep_until};
 
 use super::client::describe;
 
 /// Each watch is renewed this often, in seconds, and so soon is a dead connection noticed.
 const WATCH_SECONDS: u32 = 20;
+/// For each page of a list, which the library would wait for for ever.
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// By `NAMESPACE/NAME`, or by the name alone.
 pub type Objects<T> = BTreeMap<String, Arc<T>>;
 
-/// Makes what is kept of an object, given what was kept of it before. `None` keeps nothing.
-type Convert<K, T> = fn(K, Option<&T>) -> Option<T>;
+/// Makes what is kept of an object. `None` keeps nothing.
+type Convert<K, T> = fn(K) -> Option<T>;
 
 pub struct Informer<K, T> {
     pub objects: Objects<T>,
@@ -28,6 +32,7 @@ pub struct Informer<K, T> {
     events: Option<BoxStream<'static, watcher::Result<Event<K>>>>,
     /// A list that is not complete yet.
     listing: Option<Objects<T>>,
+    last_heard: Instant,
 }
 
 pub enum Change<T> {
@@ -41,8 +46,14 @@ where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq,
 {
-    pub fn new(objects: Objects<T>, convert: Convert<K, T>) -> Self {
-        Self { objects, convert, events: None, listing: None }
+    pub fn new(convert: Convert<K, T>) -> Self {
+        Self {
+            objects: Objects::new(),
+            convert,
+            events: None,
+            listing: None,
+            last_heard: Instant::now(),
+        }
     }
 
     /// Begins with a list that is at least as new as this call.
@@ -50,6 +61,7 @@ where
         let mut config = watcher::Config::default().timeout(WATCH_SECONDS);
         config.label_selector = labels.map(Into::into);
         (self.events, self.listing) = (Some(watcher(api, config).boxed()), Some(Objects::new()));
+        self.last_heard = Instant::now();
     }
 
     pub fn stop(&mut self) {
@@ -64,7 +76,15 @@ where
     pub async fn changed(&mut self) -> Result<Change<T>, String> {
         loop {
             let Some(events) = &mut self.events else { return std::future::pending().await };
-            match events.next().await {
+            let event = tokio::select! {
+                biased;
+                event = events.next() => event,
+                () = sleep_until(self.last_heard + LIST_TIMEOUT), if self.listing.is_some() => {
+                    return Err("the API server does not finish a list".into());
+                }
+            };
+            self.last_heard = Instant::now();
+            match event {
                 Some(Ok(event)) => match self.apply(event) {
                     Some(change) => return Ok(change),
                     None => tokio::task::coop::consume_budget().await,
@@ -103,11 +123,7 @@ where
     }
 
     fn read(&self, object: K) -> (String, Option<Arc<T>>) {
-        let key = key(&object);
-        let old = self.objects.get(&key);
-        let new = (self.convert)(object, old.map(|old| &**old));
-        let keep = |new| old.filter(|old| ***old == new).cloned().unwrap_or_else(|| Arc::new(new));
-        (key, new.map(keep))
+        (key(&object), (self.convert)(object).map(Arc::new))
     }
 }
 

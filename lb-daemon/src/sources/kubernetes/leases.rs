@@ -1,7 +1,7 @@
 //! The Leases by which balancers take turns to assign addresses, and find each other. None is ever
 //! renewed, so a cluster at rest gets no write.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -24,26 +24,32 @@ struct Record {
     #[serde(default)]
     claims: Claims,
     #[serde(default)]
+    stuck: BTreeSet<String>,
+    #[serde(default)]
     sync_address: Option<IpAddr>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct LeaseObject {
     pub name: String,
+    pub uid: Option<String>,
     pub resource_version: Option<String>,
     pub holder: Option<String>,
     pub claims: Claims,
+    /// The UIDs of Services whose status the holder cannot write, or cannot make stay.
+    pub stuck: BTreeSet<String>,
     pub sync_address: Option<IpAddr>,
 }
 
 impl From<Lease> for LeaseObject {
     fn from(lease: Lease) -> Self {
         let text = lease.annotations().get(RECORD_ANNOTATION);
-        let Record { claims, sync_address, .. } =
+        let Record { claims, stuck, sync_address, .. } =
             text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-        let (name, resource_version) = (lease.name_any(), lease.resource_version());
+        let (name, uid, resource_version) =
+            (lease.name_any(), lease.uid(), lease.resource_version());
         let holder = lease.spec.and_then(|spec| spec.holder_identity);
-        Self { name, resource_version, holder, claims, sync_address }
+        Self { name, uid, resource_version, holder, claims, stuck, sync_address }
     }
 }
 
@@ -74,12 +80,12 @@ impl LeaseNames {
 }
 
 #[derive(Clone)]
-pub struct Leases {
+pub struct LeaseClient {
     api: Api<Lease>,
     pub names: LeaseNames,
 }
 
-impl Leases {
+impl LeaseClient {
     pub fn new(client: &Client, names: LeaseNames) -> Self {
         Self { api: Api::default_namespaced(client.clone()), names }
     }
@@ -106,10 +112,14 @@ impl Leases {
         last: Option<&LeaseObject>,
         holder: &str,
         claims: Claims,
+        stuck: BTreeSet<String>,
     ) -> Result<LeaseObject, RequestError> {
         let (name, options) = (self.names.assigner(), PostParams::default());
-        let mut lease = self.lease(name.clone(), holder, Record { claims, ..Record::default() });
+        let mut lease =
+            self.lease(name.clone(), holder, Record { claims, stuck, ..Record::default() });
         lease.metadata.resource_version = last.and_then(|last| last.resource_version.clone());
+        // Without it, the update would make a deleted Lease again.
+        lease.metadata.uid = last.and_then(|last| last.uid.clone());
         let written = match last {
             Some(_) => send(self.api.replace(&name, &options, &lease)).await,
             None => send(self.api.create(&options, &lease)).await,

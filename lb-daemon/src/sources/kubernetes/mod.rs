@@ -1,6 +1,7 @@
 //! A cluster as a source of services. `lb_core::cluster` decides, and this talks to the API.
 
 mod assigner;
+mod backoff;
 mod cache;
 mod client;
 mod convert;
@@ -58,7 +59,8 @@ pub struct Cluster {
 impl Cluster {
     /// `view` gets each change, once the cluster is known from `saved` or from the API.
     pub fn start(
-        (file, host): (Arc<Config>, HostNetworks),
+        file: Arc<Config>,
+        host: HostNetworks,
         saved: Option<Arc<ClusterState>>,
         state_dir: &Path,
         view: watch::Sender<Option<ClusterView>>,

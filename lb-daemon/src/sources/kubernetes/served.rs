@@ -1,6 +1,6 @@
 //! For the receiver: the addresses that the cluster's Services have.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ pub fn served_addresses(kubernetes: &Kubernetes) -> watch::Receiver<Option<BTree
 }
 
 async fn follow(kubernetes: &Kubernetes, out: &watch::Sender<Option<BTreeSet<IpAddr>>>) -> String {
-    let mut services = Informer::new(BTreeMap::new(), |service, _| convert::service(service));
+    let mut services = Informer::new(convert::service);
     match connect(kubernetes).await {
         Ok(client) => services.start(Api::all(client), None),
         Err(error) => return format!("{error:#}"),

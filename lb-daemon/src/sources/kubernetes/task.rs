@@ -15,7 +15,7 @@ use super::assigner::Assigner;
 use super::cache::Cache;
 use super::client::{RequestError, connect};
 use super::events::Reporter;
-use super::leases::{LeaseNames, Leases};
+use super::leases::{LeaseClient, LeaseNames};
 use super::{ClusterView, Input};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -31,13 +31,13 @@ pub struct Task {
     pub state: Option<Arc<ClusterState>>,
     pub assigner: Assigner,
     /// The Lease by which peers find this balancer.
-    pub announced: Option<(Leases, IpAddr)>,
+    pub announced: Option<(LeaseClient, IpAddr)>,
 }
 
 /// What lasts as long as one connection to the API.
 struct Session {
     client: Client,
-    leases: Leases,
+    leases: LeaseClient,
     reporter: Reporter,
 }
 
@@ -54,7 +54,7 @@ impl Task {
     }
 
     async fn follow(&mut self) -> ! {
-        let mut cache = Cache::new(&self.state.clone().unwrap_or_default());
+        let mut cache = Cache::new();
         let mut pause = FIRST_PAUSE;
         loop {
             // The file or the host may have changed.
@@ -88,7 +88,7 @@ impl Task {
             Ok(client) => client,
             Err(error) => return Some(format!("{error:#}")),
         };
-        let leases = Leases::new(&client, LeaseNames::new(kubernetes.class.as_ref()));
+        let leases = LeaseClient::new(&client, LeaseNames::new(kubernetes.class.as_ref()));
         if let Err(RequestError::Failed(cause)) = self.assigner.resume(&leases).await {
             return Some(cause);
         }
@@ -128,9 +128,11 @@ impl Task {
             status.assigns_addresses = self.assigner.holds_lease();
         });
         if self.state.is_some() {
-            let state = match plan.owners == state.owners {
+            let state = match plan.records == state.records {
                 true => state,
-                false => Arc::new(ClusterState { owners: plan.owners.clone(), ..(*state).clone() }),
+                false => {
+                    Arc::new(ClusterState { records: plan.records.clone(), ..(*state).clone() })
+                }
             };
             self.state = Some(state.clone());
             let (file, config) = (input.file.clone(), plan.config.clone());
@@ -149,20 +151,16 @@ impl Task {
     /// Returns when it must run again even if nothing changes.
     async fn reconcile(&mut self, cache: &mut Cache, session: &mut Session) -> Option<Instant> {
         if !cache.is_synced() {
-            if self
-                .view
-                .borrow()
-                .as_ref()
-                .is_none_or(|view| !Arc::ptr_eq(&view.file, &self.input.borrow().file))
-            {
+            let file = self.input.borrow().file.clone();
+            if self.view.borrow().as_ref().is_none_or(|view| !Arc::ptr_eq(&view.file, &file)) {
                 self.plan();
             }
             return None;
         }
         let lease = cache.leases().find(|it| it.name == session.leases.names.assigner()).cloned();
         self.assigner.confirm(&session.leases, lease.as_ref()).await;
-        let owners = self.state.as_ref().map(|state| state.owners.clone()).unwrap_or_default();
-        self.state = Some(Arc::new(cache.state(owners)));
+        let records = self.state.as_ref().map(|state| state.records.clone()).unwrap_or_default();
+        self.state = Some(Arc::new(cache.state(records)));
         let started = Instant::now();
         let (plan, input) = self.plan()?;
         let cost = started.elapsed();
@@ -170,14 +168,11 @@ impl Task {
         let mut due = vec![session.reporter.warn(&plan.warnings, self.assigner.holds_lease())];
         if self.assigner.holds_lease() {
             let class = input.file.kubernetes.as_ref().and_then(|it| it.class.as_ref());
-            let api = (&session.client, &session.leases);
-            let (written, next) = self.assigner.write(api, class, &plan.updates).await;
-            written
-                .into_iter()
-                .filter(|it| it.assigns())
-                .for_each(|it| session.reporter.assigned(it));
-            due.push(next);
-        } else if let Some(time) = self.assigner.takeover_time(&plan.updates, lease.as_ref()) {
+            let Session { client, leases, reporter } = session;
+            let written = self.assigner.write(client, leases, class, &plan.updates).await;
+            written.into_iter().filter(|it| it.assigns()).for_each(|it| reporter.assigned(it));
+            due.push(self.assigner.next_write(&plan.updates));
+        } else if let Some(time) = self.assigner.watch_holder(&plan.updates, lease.as_ref()) {
             due.push(Some(time));
             if time <= Instant::now() {
                 self.assigner.take(&session.leases, lease.as_ref()).await;
@@ -189,14 +184,14 @@ impl Task {
         }
         let unannounced = self.announce(&input, &session.leases).await;
         due.push(unannounced.is_some().then(|| Instant::now() + RETRY));
-        self.set_state("synced", self.assigner.failure.clone().or(unannounced).unwrap_or_default());
+        self.set_state("synced", self.assigner.failure().or(unannounced).unwrap_or_default());
         // Changes that never stop leave half of this thread's time, and the controller's, to spare.
         tokio::time::sleep_until((started + 2 * cost).into()).await;
         due.into_iter().flatten().min()
     }
 
     /// Keeps a Lease with this balancer's address while the file lists no peer. Returns any failure.
-    async fn announce(&mut self, input: &Input, leases: &Leases) -> Option<String> {
+    async fn announce(&mut self, input: &Input, leases: &LeaseClient) -> Option<String> {
         let is_sought = input.file.sync.as_ref().is_some_and(|sync| sync.peers.is_empty());
         let address = input.host.sync_address().filter(|_| is_sought);
         if let Some((leases, old)) = self.announced.take_if(|(_, old)| Some(*old) != address) {

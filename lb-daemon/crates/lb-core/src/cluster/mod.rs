@@ -2,17 +2,21 @@
 //! the table, the statuses to write and the Events to report. Every balancer works this out alike.
 
 mod addresses;
+mod allocator;
 mod host;
+mod mode;
 mod nodes;
 mod objects;
 mod request;
+mod reserved;
 mod services;
 mod warning;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use addresses::Assignment;
 pub use host::{HostNetworks, NODE_IP_VARIABLE, choose_interface};
 use nodes::Nodes;
 pub use objects::*;
@@ -29,14 +33,24 @@ use crate::status::{KubernetesStatus, PoolStatus, ServiceWarning};
 const MAX_LISTED_WARNINGS: usize = 1000;
 /// The most that a JSON reader is sure to count exactly.
 const MAX_POOL_SIZE: u128 = 1 << 53;
+/// Services with more ports get room after all the others, so that a few cannot crowd those out.
+const FEW_PORTS: usize = 16;
+
+struct Inputs<'a> {
+    file: &'a Config,
+    kubernetes: &'a Kubernetes,
+    state: &'a ClusterState,
+    claims: &'a Claims,
+    host: &'a HostNetworks,
+}
 
 pub struct ClusterPlan {
     /// The file, with the cluster's services, addresses and peers.
     pub config: Arc<Config>,
     pub updates: Vec<StatusUpdate>,
     pub warnings: Vec<Warning>,
-    /// For the next [`ClusterState::owners`].
-    pub owners: BTreeMap<IpAddr, String>,
+    /// For the next plan's state.
+    pub records: Records,
     /// Without what only the connection to the API can say.
     pub status: KubernetesStatus,
 }
@@ -51,6 +65,10 @@ pub struct StatusUpdate {
 }
 
 impl StatusUpdate {
+    fn release(service: &Arc<ServiceObject>) -> Self {
+        Self { service: service.clone(), addresses: Vec::new(), is_proxied: false }
+    }
+
     /// Whether it gives the Service an address that it does not have.
     pub fn assigns(&self) -> bool {
         self.addresses.iter().any(|address| !self.service.ingress.contains(address))
@@ -76,51 +94,64 @@ pub fn plan(
     let (class, mut warnings) = (kubernetes.class.as_ref(), Warnings::default());
     let mut ours: Vec<_> = state.services.values().filter(|it| it.wants_balancer(class)).collect();
     ours.sort_by_key(|service| service.created);
-    let requests: Vec<_> = ours.into_iter().map(|it| Request::read(it, &mut warnings)).collect();
-    let assignments =
-        addresses::assign((file, kubernetes), (state, claims), host, &requests, &mut warnings);
+    let requests = ours.into_iter().map(|it| Request::read(it, &state.records, &mut warnings));
+    let requests: Vec<_> = requests.collect();
+    let inputs = Inputs { file, kubernetes, state, claims, host };
+    let assignments = addresses::assign(&inputs, &requests, &mut warnings);
+    let served: BTreeSet<_> = assignments.iter().flat_map(|it| &it.served).copied().collect();
 
-    let nodes = Nodes::new(state, host);
+    let nodes = Nodes::new(state, host, &served);
     let mut builder = ServiceBuilder::new(file, &kubernetes.defaults, state, &nodes);
     let released = state.services.values().filter(|service| service.needs_clean_up(class));
-    let release = |it: &Arc<ServiceObject>| StatusUpdate {
-        service: it.clone(),
-        addresses: vec![],
-        is_proxied: false,
-    };
-    let (mut updates, mut owners): (Vec<_>, _) = (released.map(release).collect(), BTreeMap::new());
-    for (request, assignment) in requests.iter().zip(&assignments) {
-        let (service, held) = (request.service, &assignment.held);
-        let is_proxied = builder.wants_nat(request);
-        let addresses = assignment.wanted.clone();
-        let update = StatusUpdate { service: service.clone(), addresses, is_proxied };
+    let mut updates: Vec<_> = released.map(StatusUpdate::release).collect();
+    let mut records = Records::new();
+    let mut assigned: Vec<_> = requests.iter().zip(&assignments).collect();
+    assigned.sort_by_key(|(request, _)| request.ports.len() > FEW_PORTS);
+    for (request, assignment) in assigned {
+        let mode = mode::choose(request, kubernetes.defaults.forward, &nodes, &mut warnings);
+        let (service, addresses) = (request.service.clone(), assignment.wanted.clone());
+        let update = StatusUpdate { service, addresses, is_proxied: mode.is_proxied };
         updates.extend(update.changes_anything(class).then_some(update));
-        if !held.is_empty() {
+        if !assignment.served.is_empty() {
             // In a group, one Service's want of pods would take every address off the master.
-            let may_withdraw = held.iter().all(|&address| group_of(kubernetes, address).is_none());
-            builder.add(request, held, may_withdraw, &mut warnings);
+            let may_withdraw =
+                assignment.served.iter().all(|&it| group_of(kubernetes, it).is_none());
+            builder.add(request, &assignment.served, mode.forward, may_withdraw, &mut warnings);
         }
-        for &address in held {
-            owners.entry(address).or_insert_with(|| service.namespace.clone());
+        if !assignment.held.is_empty() {
+            records.insert(request.service.uid.clone(), record(request, assignment, mode.request));
         }
     }
 
     let mut config = file.clone();
     config.services.extend(builder.finish());
-    join_groups(&mut config, kubernetes, owners.keys().copied());
+    join_groups(&mut config, kubernetes, served.iter().copied());
     if let Some(sync) = config.sync.as_mut().filter(|sync| sync.peers.is_empty()) {
         let others = state.peers.iter().filter(|peer| !host.own.contains(peer));
         sync.peers = others.copied().take(MAX_PEERS).collect();
     }
     let status = KubernetesStatus {
         services: requests.len() as u64,
-        pending: assignments.iter().filter(|it| it.held.is_empty()).count() as u64,
+        pending: assignments.iter().filter(|it| it.served.is_empty()).count() as u64,
         nodes: nodes.eligible as u64,
-        pools: kubernetes.pools.iter().map(|pool| pool_status(pool, &owners)).collect(),
-        warnings: warnings.0.iter().take(MAX_LISTED_WARNINGS).map(warning_status).collect(),
+        pools: kubernetes.pools.iter().map(|pool| pool_status(pool, &served)).collect(),
+        warnings: warnings.list.iter().take(MAX_LISTED_WARNINGS).map(warning_status).collect(),
         ..KubernetesStatus::default()
     };
-    Some(ClusterPlan { config: Arc::new(config), updates, warnings: warnings.0, owners, status })
+    Some(ClusterPlan {
+        config: Arc::new(config),
+        updates,
+        warnings: warnings.list,
+        records,
+        status,
+    })
+}
+
+fn record(request: &Request<'_>, assignment: &Assignment, mode_request: String) -> Record {
+    let is_unmet = assignment.is_moving || !request.is_valid;
+    let earlier = request.record.filter(|_| is_unmet).map(|it| it.address_request.clone());
+    let address_request = earlier.unwrap_or_else(|| request.address_text());
+    Record { addresses: assignment.held.clone(), address_request, mode_request }
 }
 
 /// An address outside every pool lives as those of the nearest pool do, on which all balancers agree.
@@ -145,8 +176,8 @@ fn join_groups(
     }
 }
 
-fn pool_status(pool: &AddressPool, owners: &BTreeMap<IpAddr, String>) -> PoolStatus {
-    let used = pool.addresses.iter().map(|range| owners.range(range.first..=range.last).count());
+fn pool_status(pool: &AddressPool, served: &BTreeSet<IpAddr>) -> PoolStatus {
+    let used = pool.addresses.iter().map(|range| served.range(range.first..=range.last).count());
     PoolStatus {
         name: pool.name.clone(),
         size: pool.size().min(MAX_POOL_SIZE) as u64,

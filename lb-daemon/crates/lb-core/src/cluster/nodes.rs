@@ -1,6 +1,6 @@
 //! The nodes as backends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 
@@ -17,7 +17,7 @@ const MAX_NAT_NODES: usize = 32;
 
 struct Node<'a> {
     name: &'a String,
-    addresses: &'a [IpAddr],
+    addresses: Vec<IpAddr>,
     /// Its address on a segment of this host's.
     near: Option<IpAddr>,
     is_this_host: bool,
@@ -32,10 +32,15 @@ pub struct Nodes<'a> {
 }
 
 impl<'a> Nodes<'a> {
-    pub fn new(state: &'a ClusterState, host: &HostNetworks) -> Self {
+    /// An address that is `served` for a Service is no node's, whatever its kubelet reports.
+    pub fn new(state: &'a ClusterState, host: &HostNetworks, served: &BTreeSet<IpAddr>) -> Self {
         let mut by_name = BTreeMap::new();
-        for (name, node) in state.nodes.iter().filter(|(_, node)| !node.addresses.is_empty()) {
-            let (addresses, is_excluded) = (&node.addresses[..], node.is_excluded);
+        for (name, node) in &state.nodes {
+            let (mut addresses, is_excluded) = (node.addresses.clone(), node.is_excluded);
+            addresses.retain(|address| !served.contains(address));
+            if addresses.is_empty() {
+                continue;
+            }
             let own = addresses.iter().copied().find(|address| host.own.contains(address));
             let near = own.or(addresses.iter().copied().find(|&address| host.is_near(address)));
             let node = Node { name, addresses, near, is_this_host: own.is_some(), is_excluded };

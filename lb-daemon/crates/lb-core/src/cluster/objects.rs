@@ -23,8 +23,7 @@ pub struct ClusterState {
     pub endpoints: BTreeMap<String, Arc<LocalEndpoints>>,
     /// The addresses at which the balancers take sync.
     pub peers: BTreeSet<IpAddr>,
-    /// The namespace that each address was last served for. It wins if another's status names it.
-    pub owners: BTreeMap<IpAddr, String>,
+    pub records: Records,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +44,7 @@ pub struct ServiceObject {
     pub families: Vec<Family>,
     pub requires_all_families: bool,
     pub load_balancer_ip: Option<String>,
+    pub external_ips: Vec<IpAddr>,
     pub source_ranges: Vec<String>,
     pub ports: Vec<ServicePort>,
     /// `externalTrafficPolicy: Local`.
@@ -56,8 +56,6 @@ pub struct ServiceObject {
     pub ingress: Vec<IpAddr>,
     /// The status has `ipMode: Proxy`.
     pub is_proxied: bool,
-    /// What it asked for when `ingress` was first seen. Only a change of this moves an address.
-    pub request_then: String,
 }
 
 impl ServiceObject {
@@ -81,18 +79,6 @@ impl ServiceObject {
         };
         was_ours && self.has_finalizer() && !self.wants_balancer(class)
     }
-
-    /// Fills in `request_then`, from the last version of the same Service if there is one.
-    pub fn succeeding(mut self, earlier: Option<&Self>) -> Self {
-        let is_unmoved = |it: &&Self| {
-            it.uid == self.uid && !self.ingress.is_empty() && it.ingress == self.ingress
-        };
-        self.request_then = match earlier.filter(is_unmoved) {
-            Some(earlier) => earlier.request_then.clone(),
-            None => super::request::address_request_text(&self),
-        };
-        self
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -110,6 +96,20 @@ pub struct NodeObject {
     /// It is being deleted, or is labelled to get no balancer's traffic.
     pub is_excluded: bool,
 }
+
+/// What this balancer remembers of a Service that it has served. It decides only what is in dispute.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The Service keeps these, whatever else comes to name them.
+    pub addresses: Vec<IpAddr>,
+    /// The last request for a pool or addresses that needed no move. Only a change of it moves any.
+    pub address_request: String,
+    /// What its `ipMode` was last chosen from. Only a change of that changes it.
+    pub mode_request: String,
+}
+
+/// By the Service's UID.
+pub type Records = BTreeMap<String, Record>;
 
 /// By node.
 pub type LocalEndpoints = BTreeMap<String, EndpointCounts>;

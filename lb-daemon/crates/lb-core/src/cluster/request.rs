@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use super::objects::{CLASS_ANNOTATION, ServiceObject, ServicePort};
+use super::objects::{CLASS_ANNOTATION, Record, Records, ServiceObject, ServicePort};
 use super::warning::Reason::{InvalidAnnotation, LimitReached, UnsupportedProtocol};
 use super::warning::{Problem, Warnings, quote};
 use crate::backends::Family;
-use crate::limits::{MAX_PORTS_OF_SERVICE, MAX_SOURCE_RANGES};
+use crate::limits::{MAX_PORTS_OF_SERVICE, MAX_PORTS_TIMES_RANGES, MAX_SOURCE_RANGES};
 use crate::model::{Balance, Choice, Forward, Protocol};
 
 /// Each in its order of precedence.
@@ -46,14 +46,9 @@ fn asked_addresses(service: &ServiceObject) -> Option<(&'static str, &str)> {
     find(service, ADDRESSES).or(field.map(|value| ("spec.loadBalancerIP", value)))
 }
 
-/// Changes when the user asks for another pool or address.
-pub fn address_request_text(service: &ServiceObject) -> String {
-    let value = |found: Option<(_, &str)>| found.map_or(String::new(), |(_, it)| it.into());
-    format!("{} {}", value(find(service, POOL)), value(asked_addresses(service)))
-}
-
 pub struct Request<'a> {
     pub service: &'a Arc<ServiceObject>,
+    pub record: Option<&'a Record>,
     pub pool: Option<&'a str>,
     /// At most one of each family.
     pub addresses: Vec<IpAddr>,
@@ -67,10 +62,15 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub fn read(service: &'a Arc<ServiceObject>, warnings: &mut Warnings) -> Self {
+    pub fn read(
+        service: &'a Arc<ServiceObject>,
+        records: &'a Records,
+        warnings: &mut Warnings,
+    ) -> Self {
         let mut problems = unsupported_annotations(service);
         let mut request = Self {
             service,
+            record: records.get(&service.uid),
             pool: find(service, POOL).map(|(_, name)| name),
             addresses: addresses(service).map_err(|it| problems.push(it)).unwrap_or_default(),
             share: find(service, SHARE).map(|(_, key)| key),
@@ -82,11 +82,13 @@ impl<'a> Request<'a> {
             is_valid: false,
         };
         request.is_valid = problems.is_empty();
-        if service.ports.len() > MAX_PORTS_OF_SERVICE {
-            let message = format!("Only its first {MAX_PORTS_OF_SERVICE} ports are served.");
-            problems.push(LimitReached.because(message));
+        // Each port has a copy of the source ranges.
+        let ranges = request.allow.as_ref().map_or(0, Vec::len).max(1);
+        let most = MAX_PORTS_OF_SERVICE.min(MAX_PORTS_TIMES_RANGES / ranges);
+        if service.ports.len() > most {
+            problems.push(LimitReached.because(format!("Only its first {most} ports are served.")));
         }
-        for port in service.ports.iter().take(MAX_PORTS_OF_SERVICE) {
+        for port in service.ports.iter().take(most) {
             match port.protocol.as_str() {
                 "TCP" => request.ports.push((Protocol::Tcp, port)),
                 "UDP" => request.ports.push((Protocol::Udp, port)),
@@ -105,8 +107,14 @@ impl<'a> Request<'a> {
         self.addresses.iter().copied().find(|&address| Family::of(address) == family)
     }
 
-    pub fn has_changed_since_assignment(&self) -> bool {
-        address_request_text(self.service) != self.service.request_then
+    /// Changes when the user asks for another pool or address.
+    pub fn address_text(&self) -> String {
+        let addresses = asked_addresses(self.service).map_or("", |(_, list)| list);
+        format!("{} {addresses}", self.pool.unwrap_or_default())
+    }
+
+    pub fn has_node_ports(&self) -> bool {
+        self.ports.iter().all(|(_, port)| port.node_port.is_some())
     }
 }
 

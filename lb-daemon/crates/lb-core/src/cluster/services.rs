@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::nodes::{KUBE_PROXY_PORT, Nodes};
 use super::objects::{ClusterState, LocalEndpoints, ServicePort};
 use super::request::Request;
-use super::warning::Reason::{LimitReached, NoNodePort, NoNodes, PortConflict};
+use super::warning::Reason::{LimitReached, NoNodes, PortConflict};
 use super::warning::{Problem, Warnings};
 use crate::backends::Family;
 use crate::limits::{
@@ -68,41 +68,16 @@ impl<'a> ServiceBuilder<'a> {
         self.node_sets.into_values().chain(self.services)
     }
 
-    /// Whether the Service's status should say `ipMode: Proxy`.
-    pub fn wants_nat(&self, request: &Request<'_>) -> bool {
-        let has_node_ports = request.ports.iter().all(|(_, port)| port.node_port.is_some());
-        let is_out_of_reach = self.nodes.eligible > 0 && !self.nodes.any_is_near;
-        has_node_ports
-            && match request.forward.or(self.defaults.forward) {
-                Some(forward) => !forward.is_direct(),
-                None => is_out_of_reach && !request.service.is_local,
-            }
-    }
-
-    /// The status decides between `nat` and the direct modes, as kube-proxy's rules follow it.
-    fn forward(&self, request: &Request<'_>, warnings: &mut Warnings) -> Forward {
-        let asked = request.forward.or(self.defaults.forward);
-        let has_node_ports = request.ports.iter().all(|(_, port)| port.node_port.is_some());
-        if asked == Some(Forward::Nat) && !has_node_ports {
-            let message = "`nat` needs node ports, and the Service has none, so it is served by a direct mode.";
-            warnings.add(request.service, NoNodePort.because(message));
-        }
-        match request.service.is_proxied && has_node_ports {
-            true => Forward::Nat,
-            false => asked.filter(|forward| forward.is_direct()).unwrap_or(Forward::Dsr),
-        }
-    }
-
     /// `may_withdraw` says whether the VIPs can go while it has no backend, and take no other along.
     pub fn add(
         &mut self,
         request: &Request<'_>,
         vips: &[IpAddr],
+        forward: Forward,
         may_withdraw: bool,
         warnings: &mut Warnings,
     ) {
         let (object, defaults) = (request.service, &self.defaults.service);
-        let forward = self.forward(request, warnings);
         let affinity = object.has_affinity.then_some(Balance::Source);
         let balance = request.balance.or(affinity).unwrap_or(defaults.balance);
         let (mut problems, mut allowance) = (Vec::new(), MAX_BACKENDS_OF_SERVICE);
@@ -128,7 +103,6 @@ impl<'a> ServiceBuilder<'a> {
                 Err(problem) => problems.push(problem),
             }
         }
-        problems.dedup();
         problems.into_iter().for_each(|problem| warnings.add(object, problem));
     }
 
@@ -180,7 +154,7 @@ impl<'a> ServiceBuilder<'a> {
         let rival = service.vips.iter().find(|&&vip| self.ports.contains(&(vip, protocol, port)));
         if let Some(vip) = rival {
             return Err(PortConflict.because(format!(
-                "An older Service has {protocol} port {port} of {vip}, so {} does not get it.",
+                "Another Service has {protocol} port {port} of {vip}, so {} does not get it.",
                 request.service.name
             )));
         } else if self.file_names.contains(service.name.as_str()) {
@@ -272,6 +246,6 @@ impl<'a> ServiceBuilder<'a> {
 
 fn too_many_backends() -> Problem {
     LimitReached.because(format!(
-        "Fairlead has room for {MAX_BACKENDS} backends, and older Services use them. Services with policy Cluster and a direct mode need none of their own."
+        "Fairlead has room for {MAX_BACKENDS} backends, and other Services use them. Services with policy Cluster and a direct mode need none of their own."
     ))
 }

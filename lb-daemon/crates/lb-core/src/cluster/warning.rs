@@ -1,5 +1,6 @@
 //! Why a Service is pending, or is not served as it asks.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::objects::ServiceObject;
@@ -38,11 +39,17 @@ pub struct Warning {
 }
 
 #[derive(Default)]
-pub struct Warnings(pub Vec<Warning>);
+pub struct Warnings {
+    pub list: Vec<Warning>,
+    given: HashSet<(String, Reason)>,
+}
 
 impl Warnings {
+    /// Keeps a Service's first problem of each reason, as it may have a thousand ports.
     pub fn add(&mut self, service: &Arc<ServiceObject>, problem: Problem) {
-        self.0.push(Warning { service: service.clone(), problem });
+        if self.given.insert((service.uid.clone(), problem.reason)) {
+            self.list.push(Warning { service: service.clone(), problem });
+        }
     }
 }
 

@@ -179,6 +179,54 @@ fn finalizer_is_removed_only_by_the_class_that_added_it() {
     assert!(cluster.state.services.is_empty());
 }
 
+#[test]
+fn request_that_was_met_where_it_stood_moves_nothing_after_a_pool_edit() {
+    let mut cluster = FakeCluster::new(POOL, "");
+    cluster.apply("a/web", json!({}));
+    cluster.settle();
+    cluster.apply("a/web", annotated(json!({"fairlead/pool": "default"})));
+    cluster.settle();
+    cluster.file = FakeCluster::file("{name: default, addresses: 198.18.0.210}", "");
+    assert_eq!(cluster.addresses("a/web"), "198.18.0.200");
+}
+
+#[test]
+fn service_keeps_an_address_that_a_node_or_the_file_comes_to_name() {
+    let mut cluster = FakeCluster::new(POOL, "");
+    cluster.apply("a/web", json!({}));
+    cluster.settle();
+    cluster.node("node1", "198.18.0.200", json!({}));
+    assert_eq!(cluster.reasons("a/web"), [AddressUnavailable]);
+    assert_eq!(cluster.service("a/web:80").unwrap().backends.len(), 2);
+    cluster.file = FakeCluster::file(POOL, "services: {name: api, vips: 198.18.0.200, port: 80}");
+    assert_eq!((cluster.service("a/web:80"), &*cluster.addresses("a/web")), (None, "198.18.0.200"));
+    cluster.file = FakeCluster::file(POOL, "");
+    assert_eq!(cluster.service("a/web:80").unwrap().vips, [ip("198.18.0.200")]);
+}
+
+#[test]
+fn address_that_came_shared_across_namespaces_stays_with_both() {
+    let mut cluster = FakeCluster::new(POOL, "");
+    for (key, port) in [("a/x", 80), ("b/y", 81)] {
+        cluster.apply(key, ports(port));
+        cluster.apply(key, annotated(json!({"metallb.io/allow-shared-ip": "key"})));
+        cluster.apply(key, having("198.18.0.202"));
+    }
+    cluster.settle();
+    cluster.apply("a/x", annotated(json!({"metallb.io/allow-shared-ip": null})));
+    assert_eq!(["a/x", "b/y"].map(|key| cluster.addresses(key)), ["198.18.0.202"; 2]);
+}
+
+#[test]
+fn external_ip_is_passed_over_only_in_a_pool_of_its_own_namespace() {
+    let mut cluster = FakeCluster::new("{name: p, addresses: 198.18.0.200/30, namespaces: a}", "");
+    for (key, address) in [("a/old", "198.18.0.200"), ("b/squatter", "198.18.0.201")] {
+        cluster.apply(key, json!({"spec": {"type": "ClusterIP", "externalIPs": [address]}}));
+    }
+    cluster.apply("a/web", json!({}));
+    assert_eq!(cluster.addresses("a/web"), "198.18.0.201");
+}
+
 fn edits() -> impl Strategy<Value = Value> {
     let names = ["fairlead/pool", "fairlead/addresses", "fairlead/share", "fairlead/forward"];
     let value = "default|key|nat|198\\.18\\.0\\.(11|20[0-3])|\\PC{0,5}";
@@ -201,14 +249,15 @@ proptest! {
             for update in cluster.plan().updates {
                 cluster.apply(&update.service.key(), super::super::assigner::patch_for(None, &update));
             }
-            let owners = cluster.plan().owners;
+            cluster.state.records = cluster.plan().records;
+            let mut owners = std::collections::HashMap::new();
             for (name, service) in &cluster.state.services {
                 let old = before.get(name).filter(|it| *name != key && !it.ingress.is_empty());
                 // It may have been waiting for the address that this one has left.
                 let asks = service.annotations.contains_key("fairlead/addresses");
                 prop_assert!(asks || old.is_none_or(|old| old.ingress == service.ingress));
                 for address in &service.ingress {
-                    prop_assert_eq!(&owners[address], &service.namespace);
+                    prop_assert_eq!(*owners.entry(address).or_insert(&service.namespace), &service.namespace);
                     prop_assert!(cluster.file.kubernetes.as_ref().unwrap().pools[0].contains(*address));
                 }
             }

@@ -76,10 +76,9 @@ fn node_filter_leaves_out_the_deleted_the_tainted_and_the_labelled() {
 
 #[test]
 fn mode_follows_from_where_the_nodes_are() {
-    let mut cluster = FakeCluster::new(POOL, "");
+    let mut cluster = FakeCluster::new("{name: p, addresses: 198.18.0.200/29}", "");
     cluster.apply("a/web", json!({}));
     cluster.apply("a/local", local());
-    cluster.apply("a/portless", json!({"spec": {"ports": [{"port": 80}]}}));
     let modes = |cluster: &mut FakeCluster, name| {
         let service = cluster.service(name).unwrap();
         let mode = |it: &lb_core::model::Backend| (it.forward.unwrap_or(service.forward), it.port);
@@ -89,7 +88,19 @@ fn mode_follows_from_where_the_nodes_are() {
     cluster.node("node2", "198.18.2.12", json!({}));
     assert_eq!(modes(&mut cluster, "a/web:80"), [(Forward::Dsr, None), (Forward::Ipip, None)]);
     cluster.state.nodes.remove("node1");
-    assert_eq!(modes(&mut cluster, "a/web:80"), [(Forward::Nat, Some(30080))]);
+    assert_eq!(modes(&mut cluster, "a/web:80"), [(Forward::Ipip, None)], "a choice stands");
+    cluster.apply("a/new", json!({}));
+    assert_eq!(modes(&mut cluster, "a/new:80"), [(Forward::Nat, Some(30080))]);
+    for (changes, mode) in [
+        (local(), Forward::Dsr),
+        (annotated(json!({"fairlead/forward": "nat"})), Forward::Nat),
+        (annotated(json!({"fairlead/forward": null})), Forward::Dsr),
+        (json!({"spec": {"externalTrafficPolicy": "Cluster"}}), Forward::Nat),
+    ] {
+        cluster.apply("a/web", changes);
+        assert_eq!(cluster.service("a/web:80").unwrap().forward, mode);
+    }
+    cluster.apply("a/portless", json!({"spec": {"ports": [{"port": 80}]}}));
     assert_eq!(modes(&mut cluster, "a/portless:80"), [(Forward::Ipip, None)]);
     let is_proxied = |key| cluster.state.services[key].is_proxied;
     assert_eq!(["a/web", "a/local", "a/portless"].map(is_proxied), [true, false, false]);
@@ -190,6 +201,6 @@ fn huge_service_takes_no_room_from_a_newer_one() {
     let ports: Value = (1..=25_000).map(|port| json!({"port": port, "nodePort": port})).collect();
     cluster.apply("a/huge", json!({"spec": {"ports": ports}}));
     cluster.apply("b/web", json!({}));
-    assert_eq!(cluster.reasons("a/huge"), [LimitReached; 2]);
+    assert_eq!(cluster.reasons("a/huge"), [LimitReached]);
     assert!(cluster.service("a/huge:1").is_some() && cluster.service("b/web:80").is_some());
 }

@@ -85,9 +85,9 @@ impl FakeCluster {
         let (_, object) = self.objects.iter_mut().rfind(|(name, _)| name == key).unwrap();
         merge(object, &changes);
         object["metadata"]["resourceVersion"] = self.revision.to_string().into();
-        let earlier = self.state.services.remove(key);
+        self.state.services.remove(key);
         let kept = convert::service(serde_json::from_value(object.clone()).unwrap());
-        let kept = kept.map(|it| (key.into(), Arc::new(it.succeeding(earlier.as_deref()))));
+        let kept = kept.map(|it| (key.into(), Arc::new(it)));
         self.state.services.extend(kept);
     }
 
@@ -103,7 +103,7 @@ impl FakeCluster {
         }
         let plan = self.plan();
         assert_eq!(plan.updates, []);
-        self.state.owners.clone_from(&plan.owners);
+        self.state.records.clone_from(&plan.records);
         plan
     }
 

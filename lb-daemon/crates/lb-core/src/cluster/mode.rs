@@ -1,0 +1,53 @@
+//! Chooses between `nat` and the direct modes. The choice is written to the status as `ipMode`, which
+//! both kube-proxy and every balancer then follow.
+
+use super::nodes::Nodes;
+use super::request::Request;
+use super::warning::Reason::NoNodePort;
+use super::warning::Warnings;
+use crate::model::Forward;
+
+pub struct ModeChoice {
+    /// What the status should say.
+    pub is_proxied: bool,
+    /// What the status says now leads to this.
+    pub forward: Forward,
+    /// For [`super::Record::mode_request`].
+    pub request: String,
+}
+
+/// The choice stands until the Service or `default` changes. Otherwise one node that comes or goes, or
+/// two balancers on different segments, could change the mode of every Service.
+pub fn choose(
+    request: &Request<'_>,
+    default: Option<Forward>,
+    nodes: &Nodes<'_>,
+    warnings: &mut Warnings,
+) -> ModeChoice {
+    let (service, asked) = (request.service, request.forward.or(default));
+    let (has_node_ports, has_nodes) = (request.has_node_ports(), nodes.eligible > 0);
+    if asked == Some(Forward::Nat) && !has_node_ports {
+        let message =
+            "`nat` needs node ports, and the Service has none, so it is served by a direct mode.";
+        warnings.add(service, NoNodePort.because(message));
+    }
+    let policy = if service.is_local { "Local" } else { "Cluster" };
+    let mode = asked.map_or("auto".into(), |forward| forward.to_string());
+    let text = format!("{mode} {policy} {has_node_ports} {has_nodes}");
+    let earlier = request.record.map(|record| &record.mode_request);
+    let is_open = request.forward.is_some()
+        || !service.has_finalizer()
+        || earlier.is_some_and(|it| *it != text);
+    let is_proxied = has_node_ports
+        && match asked {
+            _ if !is_open => service.is_proxied,
+            Some(forward) => !forward.is_direct(),
+            None => has_nodes && !nodes.any_is_near && !service.is_local,
+        };
+    let direct = asked.filter(|forward| forward.is_direct()).unwrap_or(Forward::Dsr);
+    ModeChoice {
+        is_proxied,
+        forward: if service.is_proxied && has_node_ports { Forward::Nat } else { direct },
+        request: earlier.filter(|_| is_proxied != service.is_proxied).cloned().unwrap_or(text),
+    }
+}
