@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockRef, Socket, Type};
@@ -58,7 +59,7 @@ pub struct Connection {
 }
 
 /// Lets the TLS layer and its owner use one descriptor.
-struct Shared(Arc<TcpStream>);
+pub(crate) struct Shared(pub Arc<TcpStream>);
 
 impl io::Read for Shared {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -87,10 +88,14 @@ impl Connection {
 
     /// Connects from the calling thread's namespace.
     pub fn between(from: SocketAddr, to: SocketAddr) -> io::Result<Self> {
+        Self::between_within(from, to, scaled(TIMEOUT))
+    }
+
+    fn between_within(from: SocketAddr, to: SocketAddr, limit: Duration) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(to), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
         socket.bind(&from.into())?;
-        socket.connect_timeout(&to.into(), scaled(TIMEOUT))?;
+        socket.connect_timeout(&to.into(), limit)?;
         Self::over(socket.into())
     }
 
@@ -208,7 +213,14 @@ impl Connections {
     }
 }
 
+fn any_address(to: SocketAddr) -> IpAddr {
+    if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
 impl Host {
+    /// How long to wait on an attempt that will be repeated.
+    pub const GLANCE: Duration = Duration::from_millis(250);
+
     pub fn connect(&self, to: impl Into<SocketAddr>) -> io::Result<Connection> {
         self.connect_within(to, scaled(TIMEOUT))
     }
@@ -235,6 +247,18 @@ impl Host {
         self.connect(to)?.ask()
     }
 
+    /// One request that gives up early. A SYN that reaches a node before kube-proxy's rule leaves a
+    /// conntrack entry that spoils its source port for minutes. So each glance has a new port, from
+    /// a range that no other connection uses.
+    pub fn glance(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let (to, port) = (to.into(), 11000 + COUNT.fetch_add(1, Ordering::Relaxed) % 9000);
+        let from = SocketAddr::new(any_address(to), port as u16);
+        let mut connection = self.enter(|| Connection::between_within(from, to, Self::GLANCE))?;
+        connection.set_timeout(4 * Self::GLANCE);
+        connection.ask()
+    }
+
     pub fn ask_tls(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
         self.connect(to)?.tls()?.ask()
     }
@@ -242,9 +266,7 @@ impl Host {
     /// A connected UDP socket, for [`Self::ask_on`].
     pub fn udp(&self, to: impl Into<SocketAddr>) -> io::Result<UdpSocket> {
         let to = to.into();
-        let any: IpAddr =
-            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let socket = self.enter(|| UdpSocket::bind((any, 0)))?;
+        let socket = self.enter(|| UdpSocket::bind((any_address(to), 0)))?;
         socket.connect(to)?;
         socket.set_read_timeout(Some(scaled(TIMEOUT)))?;
         Ok(socket)

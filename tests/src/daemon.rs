@@ -82,6 +82,7 @@ pub struct Daemon {
     pub host: Host,
     program: PathBuf,
     arguments: Vec<String>,
+    launcher: Vec<String>,
 }
 
 impl Daemon {
@@ -102,11 +103,23 @@ impl Daemon {
     /// Starts `program` with more arguments for `run`, and does not wait.
     #[track_caller]
     pub fn spawn(host: &Host, config: &str, program: &Path, arguments: &[&str]) -> Self {
+        Self::spawn_under(Vec::new(), host, config, program, arguments)
+    }
+
+    /// Like [`Self::spawn`]. Each start goes through `launcher`, a command such as `env A=b`.
+    #[track_caller]
+    pub(crate) fn spawn_under(
+        launcher: Vec<String>,
+        host: &Host,
+        config: &str,
+        program: &Path,
+        arguments: &[&str],
+    ) -> Self {
         let path = host.write("fairlead.yaml", config).display().to_string();
         let arguments: Vec<_> =
             ["run", "-c", &path].iter().chain(arguments).map(|&word| word.to_owned()).collect();
-        let process = host.spawn(host.fairlead_command(program).args(&arguments));
-        Self { process, host: host.clone(), program: program.to_owned(), arguments }
+        let process = launch(host, &launcher, program, &arguments);
+        Self { process, host: host.clone(), program: program.to_owned(), arguments, launcher }
     }
 
     #[track_caller]
@@ -121,8 +134,7 @@ impl Daemon {
     #[track_caller]
     pub fn restart(&mut self, signal: Signal) {
         self.process.stop(signal);
-        let mut command = self.host.fairlead_command(&self.program);
-        self.process = self.host.spawn(command.args(&self.arguments));
+        self.process = launch(&self.host, &self.launcher, &self.program, &self.arguments);
         self.wait_ready();
     }
 
@@ -231,6 +243,13 @@ impl Daemon {
         let what = format!("{service} has {count} open connections");
         self.wait_status(&what, |status| status.flows(service) == count);
     }
+}
+
+#[track_caller]
+fn launch(host: &Host, launcher: &[String], program: &Path, arguments: &[String]) -> Process {
+    let mut words = launcher.iter().map(Path::new).chain([program]);
+    let mut command = host.fairlead_command(words.next().expect("a program"));
+    host.spawn(command.args(words).args(arguments))
 }
 
 impl Drop for Daemon {

@@ -36,7 +36,7 @@ struct Inner {
     interfaces: Mutex<Vec<Interface>>,
     bpf_mounted: Once,
     files: AtomicU32,
-    _scope: Arc<Scope>,
+    scope: Arc<Scope>,
 }
 
 impl Host {
@@ -57,7 +57,7 @@ impl Host {
             interfaces: Mutex::default(),
             bpf_mounted: Once::new(),
             files: AtomicU32::new(0),
-            _scope: Arc::clone(scope),
+            scope: Arc::clone(scope),
         }));
         for (file, text) in PRIVATE_FILES {
             host.write(file, text);
@@ -70,6 +70,11 @@ impl Host {
             host.sysctl(&format!("net.ipv6.conf.{scope}.accept_ra"), "0");
         }
         host
+    }
+
+    /// Another host of the same lab.
+    pub(crate) fn sibling(&self, name: &str) -> Self {
+        Self::new(&self.0.scope, name)
     }
 
     pub fn name(&self) -> &str {

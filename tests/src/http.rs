@@ -22,18 +22,25 @@ impl Message {
 pub fn read(stream: &mut impl BufRead) -> io::Result<Message> {
     let first_line = read_line(stream)?;
     let mut wants_close = first_line.ends_with("HTTP/1.0");
-    let mut length = 0;
+    let (mut length, mut chunked) = (0, false);
     loop {
         let header = read_line(stream)?.to_ascii_lowercase();
         match header.split_once(':').map(|(name, value)| (name, value.trim())) {
             Some(("content-length", value)) => length = value.parse().map_err(io::Error::other)?,
             Some(("connection", value)) => wants_close = value == "close",
+            Some(("transfer-encoding", value)) => chunked = value == "chunked",
             Some(_) => {}
             None => break,
         }
     }
     let mut body = vec![0; length];
     stream.read_exact(&mut body)?;
+    while chunked {
+        let size = u64::from_str_radix(&read_line(stream)?, 16).map_err(io::Error::other)?;
+        stream.by_ref().take(size).read_to_end(&mut body)?;
+        read_line(stream)?;
+        chunked = size > 0;
+    }
     Ok(Message { first_line, wants_close, body })
 }
 

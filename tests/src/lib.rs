@@ -3,12 +3,13 @@
 //! A lab has no link to the machine's own network, and labs run side by side. Building one needs
 //! root. Set-up that fails panics with the cause; what a test may expect to fail returns a result.
 //!
-//! [`Site`] is the usual layout. [`Lab`] builds any other.
+//! [`Site`] is the usual layout. [`Lab`] builds any other, and [`cluster`] adds Kubernetes.
 
 mod api;
 mod backend;
 pub mod bpf;
 mod client;
+pub mod cluster;
 mod daemon;
 mod delay;
 mod guest;

@@ -57,6 +57,7 @@ impl Outcome {
 pub struct Process {
     child: Child,
     log: PathBuf,
+    lines_shown: usize,
 }
 
 impl Process {
@@ -67,9 +68,15 @@ impl Process {
         let file = File::options().create(true).append(true).open(log).expect("open a log");
         command.stdin(Stdio::null()).stdout(file.try_clone().expect("share a log")).stderr(file);
         match command.process_group(0).spawn() {
-            Ok(child) => Self { child, log: log.to_owned() },
+            Ok(child) => Self { child, log: log.to_owned(), lines_shown: 60 },
             Err(error) => panic!("cannot run {}: {error}", command.get_program().display()),
         }
+    }
+
+    /// Shows only the last lines of its log on a failure, so that they bury nothing.
+    pub fn terse(mut self) -> Self {
+        self.lines_shown = 3;
+        self
     }
 
     pub fn pid(&self) -> u32 {
@@ -135,7 +142,7 @@ impl Drop for Process {
         if thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();
-            let tail = lines[lines.len().saturating_sub(60)..].join("\n");
+            let tail = lines[lines.len().saturating_sub(self.lines_shown)..].join("\n");
             eprintln!("--- the end of {} ---\n{tail}", self.log.display());
         }
     }

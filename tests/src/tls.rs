@@ -1,5 +1,6 @@
 //! One self-signed certificate, which every backend shows and every client trusts.
 
+use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
 
 use rustls::pki_types::PrivateKeyDer;
@@ -9,14 +10,17 @@ pub const SERVER_NAME: &str = "api.lab.test";
 
 pub struct Tls {
     pub pem: String,
+    pub key_pem: String,
     pub server: Arc<ServerConfig>,
     pub client: Arc<ClientConfig>,
 }
 
-pub static TLS: LazyLock<Tls> = LazyLock::new(|| generate().expect("make a certificate"));
+pub static TLS: LazyLock<Tls> = LazyLock::new(|| generate(&[]).expect("make a certificate"));
 
-fn generate() -> anyhow::Result<Tls> {
-    let made = rcgen::generate_simple_self_signed([SERVER_NAME.to_owned()])?;
+/// A certificate for [`SERVER_NAME`] and for `addresses`.
+pub fn generate(addresses: &[IpAddr]) -> anyhow::Result<Tls> {
+    let names = addresses.iter().map(IpAddr::to_string).chain([SERVER_NAME.to_owned()]);
+    let made = rcgen::generate_simple_self_signed(names.collect::<Vec<_>>())?;
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, which a lab can spare")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
@@ -30,5 +34,10 @@ fn generate() -> anyhow::Result<Tls> {
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    Ok(Tls { pem: made.cert.pem(), server: Arc::new(server), client: Arc::new(client) })
+    Ok(Tls {
+        pem: made.cert.pem(),
+        key_pem: made.signing_key.serialize_pem(),
+        server: Arc::new(server),
+        client: Arc::new(client),
+    })
 }

@@ -36,6 +36,9 @@ pub const PEERS: &[Package] = &[
     server("nginx-light", "nginx", "nginx"),
 ];
 
+/// What kube-proxy runs, in its two modes.
+pub const CLUSTER: &[Package] = &[tool("nftables", "nft"), tool("iptables", "iptables")];
+
 pub const TESTS: &[Package] = &[
     tool("iputils-ping", "ping"),
     tool("strace", "strace"),
@@ -83,15 +86,16 @@ pub fn cache_dir() -> Result<PathBuf> {
     Ok(cache.join("fairlead"))
 }
 
-/// The directory of kube-apiserver, kubectl and etcd, which are fetched on first use.
+/// The directory of the Kubernetes servers, etcd, kubectl and helm, which are fetched on first use.
 pub fn kubernetes() -> Result<PathBuf> {
-    const PACKAGES: [&str; 3] = ["kubernetes-server=1.34", "kubernetes-client=1.34", "etcd"];
+    const PACKAGES: [&str; 4] =
+        ["kubernetes-server=1.34", "kubernetes-client=1.34", "kubernetes-helm", "etcd"];
     if let Some(dir) = env::var_os("FAIRLEAD_KUBERNETES") {
         return Ok(dir.into());
     }
-    conda_forge("kubernetes", &PACKAGES)?.context(
+    conda_forge("kubernetes-1.34", &PACKAGES)?.context(
         "install micromamba, or set FAIRLEAD_KUBERNETES to a directory that holds \
-         kube-apiserver, kubectl and etcd",
+         kube-apiserver, kube-controller-manager, kube-proxy, kubectl, helm and etcd",
     )
 }
 

@@ -43,7 +43,7 @@ impl Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    setup::install(&[setup::LAB, setup::PEERS, setup::TESTS])?;
+    setup::install(&[setup::LAB, setup::PEERS, setup::CLUSTER, setup::TESTS])?;
     let mut left_out = Vec::new();
     let kubernetes = options.prepare("kubernetes::", setup::kubernetes, &mut left_out)?;
     options.prepare("install::", package::prepare_tests, &mut left_out)?;

@@ -1,62 +1,19 @@
 //! Real API servers on etcd, behind the VIP.
 
-use std::env;
-use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use lb_tests::{Daemon, Host, Outcome, Process, Signal, Site, wait_until, wait_until_within};
+use lb_tests::cluster::{Credentials, api_server, etcd, program};
+use lb_tests::{Daemon, Family, Host, Outcome, Signal, Site, wait_until, wait_until_within};
 
-const TOKEN: &str = "a-token-for-this-lab";
 const SLOW_START: Duration = Duration::from_secs(120);
-
-fn program(name: &str) -> PathBuf {
-    let dir = env::var_os("FAIRLEAD_KUBERNETES").expect(
-        "FAIRLEAD_KUBERNETES names the directory of the binaries; `cargo xtask test` sets it",
-    );
-    PathBuf::from(dir).join(name)
-}
-
-fn etcd(host: &Host) -> Process {
-    let url = format!("http://{}:2379", host.v4());
-    let mut etcd = host.command(program("etcd"));
-    etcd.current_dir(host.dir()).args(["--data-dir=etcd", "--unsafe-no-fsync"]);
-    host.spawn(etcd.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]))
-}
-
-fn api_server(host: &Host, etcd: &Host, key: &rcgen::KeyPair) -> Process {
-    host.write("tokens.csv", format!("{TOKEN},admin,admin,system:masters\n"));
-    host.write("signing.pem", key.serialize_pem());
-    host.write("public.pem", key.public_key_pem());
-    let mut server = host.command(program("kube-apiserver"));
-    server.current_dir(host.dir()).args([
-        &format!("--etcd-servers=http://{}:2379", etcd.v4()),
-        &format!("--advertise-address={}", host.v4()),
-        "--cert-dir=certificates",
-        "--token-auth-file=tokens.csv",
-        // As in a real cluster, this is what lets anyone read /readyz.
-        "--authorization-mode=RBAC",
-        "--service-account-issuer=https://api.lab.test",
-        "--service-account-signing-key-file=signing.pem",
-        "--service-account-key-file=public.pem",
-        "--service-cluster-ip-range=198.19.0.0/24",
-        "--shutdown-delay-duration=6s",
-        "--shutdown-watch-termination-grace-period=1s",
-    ]);
-    host.spawn(&mut server)
-}
+const GRACEFUL: [&str; 1] = ["--shutdown-delay-duration=6s"];
 
 fn kubectl(client: &Host, arguments: &str) -> Command {
     let mut kubectl = client.command(program("kubectl"));
-    kubectl.env("HOME", client.dir()).env("KUBECONFIG", client.dir().join("no-kubeconfig"));
+    kubectl.env("HOME", client.dir()).env("KUBECONFIG", client.dir().join("kubeconfig"));
     kubectl.env("NO_PROXY", "*").env("no_proxy", "*");
-    kubectl.args([
-        "--server=https://198.18.0.100:6443",
-        "--insecure-skip-tls-verify",
-        "--token",
-        TOKEN,
-    ]);
     kubectl.args(arguments.split_whitespace());
     kubectl
 }
@@ -66,9 +23,11 @@ fn api_servers_restart_in_turn_and_no_call_fails() {
     let site = Site::without_backends();
     let store = site.neighbour("etcd", 10);
     let masters = [1, 2, 3].map(|number| site.neighbour(&format!("master{number}"), 10 + number));
-    let key = rcgen::KeyPair::generate().unwrap();
+    let credentials = Credentials::new(&[]);
+    credentials.admin_kubeconfig(&site.client, "kubeconfig", Site::vip(Family::V4));
     let _etcd = etcd(&store);
-    let mut servers = masters.each_ref().map(|master| api_server(master, &store, &key));
+    let mut servers =
+        masters.each_ref().map(|master| api_server(master, &store, &credentials, &GRACEFUL));
     let daemon = Daemon::start(
         &site.balancer,
         "interface: eth0
@@ -106,7 +65,7 @@ services:
                 servers[number].signal(Signal::SIGTERM);
                 daemon.wait_state("api", &masters[number].v4().to_string(), "down");
                 wait_until_within(SLOW_START, "the server exits", || !servers[number].is_running());
-                servers[number] = api_server(&masters[number], &store, &key);
+                servers[number] = api_server(&masters[number], &store, &credentials, &GRACEFUL);
                 all_ready();
                 if number != watched {
                     watch_sees(&format!("after-restart-{turn}"));

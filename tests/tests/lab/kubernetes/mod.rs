@@ -1,0 +1,3 @@
+//! Fairlead with a real Kubernetes cluster.
+
+mod control_plane;
