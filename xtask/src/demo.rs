@@ -8,13 +8,16 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 use lb_tests::{Connections, Daemon, Family, Host, PATIENCE, Site, binary, tally, wait_until};
 
-use crate::{setup, shell};
+use crate::{demo_kubernetes, setup, shell};
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Leave the lab up to play in, until Ctrl-C
     #[arg(long)]
     keep: bool,
+    /// Show a Kubernetes Service of type LoadBalancer instead
+    #[arg(long)]
+    kubernetes: bool,
 }
 
 /// Name, port and mode.
@@ -66,11 +69,16 @@ fn vip(port: u16) -> SocketAddr {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    shell::continue_as_root(|| {
+    let prepare = || {
         let to_play_with: &[_] = if options.keep { &[setup::tool("curl", "curl")] } else { &[] };
         setup::install(&[setup::LAB, to_play_with])?;
         shell::build_daemon(false)
-    })?;
+    };
+    if options.kubernetes {
+        setup::continue_with_cluster(prepare)?;
+        return demo_kubernetes::run(options.keep);
+    }
+    shell::continue_as_root(prepare)?;
 
     let mut demo = Demo::start()?;
     demo.show_spread()?;
@@ -240,7 +248,7 @@ impl Demo {
     }
 }
 
-fn report_survivors(held: &mut Connections, which: &str) -> Result<()> {
+pub fn report_survivors(held: &mut Connections, which: &str) -> Result<()> {
     let (count, survivors) = (held.count(), held.survivors());
     ensure!(survivors == count, "only {survivors} of the {count} connections {which} still work");
     good(&format!("{survivors} of the {count} connections {which} still work."));
@@ -248,11 +256,11 @@ fn report_survivors(held: &mut Connections, which: &str) -> Result<()> {
 }
 
 const BOLD: u8 = 1;
-const DIM: u8 = 2;
+pub const DIM: u8 = 2;
 const GREEN: u8 = 32;
 const CYAN: u8 = 36;
 
-fn paint(colour: u8, text: &str) -> String {
+pub fn paint(colour: u8, text: &str) -> String {
     if io::stdout().is_terminal() && env::var_os("NO_COLOR").is_none() {
         format!("\x1b[{colour}m{text}\x1b[0m")
     } else {
@@ -260,22 +268,22 @@ fn paint(colour: u8, text: &str) -> String {
     }
 }
 
-fn heading(text: &str) {
+pub fn heading(text: &str) {
     println!("\n{}\n", paint(BOLD, text));
 }
 
-fn say(text: &str) {
+pub fn say(text: &str) {
     for line in text.split('\n') {
         println!("{}", format!("   {line}").trim_end());
     }
 }
 
-fn good(text: &str) {
+pub fn good(text: &str) {
     say(&format!("{} {text}", paint(GREEN, "✓")));
 }
 
 /// A count and its bar, 15 columns wide.
-fn bar(count: usize) -> String {
+pub fn bar(count: usize) -> String {
     let blocks = "█".repeat(count.div_ceil(4).min(11));
     format!("{count:<3}{}", paint(CYAN, &format!("{blocks:12}")))
 }

@@ -6,6 +6,7 @@ mod bench;
 mod cache;
 mod chaos;
 mod demo;
+mod demo_kubernetes;
 mod ebpf;
 mod fuzz;
 mod image;

@@ -2,7 +2,8 @@
 
 use std::env;
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
@@ -97,6 +98,24 @@ pub fn kubernetes() -> Result<PathBuf> {
         "install micromamba, or set FAIRLEAD_KUBERNETES to a directory that holds \
          kube-apiserver, kube-controller-manager, kube-proxy, kubectl, helm and etcd",
     )
+}
+
+/// Like [`shell::continue_as_root`], for a task that starts a cluster. sudo would lose the way to
+/// the user's copy of its programs.
+pub fn continue_with_cluster(prepare: impl FnOnce() -> Result<PathBuf>) -> Result<()> {
+    const PREPARED: &str = "FAIRLEAD_XTASK_HAS_CLUSTER";
+    if env::var_os(PREPARED).is_some() {
+        return Ok(());
+    }
+    let program = env::current_exe()?;
+    install(&[CLUSTER])?;
+    let (programs, daemon) = (kubernetes()?, prepare()?);
+    let variables = [
+        ("FAIRLEAD_BIN", &*daemon),
+        ("FAIRLEAD_KUBERNETES", &programs),
+        (PREPARED, Path::new("1")),
+    ];
+    Err(shell::as_root(program, &variables)?.args(env::args_os().skip(1)).exec().into())
 }
 
 /// conda-forge's build takes seconds to fetch, where cargo takes minutes to make one.
