@@ -60,6 +60,7 @@ fn run(mode: ProxyMode) {
         local::pod_sees_a_client_in_another_pod,
         endpoints::rolling_update_under_policy_cluster_fails_no_request,
         endpoints::rolling_update_under_policy_local_fails_no_request,
+        endpoints::only_pod_moves_to_another_node_with_no_failed_request,
     ]);
     rig.in_turn(scenarios![
         stability::nothing_is_written_at_rest,

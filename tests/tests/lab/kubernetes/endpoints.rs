@@ -58,17 +58,22 @@ pub fn udp_flow_follows_its_pod_to_any_node(rig: &Rig, namespace: &Namespace) {
 }
 
 pub fn rolling_update_under_policy_cluster_fails_no_request(rig: &Rig, namespace: &Namespace) {
-    roll(rig, namespace, "Cluster");
+    roll(rig, namespace, "Cluster", &[1, 0]);
 }
 
 pub fn rolling_update_under_policy_local_fails_no_request(rig: &Rig, namespace: &Namespace) {
-    roll(rig, namespace, "Local");
+    roll(rig, namespace, "Local", &[1, 0]);
 }
 
-/// Replaces two pods, each by one on the next node. So one node gains its first endpoint, and
-/// another loses its last. Upstream lets one request in twenty fail.
-fn roll(rig: &Rig, namespace: &Namespace, name: &str) {
-    let old = rig.pods(namespace, "web", &[1, 0]);
+/// For a moment one node has only a terminating pod, and the other does not pass its check yet.
+pub fn only_pod_moves_to_another_node_with_no_failed_request(rig: &Rig, namespace: &Namespace) {
+    roll(rig, namespace, "Local", &[0]);
+}
+
+/// Replaces the pod on each of `nodes` by one on the next node. So one node gains its first
+/// endpoint, and another loses its last. Upstream lets one request in twenty fail.
+fn roll(rig: &Rig, namespace: &Namespace, name: &str, nodes: &[usize]) {
+    let old = rig.pods(namespace, "web", nodes);
     let address = namespace.service("web", &policy(name)).wait_address();
     tcp(rig.client(), address).wait_served_by(&old);
     let (requests, mut failures) = (AtomicUsize::new(0), Vec::new());
@@ -78,14 +83,14 @@ fn roll(rig: &Rig, namespace: &Namespace, name: &str) {
             .extend(rig.client().ask(address).err().map(|it| format!("request {number}: {it}")));
     };
     let new = repeat_during(request, || {
-        let replace = |(old, node): (Pod, usize)| {
-            let new = namespace.pod("web", &rig.nodes[node % rig.nodes.len()]);
+        let replace = |(old, node): (Pod, &usize)| {
+            let new = namespace.pod("web", &rig.nodes[(node + 1) % rig.nodes.len()]);
             old.terminate();
             wait_drained(&old, &requests);
             old.remove();
             new
         };
-        old.into_iter().zip([2, 1]).map(replace).collect::<Vec<_>>()
+        old.into_iter().zip(nodes).map(replace).collect::<Vec<_>>()
     });
     assert_eq!(failures, [""; 0], "of {requests:?} requests");
     tcp(rig.client(), address).wait_served_by(&new);

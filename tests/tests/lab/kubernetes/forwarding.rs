@@ -45,6 +45,7 @@ fn services_are_served_from_outside_the_cluster() {
         endpoints::udp_flow_follows_its_pod_to_any_node,
         endpoints::rolling_update_under_policy_cluster_fails_no_request,
         endpoints::rolling_update_under_policy_local_fails_no_request,
+        endpoints::only_pod_moves_to_another_node_with_no_failed_request,
         monitoring::service_shows_in_status_metrics_and_trace,
     ]);
     rig.in_turn(scenarios![

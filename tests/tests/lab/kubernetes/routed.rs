@@ -66,6 +66,7 @@ fn routed_pool_reaches_nodes_on_another_segment() {
     rig.together(scenarios![
         local::pod_sees_the_client_in_both_families,
         local::nodes_are_weighted_by_their_endpoints,
+        endpoints::only_pod_moves_to_another_node_with_no_failed_request,
         forwarding::service_works_without_node_ports_and_then_with_them,
     ]);
     rig.in_turn(scenarios![
