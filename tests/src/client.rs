@@ -247,9 +247,9 @@ impl Host {
         self.connect(to)?.ask()
     }
 
-    /// One request that gives up early. A SYN that reaches a node before kube-proxy's rule leaves a
-    /// conntrack entry that spoils its source port for minutes. So each glance has a new port, from
-    /// a range that no other connection uses.
+    /// One request that gives up early. A SYN that reaches a node before kube-proxy's rule can leave a
+    /// conntrack entry that spoils its source port for minutes, unless it comes straight back to the
+    /// balancer. So each glance has a new port, from a range that no other connection uses.
     pub fn glance(&self, to: impl Into<SocketAddr>) -> io::Result<Answer> {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let (to, port) = (to.into(), 11000 + COUNT.fetch_add(1, Ordering::Relaxed) % 9000);

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use lb_core::backends::{Endpoint, WEIGHT_SCALE};
 use lb_core::desired::ServiceId;
 use lb_core::listener;
-use lb_core::model::{BackendState, Placement, Service};
+use lb_core::model::{BackendState, Forward, Placement, Service};
 use lb_core::status::{BackendStatus, InterfaceStatus, ServiceStatus, Status};
 use lb_core::table::ServiceEntry;
 use lb_kernel::{BackendUsage, Forwarding, Readings};
@@ -20,6 +20,12 @@ const MAX_WARNINGS: usize = 12;
 
 pub(super) fn count_up(entry: &ServiceEntry) -> u32 {
     entry.endpoints.iter().filter(|endpoint| endpoint.state == BackendState::Up).count() as u32
+}
+
+/// The service's own, unless every backend has another, as nodes behind a router do.
+fn mode_in_use(entry: &ServiceEntry) -> Forward {
+    let mut modes = entry.endpoints.iter().filter_map(|it| Some(it.destination?.forward));
+    modes.next().filter(|&first| modes.all(|it| it == first)).unwrap_or(entry.service.forward)
 }
 
 pub(super) fn min_backends(entry: &ServiceEntry, placement: impl Fn(IpAddr) -> Placement) -> u32 {
@@ -107,7 +113,7 @@ impl Controller {
             vips: if service.is_node_set() { Vec::new() } else { service.vips.clone() },
             port: service.ports.to_string(),
             protocol: service.protocol,
-            forward: service.forward,
+            forward: mode_in_use(self.reconciler.table.serving(entry)),
             balance: service.balance,
             check: service.check.kind,
             up: count_up(self.reconciler.table.serving(entry)),

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::api::Api;
@@ -33,10 +34,24 @@ pub fn node_object(name: &str, addresses: &[IpAddr]) -> Value {
 pub struct Node {
     pub host: Host,
     pub proxy: Process,
+    mode: ProxyMode,
     api: Api,
     /// The lab network of its pods, in which it has address 1.
     pod_network: u8,
     next_pod: AtomicU8,
+}
+
+fn kube_proxy(host: &Host, mode: ProxyMode, flags: &[&str]) -> Process {
+    let mut proxy = go_command(host, "kube-proxy");
+    proxy.args([
+        "--kubeconfig=kube-proxy",
+        &format!("--proxy-mode={}", format!("{mode:?}").to_lowercase()),
+        &format!("--hostname-override={}", host.name()),
+        "--cluster-cidr=198.18.128.0/17,2001:db8:100::/40",
+        // The size of the conntrack table belongs to the whole machine.
+        "--conntrack-max-per-core=0",
+    ]);
+    host.spawn(proxy.args(flags)).terse()
 }
 
 impl Node {
@@ -46,23 +61,21 @@ impl Node {
         let api = control_plane.api.clone();
         api.create(&node_object(host.name(), &[host.v4(), host.v6()]));
         let server = control_plane.host.v4();
-        let mut proxy = go_command(host, "kube-proxy");
-        proxy.arg("--kubeconfig");
-        proxy.arg(control_plane.credentials.admin_kubeconfig(host, "kube-proxy", server));
-        proxy.args([
-            &format!("--proxy-mode={}", format!("{mode:?}").to_lowercase()),
-            &format!("--hostname-override={}", host.name()),
-            "--cluster-cidr=198.18.128.0/17,2001:db8:100::/40",
-            // The size of the conntrack table belongs to the whole machine.
-            "--conntrack-max-per-core=0",
-        ]);
+        control_plane.credentials.admin_kubeconfig(host, "kube-proxy", server);
         Self {
             host: host.clone(),
-            proxy: host.spawn(&mut proxy).terse(),
+            proxy: kube_proxy(host, mode, &[]),
+            mode,
             api,
             pod_network: 128 + host.interface(0).mac[5],
             next_pod: AtomicU8::new(2),
         }
+    }
+
+    /// Its rules stay meanwhile. It does not wait.
+    pub fn restart_proxy(&mut self, flags: &[&str]) {
+        self.proxy.stop(Signal::SIGKILL);
+        self.proxy = kube_proxy(&self.host, self.mode, flags);
     }
 
     pub fn name(&self) -> &str {

@@ -10,6 +10,7 @@ mod end_to_end;
 mod failover;
 mod flood;
 mod katran;
+mod kubernetes;
 mod packet;
 mod rate;
 mod report;
@@ -83,6 +84,8 @@ pub enum Section {
     Stress,
     /// The gap and the survivors when the master's cable is pulled
     Failover,
+    /// A real cluster's Services: the first answer, a rolling update, a failover and the largest size
+    Kubernetes,
 }
 
 impl Options {
@@ -103,7 +106,8 @@ impl Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let out = options.out.clone().unwrap_or(shell::target_dir()?.join("bench"));
-    shell::continue_as_root(|| {
+    let wanted = |section: &&Section| options.only.is_empty() || options.only.contains(section);
+    let prepare = || {
         for file in [&options.katran_object, &options.binary, &options.against] {
             let Some(file) = file else { continue };
             ensure!(file.is_file(), "{} is not a file", file.display());
@@ -117,10 +121,14 @@ pub fn run(options: &Options) -> Result<()> {
             Some(binary) => Ok(path::absolute(binary)?),
             None => shell::build_daemon(!options.short),
         }
-    })?;
+    };
+    if wanted(&&Section::Kubernetes) {
+        setup::continue_with_cluster(prepare)?;
+    } else {
+        shell::continue_as_root(prepare)?;
+    }
 
     let mut report = Report::new(options.short);
-    let wanted = |section: &&Section| options.only.is_empty() || options.only.contains(section);
     for &section in Section::value_variants().iter().filter(wanted) {
         report.begin(section);
         match section {
@@ -134,6 +142,7 @@ pub fn run(options: &Options) -> Result<()> {
             Section::Checks => checks::measure(options, &mut report),
             Section::Stress => stress::measure(options, &mut report),
             Section::Failover => failover::measure(options, &mut report),
+            Section::Kubernetes => kubernetes::measure(options, &mut report),
         }?;
         // Saved after each section, so that a failure loses only its own.
         report.targets = targets::evaluate(&report);

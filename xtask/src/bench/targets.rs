@@ -5,8 +5,10 @@ use serde::Serialize;
 
 use super::builds::of_other_build;
 use super::report::{FAIRLEAD, Report, number};
+use super::usage::MEBIBYTE;
 use super::{
-    MODES, Section, checks, control, end_to_end, failover, flood, katran, packet, rate, stress,
+    MODES, Section, checks, control, end_to_end, failover, flood, katran, kubernetes, packet, rate,
+    stress,
 };
 
 #[derive(Serialize)]
@@ -53,6 +55,18 @@ fn at_scale(report: &Report) -> Vec<Target> {
     let growth = reaction(1000).zip(reaction(10)).map(|(many, few)| many.median / few.median);
     targets.push(at_most(&format!("1000 services over 10: {}", control::REACTION), growth, 2.0));
     targets
+}
+
+fn of_cluster(report: &Report) -> Vec<Target> {
+    use kubernetes::{FAILED_REQUESTS, FIRST_ANSWER, GAP, IDLE, MEMORY, SURVIVORS, WRITES};
+    let answers = [1, kubernetes::MANY_SERVICES]
+        .map(|count| figure_at_most(report, FIRST_ANSWER, &kubernetes::label(count), 1000.0));
+    let updates = kubernetes::POLICIES.map(|it| figure_at_most(report, FAILED_REQUESTS, it, 0.0));
+    let others = [(GAP, 1000.0), (MEMORY, 1e9 / MEBIBYTE), (IDLE, 25.0), (WRITES, 0.0)]
+        .map(|(work, limit)| figure_at_most(report, work, FAIRLEAD, limit));
+    let survivors = report.find(SURVIVORS, FAIRLEAD).map(|it| it.min);
+    let survivors = at_least(&format!("% of {SURVIVORS}"), survivors, 100.0);
+    answers.into_iter().chain(updates).chain(others).chain([survivors]).collect()
 }
 
 fn per_packet(report: &Report) -> Vec<Target> {
@@ -190,6 +204,7 @@ pub fn evaluate(report: &Report) -> Vec<Target> {
     }
 
     targets.extend(at_scale(report));
+    targets.extend(of_cluster(report));
     targets.extend(against_other_build(report));
 
     targets.push(at_most("failover: gap in ms", median(failover::GAP, FAIRLEAD), 500.0));

@@ -97,10 +97,15 @@ pub fn map_bytes(daemon: &Daemon) -> Result<f64> {
         let map = Map::pinned(&pin).with_context(|| format!("cannot open {}", pin.display()))?;
         ensure!(ids.remove(&map.id()?), "{name} is not among the daemon's maps");
     }
-    let locked = |id| {
-        let map = Map::with_id(id)?;
-        let text = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.raw_fd()))?;
-        Ok(number_after(&text, "memlock:").context("a map has no memlock")? as f64)
-    };
-    ids.into_iter().map(locked).sum()
+    ids.into_iter().map(|id| locked_bytes(&Map::with_id(id)?)).sum()
+}
+
+pub fn flow_table_bytes(daemon: &Daemon) -> Result<f64> {
+    let pins = FLOW_TABLE.map(|name| daemon.host.pin_dir().join(name));
+    pins.iter().map(|pin| locked_bytes(&Map::pinned(pin)?)).sum()
+}
+
+fn locked_bytes(map: &Map) -> Result<f64> {
+    let text = fs::read_to_string(format!("/proc/self/fdinfo/{}", map.raw_fd()))?;
+    Ok(number_after(&text, "memlock:").context("a map has no memlock")? as f64)
 }

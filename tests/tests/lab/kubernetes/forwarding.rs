@@ -2,8 +2,10 @@
 //!
 //! With `local` and `endpoints`, this restates Kubernetes' own end-to-end tests of load balancers.
 
+use std::thread;
+
 use lb_tests::cluster::{Cluster, Namespace, ProxyMode, Service};
-use lb_tests::{Answer, Host};
+use lb_tests::{Answer, Host, PATIENCE, Signal};
 use serde_json::{Value, json};
 
 use super::rig::{Rig, scenarios};
@@ -49,11 +51,42 @@ fn services_are_served_from_outside_the_cluster() {
         monitoring::service_shows_in_status_metrics_and_trace,
     ]);
     rig.in_turn(scenarios![
+        client_that_comes_before_kube_proxys_rules_is_served_at_its_next_syn,
         nodes::filter_leaves_out_what_upstream_does,
         nodes::filter_that_leaves_no_node_gets_a_warning,
         nodes::node_whose_kube_proxy_dies_gets_no_traffic,
     ]);
     rig.finish();
+}
+
+fn client_that_comes_before_kube_proxys_rules_is_served_at_its_next_syn(
+    rig: &mut Rig,
+    namespace: &Namespace,
+) {
+    let pod = namespace.pod("web", &rig.nodes[0]);
+    rig.nodes.iter().for_each(|node| node.proxy.signal(Signal::SIGSTOP));
+    // Addresses that no other scenario has had, so that no node has a rule for them.
+    let mut changes = annotated(json!({"fairlead/addresses": "198.18.0.250,2001:db8::10ff"}));
+    changes["spec"] = json!({"ipFamilyPolicy": "RequireDualStack"});
+    let service = namespace.service("web", &changes);
+    service.wait_address();
+    rig.wait_nodes_up(&service.port_name(80), &["node1", "node2", "node3"]);
+    let (rig, daemon) = (&*rig, &rig.balancers[0]);
+    thread::scope(|scope| {
+        let early = service.addresses().into_iter().map(|address| {
+            rig.holder(address);
+            let looped = daemon.status().dropped("looped");
+            let client =
+                scope.spawn(move || rig.client().connect_within((address, 80), PATIENCE)?.ask());
+            daemon.wait_status("a node has sent the SYN back", |it| it.dropped("looped") > looped);
+            client
+        });
+        let early: Vec<_> = early.collect();
+        rig.nodes.iter().for_each(|node| node.proxy.signal(Signal::SIGCONT));
+        for client in early {
+            assert_eq!(client.join().unwrap().unwrap().backend, pod.name());
+        }
+    });
 }
 
 fn node_port(service: &Value) -> Option<u16> {

@@ -62,6 +62,20 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
     {
         return Verdict::Drop;
     }
+    // The node has routed it back, as kube-proxy has no rule for it yet. The node's conntrack would
+    // treat that port so for minutes, so a reset clears it for the client's next SYN.
+    if ctx.is_balanced
+        && !is_path_probe(&ctx.packet)
+        && frontend::pool_has(ctx, PoolFlags::KEEPS_VIP)
+    {
+        ctx.edits.make_reset = true;
+        let is_syn = ctx.packet.is_syn();
+        return if is_syn {
+            route_to_backend(ctx)
+        } else {
+            Verdict::Drop.because(ctx, Reason::Looped)
+        };
+    }
     // The peer that balanced it has told us of its flow, which stays the peer's.
     if ctx.is_balanced
         && backend.flags.contains(BackendFlags::LOCAL)
