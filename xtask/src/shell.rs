@@ -87,8 +87,11 @@ pub fn as_root(program: impl AsRef<OsStr>, variables: &[(&str, &Path)]) -> Resul
     Ok(command)
 }
 
-/// Builds `fairlead` as the user, and returns its path.
+/// Builds `fairlead` as the user, and returns its path. `$FAIRLEAD_BIN` stands in for a debug build.
 pub fn build_daemon(release: bool) -> Result<PathBuf> {
+    if let Some(built) = env::var_os("FAIRLEAD_BIN").filter(|_| !release) {
+        return Ok(built.into());
+    }
     run(cargo("build --package lb-daemon").args(release.then_some("--release")))?;
     Ok(target_dir()?.join(if release { "release" } else { "debug" }).join("fairlead"))
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use lb_tests::cluster::{Cluster, Namespace, ProxyMode, Service, node_object, service_object};
 use lb_tests::{Backend, Connections, Daemon, Host, PATIENCE, repeat_during, wait_until_within};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Options;
 use super::report::{FAIRLEAD, Report, progress, thousands};
@@ -38,7 +38,7 @@ vrrp: [{id: 51, interval: 100ms, preempt: false}]
 sync: {key: the-key-of-a-benchmark}";
 
 /// Thousands of objects take the control plane a while on a small machine.
-const SLOW: Duration = Duration::from_secs(900);
+const SLOW: Duration = Duration::from_secs(300);
 /// A client's patience, so that each attempt has a new port and none waits for a retransmission.
 const ATTEMPT: Duration = Duration::from_millis(10);
 /// Longer than kube-proxy's least time between two syncs.
@@ -46,6 +46,10 @@ const QUIET: Duration = Duration::from_millis(2500);
 
 pub fn label(services: usize) -> String {
     format!("{} Service{}", thousands(services as i64), if services == 1 { "" } else { "s" })
+}
+
+fn to_web() -> Value {
+    json!({"spec": {"selector": {"app": "web"}}})
 }
 
 struct Bench {
@@ -65,6 +69,8 @@ impl Bench {
         for host in cluster.nodes.iter().map(|node| &node.host).chain([&cluster.site.router]) {
             host.ip("route add 198.19.128.0/17 dev eth0");
         }
+        // One client makes more connections in a minute than it has ports.
+        cluster.site.client.sysctl("net.ipv4.tcp_tw_reuse", "1");
         let namespace = cluster.namespace("bench");
         let mut bench = Self { daemons: Vec::new(), namespace, services: 0, cluster };
         let standby = bench.cluster.site.neighbour("standby", 3);
@@ -84,6 +90,12 @@ impl Bench {
         &self.cluster.site.client
     }
 
+    /// A Service with a name of its own, which leads to the pods of `web`.
+    fn new_service(&self) -> Service {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        self.namespace.service(&format!("new{}", COUNT.fetch_add(1, Ordering::Relaxed)), &to_web())
+    }
+
     fn answers(&self, address: SocketAddr) -> bool {
         self.client().connect_within(address, ATTEMPT).and_then(|mut it| it.ask()).is_ok()
     }
@@ -91,7 +103,7 @@ impl Bench {
     /// Adds Services that lead to the pods of `web`, and waits until every balancer serves all.
     fn fill(&mut self, count: usize) {
         progress(&format!("kubernetes: making {}", label(count)));
-        let changes = json!({"spec": {"selector": {"app": "web"}}});
+        let changes = to_web();
         let object = |number| service_object(&self.namespace.name, &format!("s{number}"), &changes);
         self.cluster.api.create_all(&(self.services..count).map(object).collect::<Vec<_>>());
         self.services = count;
@@ -132,7 +144,7 @@ impl Bench {
     fn create_one(&self) -> Result<(f64, f64, f64)> {
         thread::sleep(QUIET);
         let start = Instant::now();
-        let service = self.namespace.service("web", &json!({}));
+        let service = self.new_service();
         let spin = |done: &dyn Fn() -> bool| {
             while !done() {
                 ensure!(start.elapsed() < PATIENCE, "a new Service does not answer");
@@ -178,9 +190,11 @@ impl Bench {
     }
 
     fn restart_proxies(&mut self, flags: &[&str]) {
+        thread::sleep(QUIET);
         self.cluster.nodes.iter_mut().for_each(|node| node.restart_proxy(flags));
+        thread::sleep(QUIET);
         // A new rule shows that each has caught up.
-        let service = self.namespace.service("web", &json!({}));
+        let service = self.new_service();
         let address = service.wait_address();
         wait_until_within(SLOW, "a new Service answers", || (0..40).all(|_| self.answers(address)));
         let is_up = |daemon: &Daemon| daemon.try_status().is_some_and(|status| status.all_up());

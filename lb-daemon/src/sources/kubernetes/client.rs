@@ -16,8 +16,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// For any request but a list or a watch.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Reads the kubeconfig or the service account anew. It sends nothing yet.
-pub async fn connect(kubernetes: &Kubernetes) -> Result<Client> {
+/// Reads the kubeconfig or the service account anew. It sends nothing yet. Also returns
+/// the server's URL.
+pub async fn connect(kubernetes: &Kubernetes) -> Result<(Client, String)> {
     let mut config = match &kubernetes.kubeconfig {
         Some(path) => {
             let unreadable = || format!("cannot use the kubeconfig {}", path.display());
@@ -30,7 +31,8 @@ pub async fn connect(kubernetes: &Kubernetes) -> Result<Client> {
     };
     // The daemon retries by itself, and says meanwhile what is wrong.
     (config.connect_timeout, config.default_retry) = (Some(CONNECT_TIMEOUT), false);
-    Client::try_from(config).context("cannot use the cluster's credentials")
+    let url = config.cluster_url.to_string();
+    Ok((Client::try_from(config).context("cannot use the cluster's credentials")?, url))
 }
 
 /// The API server's own words if it has refused, or else the root cause.
@@ -38,7 +40,13 @@ pub fn describe(error: &(dyn Error + 'static)) -> String {
     let mut cause = error;
     while let Some(source) = cause.source() {
         if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
-            return format!("the API server says: {}", status.message);
+            let is_namespace = status.is_forbidden() && status.message.contains("\"leases\"");
+            let hint = if is_namespace {
+                "; is the kubeconfig context's namespace Fairlead's?"
+            } else {
+                ""
+            };
+            return format!("the API server says: {}{hint}", status.message);
         }
         cause = source;
     }
@@ -67,7 +75,7 @@ fn is_outdated(status: &kube::core::Status) -> bool {
 
 /// Tries each kind of list that the daemon needs, and says where it is connected.
 pub async fn probe(kubernetes: &Kubernetes) -> Result<String> {
-    let (client, one) = (connect(kubernetes).await?, ListParams::default().limit(1));
+    let ((client, url), one) = (connect(kubernetes).await?, ListParams::default().limit(1));
     let lists = async {
         Api::<Service>::all(client.clone()).list(&one).await?;
         Api::<Node>::all(client.clone()).list(&one).await?;
@@ -75,7 +83,7 @@ pub async fn probe(kubernetes: &Kubernetes) -> Result<String> {
         Api::<Lease>::default_namespaced(client.clone()).list(&one).await
     };
     match send(lists).await {
-        Err(RequestError::Failed(cause)) => anyhow::bail!(cause),
+        Err(RequestError::Failed(cause)) => anyhow::bail!("{cause} ({url})"),
         Err(RequestError::Outdated) => anyhow::bail!("the server is not a Kubernetes API server"),
         Ok(_) => Ok(format!(
             "the API server answers, and Fairlead's Leases are in namespace {}",

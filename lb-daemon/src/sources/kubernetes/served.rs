@@ -38,7 +38,7 @@ pub fn served_addresses(kubernetes: &Kubernetes) -> watch::Receiver<Option<BTree
 async fn follow(kubernetes: &Kubernetes, out: &watch::Sender<Option<BTreeSet<IpAddr>>>) -> String {
     let mut services = Informer::new(convert::service);
     match connect(kubernetes).await {
-        Ok(client) => services.start(Api::all(client), None),
+        Ok((client, _)) => services.start(Api::all(client), None),
         Err(error) => return format!("{error:#}"),
     }
     loop {

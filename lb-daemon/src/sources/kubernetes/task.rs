@@ -84,13 +84,13 @@ impl Task {
             (input.file.clone(), connection_of(&input))
         };
         let Some(kubernetes) = &file.kubernetes else { return std::future::pending().await };
-        let client = match connect(kubernetes).await {
-            Ok(client) => client,
+        let (client, url) = match connect(kubernetes).await {
+            Ok(connection) => connection,
             Err(error) => return Some(format!("{error:#}")),
         };
         let leases = LeaseClient::new(&client, LeaseNames::new(kubernetes.class.as_ref()));
         if let Err(RequestError::Failed(cause)) = self.assigner.resume(&leases).await {
-            return Some(cause);
+            return Some(format!("{cause} ({url})"));
         }
         cache.start(&client, &leases.names);
         let mut session = Session { reporter: Reporter::start(client.clone()), client, leases };

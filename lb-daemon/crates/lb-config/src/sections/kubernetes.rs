@@ -26,6 +26,12 @@ section! {
             at_most(MAX_POOLS, "pools");
     }
     without_key { defaults: cluster_defaults(None) }
+    validate keep_even_if_incomplete
+}
+
+/// Without it, the sections that it makes optional keys in would report errors too.
+fn keep_even_if_incomplete(_: &Table<'_>, it: Kubernetes, (): &(), _: bool) -> Option<Kubernetes> {
+    Some(it)
 }
 
 section! {

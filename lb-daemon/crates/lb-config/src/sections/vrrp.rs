@@ -153,8 +153,14 @@ fn validate(
     let pools = config.kubernetes.iter().flat_map(|it| &it.pools);
     let pools = pools.filter(|pool| pool.vrrp == Some(group.id));
     group.pools = pools.flat_map(|pool| pool.addresses.iter().copied()).collect();
-    if group.pools.is_empty() {
+    if group.pools.is_empty() && config.kubernetes.is_none() {
         table.require("vips", "[198.18.0.100]");
+    } else if group.pools.is_empty() {
+        // A pool that could not be read may be the one that follows it.
+        if group.vips.is_empty() && !table.own.reader.has_errors() {
+            let message = format!("VRRP group {} has no `vips`, and no pool follows it", group.id);
+            table.own.error(message, format!("give a pool `vrrp: {}`, or list VIPs", group.id));
+        }
     } else if table.get("version").is_none() {
         group.version = usual_version(&group);
     }

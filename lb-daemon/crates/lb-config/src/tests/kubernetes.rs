@@ -106,7 +106,7 @@ fn wrong_sections_are_refused_by_name() {
         (with_pools(&format!("{one}, {{name: b, addresses: 198.18.0.201}}"), ""), "of pool \"a\""),
         (with_pools(FOLLOWER, ""), "there is none"),
         (with_pools(FOLLOWER, twins), "several have that id"),
-        (with_pools(FOLLOWER, "vrrp: [{id: 51}, {id: 52}]"), "`vips` is missing"),
+        (with_pools(FOLLOWER, "vrrp: [{id: 51}, {id: 52}]"), "no pool follows it"),
         (with_pools(&many.join(","), ""), "limit of 1024"),
     ];
     for (text, expected) in cases {
@@ -138,5 +138,22 @@ fn pool_that_holds_an_address_in_use_is_linted() {
         let lints = lint::on(&good(&text), "f");
         let is_expected = |lint: &Diagnostic| expected.is_some_and(|it| lint.message.contains(it));
         assert!(lints.len() == expected.iter().len() && lints.iter().all(is_expected), "{lints:?}");
+    }
+}
+
+#[test]
+fn typo_in_a_pool_draws_no_error_in_the_sections_that_depend_on_it() {
+    for (section, expected) in [
+        ("pools: {name: p, addresses: 198.18.0.200, vrrp: 52}", &["no pool follows it"][..]),
+        (
+            "pools: {name: p, addresses: 198.18.0.200-220, vrrp: 51}",
+            &["does not end in an address"],
+        ),
+        ("pool: {name: p, addresses: 198.18.0.200, vrrp: 51}", &["pool", "`pools` is missing"]),
+    ] {
+        let others = "vrrp: {id: 51}\nsync: {key: at-least-sixteen-characters}";
+        let errors = errors(&format!("kubernetes: {{{section}}}\n{others}"));
+        let is_expected = |it: &Diagnostic| expected.iter().any(|text| it.message.contains(text));
+        assert!(errors.len() == expected.len() && errors.iter().all(is_expected), "{errors:?}");
     }
 }

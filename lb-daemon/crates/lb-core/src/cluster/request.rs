@@ -33,7 +33,8 @@ const ALL: [Annotation; 8] =
 
 /// Whether an annotation matters to Fairlead. Any under its prefix does, as it may be misspelt.
 pub fn is_read(annotation: &str) -> bool {
-    annotation.starts_with("fairlead/") || ALL.iter().any(|names| names.contains(&annotation))
+    ["fairlead/", "fairlead.io/"].iter().any(|prefix| annotation.starts_with(prefix))
+        || ALL.iter().any(|names| names.contains(&annotation))
 }
 
 fn find(service: &ServiceObject, names: Annotation) -> Option<(&'static str, &str)> {
