@@ -47,7 +47,11 @@ impl Pod<'_> {
             bwrap.args(["--cap-add", &format!("CAP_{capability}")]);
         }
         for variable in container["env"].as_array().into_iter().flatten() {
-            bwrap.arg("--setenv").args(["name", "value"].map(|it| variable[it].as_str().unwrap()));
+            let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
+                Some("status.hostIP") => self.host.v4().to_string(),
+                _ => variable["value"].as_str().unwrap().to_owned(),
+            };
+            bwrap.args(["--setenv", variable["name"].as_str().unwrap(), &value]);
         }
         for mount in container["volumeMounts"].as_array().unwrap() {
             let source = match mount["name"].as_str().unwrap() {
