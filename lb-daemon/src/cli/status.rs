@@ -147,8 +147,7 @@ fn service(service: &ServiceStatus, sets: &NodeSets<'_>, all: bool) -> String {
 
 pub fn backends<'a>(indent: &str, backends: impl IntoIterator<Item = &'a BackendStatus>) -> String {
     let rows = backends.into_iter().map(|backend| {
-        // A node set's backends have port 0.
-        let address = match (backend.address, backend.port.filter(|port| *port != 0)) {
+        let address = match (backend.address, backend.port) {
             (Some(address), Some(port)) => std::net::SocketAddr::new(address, port).to_string(),
             (address, _) => or_dash(address),
         };

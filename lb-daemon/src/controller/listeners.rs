@@ -72,9 +72,7 @@ impl Controller {
         mut listeners: PreparedListeners,
     ) -> Result<()> {
         let config = self.reconciler.table.config().clone();
-        if let Some(shortest) = config.services.iter().map(|service| service.idle_timeout).min() {
-            self.sync.set_idle_timeout(shortest);
-        }
+        self.sync.follow_idle_timeouts(&config);
         loop {
             self.admin.commit(listeners.admin);
             self.dns.commit(listeners.dns);

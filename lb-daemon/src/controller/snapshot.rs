@@ -108,15 +108,16 @@ impl Controller {
             let usage = endpoint.destination.and_then(|to| readings.backends.get(&(id, to)));
             self.backend_status(service, endpoint, usage.copied().unwrap_or_default())
         };
+        let serving = self.reconciler.table.serving(entry);
         ServiceStatus {
             name: service.name.clone(),
             vips: if service.is_node_set() { Vec::new() } else { service.vips.clone() },
             port: service.ports.to_string(),
             protocol: service.protocol,
-            forward: mode_in_use(self.reconciler.table.serving(entry)),
+            forward: mode_in_use(serving),
             balance: service.balance,
             check: service.check.kind,
-            up: count_up(self.reconciler.table.serving(entry)),
+            up: count_up(serving),
             min_backends,
             monitor_port: service.monitor_port,
             refused: counts.refused,

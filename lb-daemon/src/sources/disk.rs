@@ -12,7 +12,7 @@ use super::state_file::StateFile;
 use crate::runtime::worker::Worker;
 
 /// How soon a state file that was removed, or could not be written, is written again.
-const REPAIR: Duration = Duration::from_secs(1);
+pub(super) const REPAIR: Duration = Duration::from_secs(1);
 
 /// With nobody to tell of a failure, the write is tried again until it succeeds.
 type Save = (Overrides, Option<oneshot::Sender<Result<()>>>);

@@ -141,9 +141,7 @@ impl Service {
     /// Call it once a change of the cluster's services or balancers is in the datapath.
     pub fn cluster_changed(&mut self, config: &Config) {
         self.ask_again_for_refused_flows();
-        if let Some(shortest) = config.services.iter().map(|service| service.idle_timeout).min() {
-            self.set_idle_timeout(shortest);
-        }
+        self.follow_idle_timeouts(config);
         if let (Some(current), Some(new)) = (&mut self.config, &config.sync)
             && current.peers != new.peers
             && let Some(listener) = self.listener.upgrade()
@@ -175,8 +173,14 @@ impl Service {
         }
     }
 
+    pub fn follow_idle_timeouts(&self, config: &Config) {
+        if let Some(shortest) = config.services.iter().map(|service| service.idle_timeout).min() {
+            self.set_idle_timeout(shortest);
+        }
+    }
+
     /// Replicas are refreshed well within this: the shortest `idle_timeout` of any service.
-    pub fn set_idle_timeout(&self, shortest: Duration) {
+    fn set_idle_timeout(&self, shortest: Duration) {
         self.shared.lock().refresh_every =
             (shortest / 4).clamp(Duration::from_millis(200), LONGEST_REFRESH);
     }

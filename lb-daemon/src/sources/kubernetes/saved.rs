@@ -3,17 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use lb_core::cluster::ClusterState;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use crate::sources::disk::REPAIR;
 use crate::sources::state_file::StateFile;
 
 const VERSION: u32 = 1;
-/// How soon a file that was removed, or could not be written, is written again.
-const REPAIR: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
