@@ -20,6 +20,9 @@ pub struct Reconciler {
     pub table: ServiceTable,
     pub overrides: Overrides,
     pub maps: SharedServiceMaps,
+    /// No address is written meanwhile. The datapath knows by the backends' MACs what a peer has
+    /// balanced to this host, and would reset those connections.
+    pub awaits_routes: bool,
 
     unwritten_addresses: BTreeSet<IpAddr>,
     /// These stay in the maps until no address leads to them.
@@ -59,6 +62,7 @@ impl Reconciler {
             table,
             overrides,
             maps,
+            awaits_routes: false,
             unwritten_addresses: BTreeSet::new(),
             removed: Vec::new(),
             has_leftovers: true,
@@ -93,7 +97,7 @@ impl Reconciler {
 
     /// When [`Self::work`] has something to do.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        if self.is_settled() { self.table.next_due(now) } else { Some(now) }
+        if self.is_settled() || self.awaits_routes { self.table.next_due(now) } else { Some(now) }
     }
 
     /// Works until nothing is dirty or it is `out_of_time`, and returns what it planned. A changed
@@ -103,6 +107,7 @@ impl Reconciler {
         let mut plans = Vec::new();
         loop {
             if self.table.is_settled()
+                && !self.awaits_routes
                 && let Some(address) = self.unwritten_addresses.pop_first()
             {
                 let outcome =

@@ -1,4 +1,4 @@
-//! Starting: adopts or makes the datapath, fills its maps, and only then attaches it.
+//! Starting: adopts or makes the datapath, fills its maps, and only then replaces any earlier programs.
 
 use std::collections::VecDeque;
 use std::time::Instant;

@@ -2,7 +2,7 @@
 
 use lb_tests::bpf::Verdict;
 use lb_tests::packet::{Frame, Packet, RST, SYN};
-use lb_tests::{Backend, Daemon, Host, Signal, Site, wait_until};
+use lb_tests::{Backend, Daemon, Host, Signal, Site, repeat_during, wait_until};
 
 use crate::cases::{Case, assert_megabyte_echoes, cases, used};
 
@@ -70,6 +70,23 @@ fn overtaken_reset_reaches_a_peers_connection_to_this_host_untranslated() {
         let frame = Frame::new(macs[0], macs[1], packet).bytes();
         let outcome = second.host.enter(|| program.run(ifindex, &frame)).unwrap();
         assert_eq!(outcome, (Verdict::Pass, frame));
+    }
+}
+
+cases!(peers_connection_to_this_host_survives_a_start_here: dsr_v4 dsr_v6);
+fn peers_connection_to_this_host_survives_a_start_here(case: Case) {
+    let (site, mut daemons) = mutual(case, |_, _| String::new());
+    // While it runs, it makes a NAT flow of its own for the connection.
+    daemons[1].stop();
+    let (mut connection, _) = site.client.hold(case.web(), 2).take("b2").0.remove(0);
+    // Its many routes delay that of the peer, and the packets come with hardly a pause.
+    let more = "  - {name: many, port: 81, backends: [192.0.2.0/24]}\n";
+    let config = std::fs::read_to_string(daemons[1].host.dir().join("fairlead.yaml")).unwrap();
+    daemons[1].write_config(&config.replace("services:\n", &format!("services:\n{more}")));
+    let mut ask = || (0..100).for_each(|_| drop(connection.ask().unwrap()));
+    for _ in 0..2 {
+        repeat_during(&mut ask, || daemons[1].restart(Signal::SIGTERM));
+        assert_eq!(daemons[1].status().service("web")["refused"], 0);
     }
 }
 
