@@ -149,7 +149,7 @@ impl Controller {
             flows: load.open().into(),
             weight: endpoint.weight,
             effective_weight: weight.div_ceil(WEIGHT_SCALE),
-            backup: endpoint.backup,
+            backup: endpoint.is_backup(),
             maxconn: endpoint.maxconn,
             vacant: endpoint.is_vacant(),
             overrides: endpoint.adjustment.labels.clone(),

@@ -116,6 +116,7 @@ impl Monitor {
         let replaced = known.replaces.and_then(|old| targets.by_id.get(&old));
         let mut health = replaced.map(|old| old.health.clone()).unwrap_or_default();
         health.assume(known.up, now);
+        health.is_inherited = known.replaces.is_some();
         if targets.first_probes.end < now {
             targets.first_probes = now..now;
         }
@@ -160,7 +161,7 @@ impl Shared {
     ) -> Option<(bool, Duration)> {
         let targets = &mut *self.targets();
         let Watched { target, health, .. } = targets.by_id.get_mut(&id)?;
-        let (is_first, duration) = (health.up().is_none(), probe.end - probe.start);
+        let (is_first, duration) = (!health.has_own_verdict(), probe.end - probe.start);
         let has_changed = match outcome {
             Ok(finding) => health.handle_finding(&target.check, finding, duration, probe.end),
             Err(shortage) => {

@@ -35,6 +35,8 @@ pub struct CheckReport {
 pub struct CheckState {
     /// `None` until the first result.
     up: Option<bool>,
+    /// `up` is the verdict of a check that this one replaces.
+    pub is_inherited: bool,
     /// Results in a row that disagree with `up`.
     against: u32,
     last: Option<Finding>,
@@ -52,6 +54,10 @@ impl CheckState {
         self.up
     }
 
+    pub fn has_own_verdict(&self) -> bool {
+        self.up.is_some() && !self.is_inherited
+    }
+
     /// Starts afresh from `up`, keeping the totals.
     pub fn assume(&mut self, up: Option<bool>, now: Instant) {
         if up != self.up {
@@ -67,7 +73,7 @@ impl CheckState {
         self.against = 0;
     }
 
-    /// Returns whether the state changed.
+    /// Returns whether the state changed, or an inherited one is confirmed.
     pub fn handle_finding(
         &mut self,
         check: &Check,
@@ -88,8 +94,9 @@ impl CheckState {
             Some(false) => check.rise,
         };
         if self.against < needed {
-            return false;
+            return self.against == 0 && std::mem::take(&mut self.is_inherited);
         }
+        self.is_inherited = false;
         self.downs += u64::from(self.up == Some(true));
         self.enter(Some(passed), now);
         true

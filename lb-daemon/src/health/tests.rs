@@ -122,6 +122,17 @@ fn first_result_decides_and_then_only_unbroken_runs_do() {
 }
 
 #[test]
+fn inherited_verdict_is_reported_once_when_a_result_confirms_it() {
+    let (check, now, mut health) = (check("fall: 3"), Instant::now(), CheckState::default());
+    health.assume(Some(true), now);
+    health.is_inherited = true;
+    let reported = [false, true, true].map(|passed| {
+        health.handle_finding(&check, Finding { passed, ..Finding::pass("", "") }, PATIENCE, now)
+    });
+    assert_eq!(reported, [false, true, false]);
+}
+
+#[test]
 fn down_backend_is_checked_at_its_own_pace_and_its_downtime_adds_up() {
     let (check, start, mut health) =
         (check("rise: 2, fall: 1, down_interval: 9s"), Instant::now(), CheckState::default());

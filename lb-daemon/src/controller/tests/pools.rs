@@ -51,6 +51,20 @@ fn direct_backend_is_up_only_with_a_passing_check_and_a_working_path() {
 }
 
 #[test]
+fn backup_that_gets_another_check_stays_a_backup_until_that_has_passed() {
+    let second = |keys| format!("backends: [198.18.0.11, {{address: 198.18.0.12{keys}}}]");
+    let mut rig = Rig::serving(web(&second(", backup: true")));
+    rig.reload(web(&format!("check: {{port: 81}}, {}", second(""))));
+    assert_eq!(rig.pool(), ["198.18.0.11"]);
+    rig.set_check("198.18.0.12", true);
+    assert_eq!(rig.pool(), ["198.18.0.11", "198.18.0.12"]);
+
+    let mut rig = Rig::serving(web(&second(", backup: true")));
+    rig.reload(web(&second("")));
+    assert_eq!(rig.pool(), ["198.18.0.11", "198.18.0.12"]);
+}
+
+#[test]
 fn slow_start_applies_to_a_return_and_not_to_the_first_check() {
     let mut rig = Rig::serving(web("slowstart: 16s, weight: 1, backends: [198.18.0.11]"));
     let weight = |rig: &Rig| rig.maps.with(|maps| maps.backend_entries().next().unwrap().weight);

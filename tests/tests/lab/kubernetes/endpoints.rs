@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use lb_tests::cluster::{Namespace, Pod};
-use lb_tests::{Host, repeat_during, wait_until};
+use lb_tests::cluster::{Namespace, Pod, Service};
+use lb_tests::{Host, Signal, repeat_during, wait_until};
 use serde_json::json;
 
 use super::rig::Rig;
@@ -19,18 +19,41 @@ pub fn terminating_endpoints_serve_only_when_alone(rig: &Rig, namespace: &Namesp
     let mut held = rig.client().hold(address, 5);
 
     old.terminate();
-    // From here on the node fails its check, although it still serves.
-    let check_port = web.get()["spec"]["healthCheckNodePort"].as_u64().unwrap() as u16;
-    wait_until("kube-proxy knows that the pod is terminating", || {
-        let check = rig.site.router.connect((rig.nodes[0].host.v4(), check_port));
-        check.unwrap().request("GET", "/healthz", &[]).unwrap().0 == 503
-    });
+    wait_check_fails(rig, &web, 0);
     rig.wait_service(&web.port_name(80), "has a backup", |it| it["backends"][0]["backup"] == true);
     assert_eq!(rig.client().spread(address, 20)[old.name()], 20);
 
     let new = namespace.pod("web", &rig.nodes[1]);
     path.wait_served_by([&new]);
     assert_eq!(held.survivors(), 5);
+}
+
+/// A node fails a `Local` Service's check once kube-proxy knows that its pods are all terminating.
+fn wait_check_fails(rig: &Rig, service: &Service, node: usize) {
+    let port = service.get()["spec"]["healthCheckNodePort"].as_u64().unwrap() as u16;
+    wait_until("kube-proxy knows that the pod is terminating", || {
+        let check = rig.site.router.connect((rig.nodes[node].host.v4(), port));
+        check.unwrap().request("GET", "/healthz", &[]).unwrap().0 == 503
+    });
+}
+
+/// Until then its rules lead to the old pod, which may have gone.
+pub fn node_with_a_new_pod_waits_for_kube_proxy_to_have_it(rig: &mut Rig, namespace: &Namespace) {
+    let (old, other) = (namespace.pod("web", &rig.nodes[0]), namespace.pod("web", &rig.nodes[1]));
+    let web = namespace.service("web", &policy("Local"));
+    let (address, name) = (web.wait_address(), web.port_name(80));
+    tcp(rig.client(), address).wait_served_by([&old, &other]);
+    old.terminate();
+    wait_check_fails(rig, &web, 0);
+    rig.wait_service(&name, "has a backup", |it| it["backends"][0]["backup"] == true);
+
+    rig.nodes[0].proxy.signal(Signal::SIGSTOP);
+    let new = rig.pods(namespace, "web", &[0, 0]);
+    rig.wait_service(&name, "has the new pods", |it| it["backends"][0]["weight"] == 2);
+    old.remove();
+    assert_eq!(rig.client().spread(address, 40)[other.name()], 40);
+    rig.nodes[0].proxy.signal(Signal::SIGCONT);
+    tcp(rig.client(), address).wait_served_by(new.iter().chain([&other]));
 }
 
 /// The client keeps its port, so every conntrack table on the way has an entry for the old pod.
@@ -74,7 +97,8 @@ pub fn only_pod_moves_to_another_node_with_no_failed_request(rig: &Rig, namespac
 /// endpoint, and another loses its last. Upstream lets one request in twenty fail.
 fn roll(rig: &Rig, namespace: &Namespace, name: &str, nodes: &[usize]) {
     let old = rig.pods(namespace, "web", nodes);
-    let address = namespace.service("web", &policy(name)).wait_address();
+    let web = namespace.service("web", &policy(name));
+    let address = web.wait_address();
     tcp(rig.client(), address).wait_served_by(&old);
     let (requests, mut failures) = (AtomicUsize::new(0), Vec::new());
     let request = || {
@@ -86,13 +110,17 @@ fn roll(rig: &Rig, namespace: &Namespace, name: &str, nodes: &[usize]) {
         let replace = |(old, node): (Pod, &usize)| {
             let new = namespace.pod("web", &rig.nodes[(node + 1) % rig.nodes.len()]);
             old.terminate();
+            // Fairlead can drain the node before its kube-proxy has heard, and the pod must outlast both.
+            if name == "Local" {
+                wait_check_fails(rig, &web, *node);
+            }
             wait_drained(&old, &requests);
             old.remove();
             new
         };
         old.into_iter().zip(nodes).map(replace).collect::<Vec<_>>()
     });
-    assert_eq!(failures, [""; 0], "of {requests:?} requests");
+    assert_eq!(failures.first(), None, "{} of {requests:?} requests failed", failures.len());
     tcp(rig.client(), address).wait_served_by(&new);
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::rig::{Rig, scenarios};
 use super::traffic::{Path, answerers, tcp, udp};
-use super::{annotated, endpoints, ip_mode, list, local, monitoring, nodes, plain, port};
+use super::{annotated, endpoints, ip, ip_mode, list, local, monitoring, nodes, plain, port};
 
 const CONFIG: &str = "\
 interface: eth0
@@ -52,6 +52,7 @@ fn services_are_served_from_outside_the_cluster() {
     ]);
     rig.in_turn(scenarios![
         client_that_comes_before_kube_proxys_rules_is_served_at_its_next_syn,
+        endpoints::node_with_a_new_pod_waits_for_kube_proxy_to_have_it,
         nodes::filter_leaves_out_what_upstream_does,
         nodes::filter_that_leaves_no_node_gets_a_warning,
         nodes::node_whose_kube_proxy_dies_gets_no_traffic,
@@ -64,11 +65,18 @@ fn client_that_comes_before_kube_proxys_rules_is_served_at_its_next_syn(
     namespace: &Namespace,
 ) {
     let pod = namespace.pod("web", &rig.nodes[0]);
+    // kube-proxy would refuse the client if it heard of the Service before its endpoints.
+    let spec = json!({"type": "ClusterIP", "ipFamilyPolicy": "RequireDualStack"});
+    let service = namespace.service("web", &json!({"spec": spec}));
+    for address in list(&service.get()["spec"]["clusterIPs"]) {
+        let to = (ip(address.as_str().unwrap()), 80);
+        rig.nodes.iter().for_each(|node| drop(tcp(&node.host, to).wait_served_by([&pod])));
+    }
     rig.nodes.iter().for_each(|node| node.proxy.signal(Signal::SIGSTOP));
     // Addresses that no other scenario has had, so that no node has a rule for them.
     let mut changes = annotated(json!({"fairlead/addresses": "198.18.0.250,2001:db8::10ff"}));
-    changes["spec"] = json!({"ipFamilyPolicy": "RequireDualStack"});
-    let service = namespace.service("web", &changes);
+    changes["spec"] = json!({"type": "LoadBalancer"});
+    service.patch(&changes);
     service.wait_address();
     rig.wait_nodes_up(&service.port_name(80), &["node1", "node2", "node3"]);
     let (rig, daemon) = (&*rig, &rig.balancers[0]);

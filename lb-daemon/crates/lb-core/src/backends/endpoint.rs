@@ -26,7 +26,9 @@ pub struct Endpoint {
     pub origin: Origin,
     pub weight: u16,
     pub maxconn: Option<u32>,
-    pub backup: bool,
+    backup: bool,
+    /// It was a backup under another check, and stays one until the new check has passed.
+    pub(crate) was_backup: bool,
     pub adjustment: Adjustment,
 
     /// Its health check, which other endpoints may share.
@@ -64,6 +66,7 @@ impl Endpoint {
             weight: adjustment.weight.unwrap_or(backend.weight),
             maxconn: backend.maxconn,
             backup: backend.backup,
+            was_backup: false,
             adjustment,
             check: None,
             check_port: backend.check_port,
@@ -86,11 +89,16 @@ impl Endpoint {
     /// Takes over what was known of the same backend before a reload.
     pub fn succeed(&mut self, old: &Self) {
         (self.check, self.health.check) = (old.check, old.health.check);
+        self.was_backup = old.is_backup();
         if old.destination == self.destination {
             (self.health, self.warning) = (old.health, old.warning.clone());
         }
         (self.state, self.since, self.has_been_up, self.ramp_start) =
             (old.state, old.since, old.has_been_up, old.ramp_start);
+    }
+
+    pub fn is_backup(&self) -> bool {
+        self.backup || self.was_backup
     }
 
     /// Whether it could take a connection to a VIP of this family now.

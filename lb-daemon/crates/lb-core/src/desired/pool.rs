@@ -60,7 +60,8 @@ fn in_service<'a>(
     endpoints: &'a [Endpoint],
     family: Family,
 ) -> Vec<&'a Endpoint> {
-    let able = |backup| endpoints.iter().filter(move |it| it.serves(family) && it.backup == backup);
+    let able =
+        |backup| endpoints.iter().filter(move |it| it.serves(family) && it.is_backup() == backup);
     let primaries: Vec<_> = able(false).collect();
     if !primaries.is_empty() {
         return primaries;

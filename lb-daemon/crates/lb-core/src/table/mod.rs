@@ -160,8 +160,9 @@ impl ServiceTable {
 
     pub fn check_changed(&mut self, check: ProbeId, up: bool) {
         let was_up = self.observed.checks.get(check).is_some_and(|it| it.up == Some(true));
-        let services = self.observed.checks.update(check, |verdict| verdict.up = Some(up));
-        self.mark(if was_up { Priority::Urgent } else { Priority::Routine }, services);
+        let verdict = CheckVerdict { up: Some(up), replaces: None };
+        let services = self.observed.checks.update(check, |known| *known = verdict);
+        self.mark(if was_up && !up { Priority::Urgent } else { Priority::Routine }, services);
     }
 
     pub fn path_changed(&mut self, probe: ProbeId, verdict: PathVerdict) {

@@ -14,7 +14,7 @@ use crate::probe::{CheckTarget, PathTarget, PathVerdict, ProbeId};
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CheckVerdict {
     pub up: Option<bool>,
-    /// The check that the same backend had before its settings changed.
+    /// The check that the same backend had before its settings changed, while `up` is still that one's.
     pub replaces: Option<ProbeId>,
 }
 
@@ -119,7 +119,9 @@ impl Observations {
 
     pub fn read_checks(&self, endpoints: &mut [Endpoint]) {
         for endpoint in endpoints {
-            endpoint.health.check = endpoint.check.and_then(|id| self.checks.get(id)?.up);
+            let verdict = endpoint.check.and_then(|id| self.checks.get(id));
+            endpoint.health.check = verdict.and_then(|it| it.up);
+            endpoint.was_backup &= verdict.is_some_and(|it| it.replaces.is_some());
         }
     }
 }
