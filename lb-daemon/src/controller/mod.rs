@@ -100,17 +100,15 @@ impl Controller {
 
     /// Serves until the latest change is in the maps, with the routes of its new backends.
     async fn settle(&mut self) {
-        self.reconciler.awaits_routes = true;
         self.handle(Event::Due);
-        self.serve_until(|it| it.table.is_settled()).await;
+        self.serve_until_settled().await;
         // A failure shows among the problems.
         let _ = self.serve_during(self.network.flush()).await;
-        self.reconciler.awaits_routes = false;
-        self.serve_until(Reconciler::is_settled).await;
+        self.serve_until_settled().await;
     }
 
-    async fn serve_until(&mut self, is_done: fn(&Reconciler) -> bool) {
-        while !is_done(&self.reconciler) {
+    async fn serve_until_settled(&mut self) {
+        while !self.reconciler.is_settled() {
             let event = self.next_event().await;
             self.handle(event);
         }

@@ -20,9 +20,6 @@ pub struct Reconciler {
     pub table: ServiceTable,
     pub overrides: Overrides,
     pub maps: SharedServiceMaps,
-    /// No address is written meanwhile. The datapath knows by the backends' MACs what a peer has
-    /// balanced to this host, and would reset those connections.
-    pub awaits_routes: bool,
 
     unwritten_addresses: BTreeSet<IpAddr>,
     /// These stay in the maps until no address leads to them.
@@ -62,7 +59,6 @@ impl Reconciler {
             table,
             overrides,
             maps,
-            awaits_routes: false,
             unwritten_addresses: BTreeSet::new(),
             removed: Vec::new(),
             has_leftovers: true,
@@ -97,7 +93,7 @@ impl Reconciler {
 
     /// When [`Self::work`] has something to do.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        if self.is_settled() || self.awaits_routes { self.table.next_due(now) } else { Some(now) }
+        if self.is_settled() { self.table.next_due(now) } else { Some(now) }
     }
 
     /// Works until nothing is dirty or it is `out_of_time`, and returns what it planned. A changed
@@ -107,7 +103,6 @@ impl Reconciler {
         let mut plans = Vec::new();
         loop {
             if self.table.is_settled()
-                && !self.awaits_routes
                 && let Some(address) = self.unwritten_addresses.pop_first()
             {
                 let outcome =

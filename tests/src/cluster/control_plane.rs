@@ -165,13 +165,28 @@ impl ApiRequest {
     }
 }
 
+fn controllers(host: &Host, credentials: &Credentials) -> Process {
+    let mut controllers = go_command(host, "kube-controller-manager");
+    controllers.arg("--kubeconfig").arg(credentials.admin_kubeconfig(host, "admin", host.v4()));
+    controllers.args([
+        "--controllers=endpointslice-controller,serviceaccount-token-controller",
+        "--service-account-private-key-file=signing.pem",
+        "--root-ca-file=tls.crt",
+        "--leader-elect=false",
+        "--secure-port=0",
+        "--kube-api-qps=1000",
+        "--kube-api-burst=1000",
+    ]);
+    host.spawn(&mut controllers).terse()
+}
+
 /// All three programs, on one host.
 pub struct ControlPlane {
     pub host: Host,
     pub credentials: Credentials,
     pub(super) api: Api,
     server: Mutex<Process>,
-    _controllers: Process,
+    controllers: Process,
     _etcd: Process,
 }
 
@@ -182,23 +197,13 @@ impl ControlPlane {
         let etcd = etcd(host);
         let mut server = api_server(host, host, &credentials, &[]);
         wait_ready(&api, &mut server);
-        let mut controllers = go_command(host, "kube-controller-manager");
-        controllers.arg("--kubeconfig").arg(credentials.admin_kubeconfig(host, "admin", host.v4()));
-        controllers.args([
-            "--controllers=endpointslice-controller,serviceaccount-token-controller",
-            "--service-account-private-key-file=signing.pem",
-            "--root-ca-file=tls.crt",
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--kube-api-qps=1000",
-            "--kube-api-burst=1000",
-        ]);
+        let controllers = controllers(host, &credentials);
         Self {
             host: host.clone(),
             credentials,
             api,
             server: Mutex::new(server),
-            _controllers: host.spawn(&mut controllers).terse(),
+            controllers,
             _etcd: etcd,
         }
     }
@@ -214,6 +219,11 @@ impl ControlPlane {
         let mut server = self.server.lock().expect("the API server");
         *server = api_server(&self.host, &self.host, &self.credentials, &[]);
         wait_ready(&self.api, &mut server);
+    }
+
+    pub fn restart_controllers(&mut self) {
+        self.controllers.stop(Signal::SIGKILL);
+        self.controllers = controllers(&self.host, &self.credentials);
     }
 
     /// Resets every connection between the API and `clients`, at its next packet, until the next

@@ -100,6 +100,11 @@ impl Bench {
         self.client().connect_within(address, ATTEMPT).and_then(|mut it| it.ask()).is_ok()
     }
 
+    /// Waits for so many answers in a row, as each node gets its rules in its own time.
+    fn wait_answers(&self, address: SocketAddr, count: usize) {
+        wait_until_within(SLOW, "a Service answers", || (0..count).all(|_| self.answers(address)));
+    }
+
     /// Adds Services that lead to the pods of `web`, and waits until every balancer serves all.
     fn fill(&mut self, count: usize) {
         progress(&format!("kubernetes: making {}", label(count)));
@@ -134,9 +139,7 @@ impl Bench {
 
     /// Waits until the nodes have every rule, as the newest addresses show.
     fn wait_rules(&self) {
-        for address in self.addresses().into_iter().rev().take(20) {
-            wait_until_within(SLOW, "a Service answers", || (0..8).all(|_| self.answers(address)));
-        }
+        self.addresses().into_iter().rev().take(20).for_each(|it| self.wait_answers(it, 8));
     }
 
     /// Milliseconds until the master answers for a new Service's address, until a pod answers
@@ -195,8 +198,7 @@ impl Bench {
         thread::sleep(QUIET);
         // A new rule shows that each has caught up.
         let service = self.new_service();
-        let address = service.wait_address();
-        wait_until_within(SLOW, "a new Service answers", || (0..40).all(|_| self.answers(address)));
+        self.wait_answers(service.wait_address(), 40);
         let is_up = |daemon: &Daemon| daemon.try_status().is_some_and(|status| status.all_up());
         wait_until_within(SLOW, "every node is up", || self.daemons.iter().all(is_up));
         service.delete();
@@ -213,7 +215,10 @@ impl Bench {
         let service =
             self.namespace.service(&name, &json!({"spec": {"externalTrafficPolicy": policy}}));
         let address = service.wait_address();
-        wait_until_within(SLOW, "the Service answers", || (0..20).all(|_| self.answers(address)));
+        // The address may be one that has just been freed, whose rules still lead to another pod.
+        wait_until_within(SLOW, "the Service answers", || {
+            (0..20).all(|_| self.client().glance(address).is_ok_and(|it| it.backend == pod.name()))
+        });
         let (failed, made) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let request = || {
             made.fetch_add(1, Ordering::Relaxed);
@@ -243,10 +248,13 @@ impl Bench {
     fn pull_the_cable(&mut self) -> Result<(f64, f64)> {
         // Every fourth address and the last, as all namespaces share one table of 1,024 neighbours.
         let addresses: Vec<_> = self.addresses().into_iter().rev().step_by(4).collect();
+        addresses.iter().for_each(|&address| self.wait_answers(address, 8));
         let held = addresses.iter().flat_map(|&address| self.client().hold(address, 4).0);
         let mut held = Connections(held.collect());
         thread::sleep(Duration::from_millis(500));
 
+        // A stall of a third of a second swaps the roles.
+        self.daemons.sort_by_cached_key(|it| it.status()["vrrp"][0]["state"] != "master");
         let (lan, master) = (&self.cluster.site.lan, &self.daemons[0].host);
         lan.cut(master);
         let pulled = Instant::now();

@@ -133,3 +133,24 @@ fn key(object: &impl Resource) -> String {
         None => object.name_any(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+    use k8s_openapi::api::core::v1::Node;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn list_that_hangs_fails_and_removes_nothing() {
+        let mut informer = Informer::new(|_: Node| Some(()));
+        informer.objects.insert("known".into(), Arc::new(()));
+        let first_page = stream::iter([Ok(Event::Init), Ok(Event::InitApply(Node::default()))]);
+        informer.events = Some(first_page.chain(stream::pending()).boxed());
+        assert_eq!(
+            informer.changed().await.err().unwrap(),
+            "the API server does not finish a list"
+        );
+        assert_eq!(informer.objects.keys().collect::<Vec<_>>(), ["known"]);
+    }
+}

@@ -58,6 +58,8 @@ fn services_get_addresses_and_keep_them() {
         stability::another_balancers_services_are_taken_over_as_they_are,
         stability::pool_edit_moves_no_address,
         stability::reload_cannot_take_a_services_address,
+        stability::reload_can_remove_the_section_and_add_it,
+        stability::deleted_lease_gives_no_address_twice,
         stability::another_balancer_assigns_when_the_assigner_hangs,
     ]);
     rig.finish();

@@ -9,6 +9,7 @@ use serde_json::json;
 use super::rig::Rig;
 use super::traffic::{tcp, udp};
 use super::{policy, port};
+use crate::ha::peers::paths;
 
 pub fn terminating_endpoints_serve_only_when_alone(rig: &Rig, namespace: &Namespace) {
     let old = namespace.pod("web", &rig.nodes[0]);
@@ -100,6 +101,10 @@ fn roll(rig: &Rig, namespace: &Namespace, name: &str, nodes: &[usize]) {
     let web = namespace.service("web", &policy(name));
     let address = web.wait_address();
     tcp(rig.client(), address).wait_served_by(&old);
+    // A new path would move a request in flight to a balancer that has not heard of it yet.
+    wait_until("the router has every path, if the pool is routed", || {
+        [0, rig.balancers.len()].contains(&paths(&rig.site.router, address.ip()))
+    });
     let (requests, mut failures) = (AtomicUsize::new(0), Vec::new());
     let request = || {
         let number = requests.fetch_add(1, Ordering::Relaxed);

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use lb_tests::cluster::{Cluster, Namespace, Pod, ProxyMode, service_object};
-use lb_tests::{Backend, Connections, Family, Site, wait_equal, wait_until};
+use lb_tests::{Backend, Connections, Family, Signal, Site, wait_equal, wait_until};
 use serde_json::json;
 
 use super::rig::{Rig, scenarios, status};
@@ -151,4 +151,14 @@ fn three_hundred_addresses_move_as_one(rig: &mut Rig, namespace: &Namespace) {
     assert_eq!(held.survivors(), 10);
     some.iter()
         .for_each(|&(address, _)| wait_announced(&rig.site, address, &rig.balancers[1].host));
+
+    // At a crash the guard leaves each address a second or two to live.
+    rig.balancers[1].restart(Signal::SIGKILL);
+    wait_equal("each has a long lifetime again", || {
+        let listed = rig.balancers[1].host.run("ip -o address show to 198.19.128.0/17");
+        let seconds =
+            |line: &str| line.split_once("valid_lft ")?.1.split_once("sec")?.0.parse().ok();
+        (listed.lines().filter(|it| seconds(it) > Some(10)).count(), count)
+    });
+    assert_eq!(held.survivors(), 10);
 }

@@ -36,6 +36,9 @@ pub fn expired_watch_removes_nothing_and_catches_up(rig: &mut Rig, namespace: &N
         });
         rig.balancers[1].signal(Signal::SIGCONT);
     });
+    // Kubernetes' own clients may back off for most of a minute.
+    rig.cluster.control_plane.restart_controllers();
+    rig.cluster.nodes.iter_mut().for_each(|node| node.restart_proxy(&[]));
 }
 
 /// `outage` is given a Service, and a function that replaces it with another. The balancers must
@@ -44,7 +47,8 @@ fn assert_catches_up(rig: &Rig, namespace: &Namespace, outage: impl FnOnce(&Serv
     let web = Served::new(rig, namespace, plain());
     let gone = namespace.service("gone", &plain());
     rig.wait_service(&gone.port_name(80), "is there", |_| true);
-    let master = &rig.balancers[rig.holder(web.address.ip())].host;
+    wait_held_by(rig, web.address.ip(), 0);
+    let master = &rig.balancers[0].host;
     let monitor = master.spawn(master.command("ip").args(["monitor", "address"])).terse();
     let mut held = web.hold(rig, 10);
     let change = || {

@@ -122,6 +122,26 @@ pub fn reload_cannot_take_a_services_address(rig: &mut Rig, namespace: &Namespac
     assert_eq!(status(daemon).service(&web.port_name(80))["vips"], json!(["198.18.0.71"]));
 }
 
+pub fn reload_can_remove_the_section_and_add_it(rig: &mut Rig, namespace: &Namespace) {
+    let pods = rig.pods(namespace, "web", &[0]);
+    let address = namespace.service("web", &plain()).wait_address();
+    assert_nothing_moves(rig, namespace, |rig| {
+        let (without, _) = CONFIG.split_once("kubernetes:").unwrap();
+        rig.balancers.iter().for_each(|daemon| daemon.reload(without));
+        wait_until("no balancer has the address", || rig.holders(address.ip()).is_empty());
+        rig.balancers.iter().for_each(|daemon| daemon.reload(CONFIG));
+    });
+    tcp(rig.client(), address).wait_served_by(&pods);
+}
+
+pub fn deleted_lease_gives_no_address_twice(rig: &mut Rig, namespace: &Namespace) {
+    const LEASE: &str =
+        "/apis/coordination.k8s.io/v1/namespaces/fairlead/leases/fairlead-addresses";
+    assert_distinct_addresses(rig, namespace, 10, || rig.api.delete(LEASE));
+    assert_nothing_moves(rig, namespace, |_| ());
+    assert!(rig.api.exists(LEASE));
+}
+
 /// It is frozen in the middle of its work and then goes on, which is worse than if it had died.
 pub fn another_balancer_assigns_when_the_assigner_hangs(rig: &mut Rig, namespace: &Namespace) {
     let assigns = |daemon: &&_| status(daemon)["kubernetes"]["assigns_addresses"] == true;
