@@ -37,6 +37,8 @@ bitflags! {
         const KEEPS_VIP = 8;
         /// This host is such a node too.
         const ON_NODE = 16;
+        /// It is empty only until the first checks are in.
+        const AWAITS_CHECKS = 32;
     }
 }
 

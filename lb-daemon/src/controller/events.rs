@@ -132,7 +132,7 @@ impl Controller {
                 routes.into_iter().for_each(|(backend, route)| table.route_changed(backend, route));
             }
             Event::Network(NetworkUpdate::HooksSuspect) => self.datapath.hooks_suspect(),
-            Event::Network(NetworkUpdate::Fault(fault)) => self.network_fault = fault,
+            Event::Network(NetworkUpdate::Fault(fault)) => self.reconciler.network_fault = fault,
             Event::Notice(Notice::ProbeAnswered(answer)) => self.prober.answered(answer),
             Event::Notice(Notice::PathMtu { backend, mtu }) => self.network.lower_mtu(backend, mtu),
             Event::Attachments(attachments) => self.attachments = attachments,

@@ -62,7 +62,6 @@ pub struct Controller {
     dns: dns::Server,
 
     attachments: Attachments,
-    network_fault: Option<String>,
     names_changed: bool,
     /// Sync has yet to hear of a change of the cluster.
     sync_is_behind: bool,

@@ -98,14 +98,14 @@ impl Controller {
 
     /// All that the kernel does not hold as it should.
     pub(super) fn current_problems(&self) -> Vec<String> {
-        let others = self.attachments.failures.iter().chain(&self.network_fault).cloned();
-        others.chain(self.reconciler.problems()).collect()
+        let others = self.attachments.failures.iter().chain(&self.reconciler.network_fault);
+        others.cloned().chain(self.reconciler.problems()).collect()
     }
 
     /// The same, unless all of it is a cluster's, which fails no start and no reload.
     pub(super) fn problems_of_file(&self) -> Vec<String> {
         let is_in_effect = self.attachments.failures.is_empty()
-            && self.network_fault.is_none()
+            && self.reconciler.network_fault.is_none()
             && self.reconciler.file_is_in_effect(&self.cluster.file);
         if is_in_effect { Vec::new() } else { self.current_problems() }
     }

@@ -20,6 +20,8 @@ pub struct Reconciler {
     pub table: ServiceTable,
     pub overrides: Overrides,
     pub maps: SharedServiceMaps,
+    /// Why the kernel cannot be asked for routes.
+    pub network_fault: Option<String>,
 
     unwritten_addresses: BTreeSet<IpAddr>,
     /// These stay in the maps until no address leads to them.
@@ -59,6 +61,7 @@ impl Reconciler {
             table,
             overrides,
             maps,
+            network_fault: None,
             unwritten_addresses: BTreeSet::new(),
             removed: Vec::new(),
             has_leftovers: true,
@@ -93,18 +96,25 @@ impl Reconciler {
 
     /// When [`Self::work`] has something to do.
     pub fn next_due(&self, now: Instant) -> Option<Instant> {
-        if self.is_settled() { self.table.next_due(now) } else { Some(now) }
+        if self.may_write_addresses() { Some(now) } else { self.table.next_due(now) }
+    }
+
+    /// They wait for the backends' routes too. The datapath knows by the backends' MACs what a peer
+    /// has balanced to this host, and would reset those connections.
+    fn may_write_addresses(&self) -> bool {
+        !self.unwritten_addresses.is_empty()
+            && self.table.is_settled()
+            && (self.network_fault.is_some() || self.table.knows_routes())
     }
 
     /// Works until nothing is dirty or it is `out_of_time`, and returns what it planned. A changed
     /// service is written before any port leads to it, and a removed one goes after its ports.
     pub fn work(&mut self, now: Instant, out_of_time: impl Fn() -> bool) -> Vec<ServicePlan> {
         self.unwritten_addresses.extend(self.table.take_dirty_addresses());
-        let mut plans = Vec::new();
+        let (mut plans, mut may_write) = (Vec::new(), false);
         loop {
-            if self.table.is_settled()
-                && let Some(address) = self.unwritten_addresses.pop_first()
-            {
+            may_write = may_write || self.may_write_addresses();
+            if may_write && let Some(address) = self.unwritten_addresses.pop_first() {
                 let outcome =
                     self.maps.lock().set_address(address, self.table.desired_address(address));
                 note(&mut self.failed_addresses, address, outcome);

@@ -117,7 +117,6 @@ impl Controller {
             admin,
             dns,
             attachments: Attachments::default(),
-            network_fault: None,
             names_changed: true,
             sync_is_behind: false,
             desired_vips,

@@ -130,6 +130,7 @@ fn check_once<'a>(subject: &Subject<'a>) -> Vec<Endpoint<'a>> {
                 );
                 let target = CheckTarget {
                     address: to,
+                    fallback: backend.check_fallback,
                     server_name: server_name.clone(),
                     check: check.clone(),
                 };

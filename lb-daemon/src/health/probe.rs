@@ -48,7 +48,14 @@ async fn connect_and_converse(
     deadline: Instant,
 ) -> Result<Finding, String> {
     let check = &*target.check;
-    let stream = match sockets::connect(target.address, deadline).await {
+    let mut connected = sockets::connect(target.address, deadline).await;
+    if let Some(fallback) = target.fallback
+        && connected.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    {
+        let address = SocketAddr::new(fallback, target.address.port());
+        connected = sockets::connect(address, deadline).await.or(connected);
+    }
+    let stream = match connected {
         Ok(stream) => stream,
         Err(error) => return unconnected(target, &error),
     };
@@ -107,7 +114,10 @@ fn unconnected(target: &CheckTarget, error: &io::Error) -> Result<Finding, Strin
         Errno::EADDRNOTAVAIL | Errno::EADDRINUSE | Errno::EAGAIN => {
             return Err("this host is out of local ports".into());
         }
-        Errno::ECONNREFUSED => format!("connection refused on port {port}"),
+        Errno::ECONNREFUSED => match target.fallback {
+            Some(other) => format!("connection refused on port {port}, and none made at {other}"),
+            None => format!("connection refused on port {port}"),
+        },
         Errno::EHOSTUNREACH => {
             "host unreachable: it is off, or a firewall rejects the check".into()
         }

@@ -39,6 +39,8 @@ pub struct CheckState {
     pub is_inherited: bool,
     /// Results in a row that disagree with `up`.
     against: u32,
+    /// When the latest of those came.
+    against_at: Option<Instant>,
     last: Option<Finding>,
     /// Why the latest probe could not be made.
     local_error: Option<String>,
@@ -85,6 +87,13 @@ impl CheckState {
         self.last = Some(finding);
         self.local_error = None;
         self.duration = Some(duration);
+        // Quicker checks must not bring it down sooner.
+        let is_early =
+            self.against > 0 && self.against_at.is_some_and(|at| now < at + check.interval);
+        if self.is_unconfirmed() && !passed && is_early {
+            return false;
+        }
+        self.against_at = Some(now);
         // As in HAProxy, failures count only while the backend is up.
         self.failures += u64::from(!passed && self.up == Some(true));
         self.against = if self.up == Some(passed) { 0 } else { self.against + 1 };
@@ -107,9 +116,16 @@ impl CheckState {
         self.local_error = Some(cause);
     }
 
+    /// Whether it is up only by the check that this one replaces.
+    fn is_unconfirmed(&self) -> bool {
+        self.is_inherited && self.up == Some(true)
+    }
+
     /// A backend that has begun to rise is checked at the usual pace again.
     pub fn interval(&self, check: &Check) -> Duration {
-        if self.up == Some(false) && self.against == 0 {
+        if self.is_unconfirmed() {
+            check.down_interval.min(check.interval)
+        } else if self.up == Some(false) && self.against == 0 {
             check.down_interval
         } else {
             check.interval

@@ -23,7 +23,7 @@ const UNKNOWN: CheckVerdict = CheckVerdict { up: None, replaces: None };
 const UP: CheckVerdict = CheckVerdict { up: Some(true), ..UNKNOWN };
 
 fn target(address: SocketAddr, keys: &str) -> CheckTarget {
-    CheckTarget { address, server_name: None, check: Arc::new(check(keys)) }
+    CheckTarget { address, fallback: None, server_name: None, check: Arc::new(check(keys)) }
 }
 
 fn serve(handle: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {
@@ -130,6 +130,33 @@ fn inherited_verdict_is_reported_once_when_a_result_confirms_it() {
         health.handle_finding(&check, Finding { passed, ..Finding::pass("", "") }, PATIENCE, now)
     });
     assert_eq!(reported, [false, true, false]);
+}
+
+#[test]
+fn inherited_verdict_is_tested_often_and_lasts_as_long_as_any() {
+    let (check, now, mut health) =
+        (check("fall: 3, down_interval: 250ms"), Instant::now(), CheckState::default());
+    health.assume(Some(true), now);
+    health.is_inherited = true;
+    let mut waited = Duration::ZERO;
+    while health.up() == Some(true) {
+        assert_eq!(health.interval(&check), check.down_interval);
+        waited += health.interval(&check);
+        health.handle_finding(&check, Finding::fail("", ""), PATIENCE, now + waited);
+    }
+    assert_eq!(waited, check.down_interval + 2 * check.interval);
+}
+
+#[tokio::test]
+async fn refused_check_tries_its_fallback() {
+    let listening = replying("HTTP/1.1 200 OK\r\n\r\n");
+    let elsewhere = target(([127, 0, 0, 2], listening.port()).into(), "type: http");
+    let with = |fallback| CheckTarget { fallback: Some(fallback), ..elsewhere.clone() };
+    assert_eq!(verdict(&with(listening.ip())).await, "L7OK / answered 200");
+    assert_eq!(
+        verdict(&with([127, 0, 0, 3].into())).await,
+        "L4CON connection refused on port N, and none made at 127.0.0.3"
+    );
 }
 
 #[test]

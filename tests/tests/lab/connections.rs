@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::thread;
 use std::time::Duration;
 
-use lb_tests::{Signal, Site, tally, wait_until};
+use lb_tests::{PATIENCE, Signal, Site, tally, wait_until};
 
 use crate::cases::{Case, cases, counts, failure, used};
 use crate::differential::clients::reuse_port;
@@ -173,5 +173,30 @@ fn udp_flow_expires() {
     site.client.ask_udp(Case::NAT.at(5353)).unwrap();
     daemon.wait_status("the flow has come and gone", |status| {
         (status.total("dns", "connections"), status.flows("dns")) == (1, 0)
+    });
+}
+
+cases!(clients_that_come_before_the_first_check_are_kept_waiting: dsr_v4 gue_v6);
+fn clients_that_come_before_the_first_check_are_kept_waiting(case: Case) {
+    let site = Site::new();
+    let (only, check) = (&site.backends[0], "check: {port: 1936, timeout: 1m}");
+    let backends = format!("backends: ['{}']", only.host.address(case.backends));
+    let mut daemon = site.start(&case.config(&site, &format!("{check}, {backends}")));
+    let mut held = site.client.hold(case.web(), 1);
+    // A router remembers where the VIP was for longer than a start takes.
+    let mac = site.balancer.interface(0).mac_text();
+    site.router.ip(&format!("neighbour replace {} lladdr {mac} dev eth0", case.web().ip()));
+    only.ignore(1936);
+    daemon.restart(Signal::SIGTERM);
+
+    let dropped = || daemon.status().dropped("no_backend");
+    thread::scope(|scope| {
+        let new = scope.spawn(|| site.client.connect_within(case.web(), PATIENCE)?.ask());
+        wait_until("the new connection has come", || dropped() > 0);
+        let (before, old) = (dropped(), scope.spawn(|| held.survivors()));
+        wait_until("the old connection has come", || dropped() > before);
+        only.accept(1936);
+        assert_eq!(new.join().unwrap().unwrap().backend, only.name());
+        assert_eq!(old.join().unwrap(), 1);
     });
 }

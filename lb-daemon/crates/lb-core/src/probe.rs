@@ -52,6 +52,8 @@ impl PathVerdict {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CheckTarget {
     pub address: SocketAddr,
+    /// Tried on the same port if `address` refuses a check that does more than connect.
+    pub fallback: Option<IpAddr>,
     /// The backend's host name.
     pub server_name: Option<String>,
     pub check: Arc<Check>,

@@ -65,6 +65,23 @@ fn backup_that_gets_another_check_stays_a_backup_until_that_has_passed() {
 }
 
 #[test]
+fn shared_new_check_starts_up_if_any_of_its_backends_was() {
+    let both = |a, b| {
+        let service = |name, port, check| {
+            format!("name: {name}, port: {port}, check: {{port: {check}}}, backends: [198.18.0.11]")
+        };
+        file("", &[service("a", 79, a), service("b", 80, b)])
+    };
+    let mut rig = Rig::serving(both(1, 2));
+    let first = *rig.checks.keys().next().unwrap();
+    rig.table().check_changed(first, false);
+    rig.settle();
+    assert_eq!((rig.backends_at(at(79)).unwrap().len(), rig.pool().len()), (0, 1));
+    rig.reload(both(3, 3));
+    assert_eq!((rig.pool().len(), rig.checks.len()), (1, 1));
+}
+
+#[test]
 fn slow_start_applies_to_a_return_and_not_to_the_first_check() {
     let mut rig = Rig::serving(web("slowstart: 16s, weight: 1, backends: [198.18.0.11]"));
     let weight = |rig: &Rig| rig.maps.with(|maps| maps.backend_entries().next().unwrap().weight);

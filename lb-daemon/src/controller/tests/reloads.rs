@@ -4,6 +4,31 @@ use lb_core::model::Forward;
 
 use super::*;
 
+#[test]
+fn no_port_leads_to_a_service_before_its_backends_have_next_hops() {
+    let maps = FakeMaps::default();
+    maps.observe(|maps| {
+        if maps.serving(Protocol::Tcp, at(80)).is_some() {
+            assert!(maps.backend_entries().all(|it| it.next_hop.destination_mac() != 0));
+        }
+    });
+    let rig = Rig::start(web("forward: dsr, backends: [198.18.0.11]"), maps);
+    assert_eq!(rig.backends_at(at(80)), Some(vec![]));
+}
+
+#[test]
+fn ports_do_not_wait_for_routes_that_cannot_be_asked_for() {
+    let mut rig = Rig::serving(web("backends: [198.18.0.11]"));
+    let (other, now) = (file("", &["name: other, port: 81, backends: [198.18.0.12]"]), rig.now);
+    rig.table().replace_config(other.into(), now);
+    rig.reconciler.work(now, || false);
+    assert_eq!((rig.reconciler.is_settled(), rig.backends_at(at(81))), (false, None));
+    assert_ne!(rig.reconciler.next_due(now), Some(now));
+    rig.reconciler.network_fault = Some("no netlink".into());
+    rig.reconciler.work(now, || false);
+    assert_eq!((rig.reconciler.is_settled(), rig.backends_at(at(81))), (true, Some(vec![])));
+}
+
 const TWO: &str = "backends: [198.18.0.11, 198.18.0.12]";
 const ROUTED: &str = "bgp: {external: true}";
 

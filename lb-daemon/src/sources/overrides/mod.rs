@@ -136,6 +136,7 @@ fn build(service: &Service, name: &str, added: &Added) -> Result<Backend, String
     Ok(Backend {
         forward: None,
         check_port: None,
+        check_fallback: None,
         name: name.into(),
         location: lb_config::parse_location(&added.address)?,
         port: port.or(service.backend_port),

@@ -55,6 +55,7 @@ fn run(mode: ProxyMode) {
         forwarding::annotations_choose_nat_and_the_balance,
         forwarding::clients_on_balancers_and_nodes_and_in_pods_are_served,
         local::pod_sees_the_client_in_both_families,
+        local::ipv6_only_service_is_served,
         local::only_nodes_with_endpoints_get_traffic,
         local::nodes_are_weighted_by_their_endpoints,
         local::pod_sees_a_client_in_another_pod,

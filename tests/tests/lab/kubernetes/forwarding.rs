@@ -39,6 +39,7 @@ fn services_are_served_from_outside_the_cluster() {
         annotations_choose_nat_and_the_balance,
         clients_on_balancers_and_nodes_and_in_pods_are_served,
         local::pod_sees_the_client_in_both_families,
+        local::ipv6_only_service_is_served,
         local::only_nodes_with_endpoints_get_traffic,
         local::nodes_are_weighted_by_their_endpoints,
         local::pod_sees_a_client_in_another_pod,
@@ -81,8 +82,8 @@ fn client_that_comes_before_kube_proxys_rules_is_served_at_its_next_syn(
     rig.wait_nodes_up(&service.port_name(80), &["node1", "node2", "node3"]);
     let (rig, daemon) = (&*rig, &rig.balancers[0]);
     thread::scope(|scope| {
+        service.addresses().into_iter().for_each(|address| _ = rig.holder(address));
         let early = service.addresses().into_iter().map(|address| {
-            rig.holder(address);
             let looped = daemon.status().dropped("looped");
             let client =
                 scope.spawn(move || rig.client().connect_within((address, 80), PATIENCE)?.ask());

@@ -23,6 +23,14 @@ pub fn pod_sees_the_client_in_both_families(rig: &Rig, namespace: &Namespace) {
     }
 }
 
+/// In nftables mode, kube-proxy answers its check only on the node's IPv6 address.
+pub fn ipv6_only_service_is_served(rig: &Rig, namespace: &Namespace) {
+    let pods = rig.pod_on_each_node(namespace, "web");
+    let mut changes = policy("Local");
+    changes["spec"]["ipFamilies"] = json!(["IPv6"]);
+    tcp(rig.client(), namespace.service("web", &changes).wait_address()).wait_served_by(&pods);
+}
+
 /// A node without one drops what it gets, so a round that is all answered went to no such node.
 pub fn only_nodes_with_endpoints_get_traffic(rig: &Rig, namespace: &Namespace) {
     let web = namespace.service("web", &policy("Local"));

@@ -27,7 +27,7 @@ section! {
         /// Used only when no other backend is up.
         backup => backup: Flag = false;
     }
-    without_key { forward: None, check_port: None }
+    without_key { forward: None, check_port: None, check_fallback: None }
     validate validate
 }
 

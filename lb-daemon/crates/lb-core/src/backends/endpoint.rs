@@ -34,6 +34,7 @@ pub struct Endpoint {
     /// Its health check, which other endpoints may share.
     pub check: Option<ProbeId>,
     pub check_port: Option<u16>,
+    pub check_fallback: Option<IpAddr>,
     pub health: Health,
 
     pub state: BackendState,
@@ -70,6 +71,7 @@ impl Endpoint {
             adjustment,
             check: None,
             check_port: backend.check_port,
+            check_fallback: backend.check_fallback,
             health: Health::default(),
             state: BackendState::Unknown,
             reason: None,

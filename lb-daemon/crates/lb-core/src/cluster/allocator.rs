@@ -93,7 +93,7 @@ impl<'a> Allocator<'a> {
                 )),
                 Some(name) => NoPool.because(format!("Pool {} has no {family} addresses.", quote(name))),
                 None => NoPool.because(format!(
-                    "No pool assigns {family} addresses to this namespace unasked. Name one in the annotation fairlead/pool."
+                    "No pool assigns {family} addresses to this namespace unasked. Add such a pool to Fairlead's file, or name another in the annotation fairlead/pool."
                 )),
             }
         });

@@ -103,7 +103,11 @@ impl<'a> Nodes<'a> {
             let weight = count.min(MAX_WEIGHT.into()) as u16;
             // kube-proxy forwards to a terminating endpoint, but fails the Service's check.
             let check_port = backup.then_some(KUBE_PROXY_PORT);
-            let weighted = |backend| Backend { weight, backup, check_port, ..backend };
+            // In nftables mode that check is only on the primary address of the Service's family.
+            let primary = service.vips.first().and_then(|&vip| node.primary(Family::of(vip)));
+            let check_fallback = primary.filter(|_| !backup);
+            let weighted =
+                |backend| Backend { weight, backup, check_port, check_fallback, ..backend };
             backends.extend(node.backends(service, node_port).into_iter().map(weighted));
         }
         backends.truncate(MAX_SERVICE_BACKENDS);
@@ -112,6 +116,10 @@ impl<'a> Nodes<'a> {
 }
 
 impl Node<'_> {
+    fn primary(&self, family: Family) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|&address| Family::of(address) == family)
+    }
+
     fn backends(&self, service: &Service, node_port: Option<u16>) -> Vec<Backend> {
         let backend = |name: String, address| Backend {
             name,
@@ -122,6 +130,7 @@ impl Node<'_> {
             backup: false,
             forward: None,
             check_port: None,
+            check_fallback: None,
         };
         if service.forward.is_direct() {
             let is_beyond_reach = service.forward.needs_shared_segment() && self.near.is_none();
@@ -131,11 +140,10 @@ impl Node<'_> {
         // A pod's reply to this host's own NAT would pass no program that could translate it.
         let families = Family::BOTH.into_iter().filter(|_| !self.is_this_host);
         let families = families.filter(|family| family.first_vip(service).is_some());
-        let of_family = |family| self.addresses.iter().find(|&&it| Family::of(it) == family);
-        let named = |(position, &address)| match position {
+        let named = |(position, address)| match position {
             0 => backend(self.name.clone(), address),
             _ => backend(format!("{}:ipv6", self.name), address),
         };
-        families.filter_map(of_family).enumerate().map(named).collect()
+        families.filter_map(|family| self.primary(family)).enumerate().map(named).collect()
     }
 }

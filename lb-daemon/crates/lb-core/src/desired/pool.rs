@@ -15,6 +15,8 @@ pub struct DesiredPool {
     pub keeps_vip: bool,
     /// It keeps the VIP, and this host has kube-proxy's rules too.
     pub on_node: bool,
+    /// It is empty only until the first checks are in, so clients are kept waiting and not refused.
+    pub awaits_checks: bool,
     /// With their weights. Sorted, as every node must give Maglev the same order.
     pub members: Vec<(Destination, u16)>,
 }
@@ -40,7 +42,15 @@ impl DesiredPool {
         members.sort_unstable();
         let (forward, balance, keeps_vip) = (service.forward, service.balance, service.keeps_vip());
         let on_node = keeps_vip && service.cluster.as_ref().is_some_and(|it| it.on_node);
-        Self { forward, balance, tracks_every_syn, keeps_vip, on_node, members }
+        Self {
+            forward,
+            balance,
+            tracks_every_syn,
+            keeps_vip,
+            on_node,
+            awaits_checks: false,
+            members,
+        }
     }
 
     /// Whether the hash alone says where a connection goes.

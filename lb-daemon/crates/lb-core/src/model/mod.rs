@@ -272,6 +272,8 @@ pub struct Backend {
     pub forward: Option<Forward>,
     /// In place of the check's port.
     pub check_port: Option<u16>,
+    /// Another address of the same host, for a check that its own refuses.
+    pub check_fallback: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -161,10 +161,15 @@ impl ServiceEntry {
             self.handover.as_ref()?.earlier.as_deref().filter(|_| self.is_undecided(family))
         });
         let route_to = |address| observed.reachability(address)?.route;
-        let desired = match self.node_set {
+        let mut desired = match self.node_set {
             Some(node_set) => DesiredService::sharing(&self.service, node_set),
             None => DesiredService::new(&self.service, &self.endpoints, earlier, route_to, now),
         };
+        for family in Family::BOTH {
+            if let Some(pool) = &mut desired.pools[family as usize] {
+                pool.awaits_checks = pool.members.is_empty() && self.is_undecided(family);
+            }
+        }
         self.desired.insert(Arc::new(desired)).clone()
     }
 

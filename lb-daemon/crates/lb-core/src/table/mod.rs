@@ -228,6 +228,11 @@ impl ServiceTable {
         self.dirty.first().is_none_or(|&(priority, _)| priority > Priority::Configured)
     }
 
+    /// Whether the kernel has been asked for the route of every planned backend.
+    pub fn knows_routes(&self) -> bool {
+        self.observed.routes.iter().all(|(_, answer)| answer.is_some())
+    }
+
     /// Plans the most urgent dirty service.
     pub fn plan_next(&mut self, changes: &dyn RuntimeChanges, now: Instant) -> Option<ServicePlan> {
         while let Some(&(due, id)) = self.timers.first().filter(|&&(due, _)| due <= now) {

@@ -106,11 +106,15 @@ impl Observations {
                 _ => None,
             };
             let address = SocketAddr::new(to.address, port);
-            let target = CheckTarget { address, server_name, check: check.clone() };
+            let fallback = endpoint.check_fallback.filter(|&it| it != to.address);
+            let target = CheckTarget { address, fallback, server_name, check: check.clone() };
             let known = CheckVerdict { up: endpoint.health.check, replaces: endpoint.check };
             let (probe, _) = self.checks.watch(target, || known);
             // A check that has begun with no verdict reports its first result, whatever it is.
-            sharers.extend(self.checks.update(probe, |it| it.up = it.up.or(known.up)));
+            // Until it has its own, a backend that was down must not take down one that was up.
+            let is_open = |it: &CheckVerdict| it.up.is_none() || it.replaces.is_some();
+            let merge = |it: &mut CheckVerdict| it.up = it.up.max(known.up.filter(|_| is_open(it)));
+            sharers.extend(self.checks.update(probe, merge));
             endpoint.check = Some(probe);
         }
         self.checks.hold(id, endpoints.iter().filter_map(|endpoint| endpoint.check).collect());

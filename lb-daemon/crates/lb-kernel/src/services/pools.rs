@@ -117,6 +117,7 @@ impl Pools {
         flags.set(PoolFlags::SWITCHED, desired.forward.needs_shared_segment());
         flags.set(PoolFlags::KEEPS_VIP, desired.keeps_vip);
         flags.set(PoolFlags::ON_NODE, desired.on_node);
+        flags.set(PoolFlags::AWAITS_CHECKS, desired.awaits_checks);
         let header = Pool {
             algorithm: algorithm as u8,
             flags,

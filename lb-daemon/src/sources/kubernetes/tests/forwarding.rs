@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use lb_core::cluster::Reason::*;
-use lb_core::model::{Balance, Forward};
+use lb_core::model::{Balance, Forward, Location};
 
 use super::*;
 
@@ -54,6 +54,22 @@ fn local_nodes_weigh_as_their_endpoints_and_terminating_ones_are_backups() {
         .collect();
     assert_eq!(found, [("node1", 2, false, None), ("node2", 1, true, Some(10256))]);
     assert_eq!((service.check.port, service.check.rise), (Some(31000), 1));
+}
+
+#[test]
+fn local_check_falls_back_to_the_primary_address_of_the_services_family() {
+    let addresses = ["198.18.5.11", "198.18.0.11", "2001:db8::11"]
+        .map(|address| json!({"type": "InternalIP", "address": address}));
+    for (family, primary) in [("IPv4", "198.18.5.11"), ("IPv6", "2001:db8::11")] {
+        let mut cluster = FakeCluster::new(POOL, "");
+        cluster.node("node1", "", json!({"status": {"addresses": addresses}}));
+        cluster.apply("a/web", json!({"spec": {"ipFamilies": [family]}}));
+        cluster.apply("a/web", local());
+        set_endpoints(&mut cluster, &[("node1", json!({}))]);
+        let node = cluster.service("a/web:80").unwrap().backends.remove(0);
+        assert_eq!(node.location, Location::Address(ip("198.18.0.11")));
+        assert_eq!(node.check_fallback, Some(ip(primary)));
+    }
 }
 
 #[test]

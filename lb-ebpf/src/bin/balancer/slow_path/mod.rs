@@ -10,6 +10,7 @@ mod verdict;
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use lb_common::conntrack::{LastHop, TcpFlags};
 use lb_common::counters::{Counter, Reason};
+use lb_common::pool::PoolFlags;
 use lb_ebpf::frame::{Frame, Xdp};
 use lb_ebpf::machine::{non_null, opaque};
 use lb_ebpf::mss;
@@ -174,6 +175,10 @@ fn reject<F: Frame>(frame: F, ctx: &mut PacketContext, verdict: Verdict) -> Acti
     // An error is never answered with another.
     if verdict == Verdict::Drop || ctx.packet.has_flag(TcpFlags::RST) || ctx.packet.is_icmp_error()
     {
+        return Action::Drop;
+    }
+    // The client's retransmission may find a backend up.
+    if ctx.reason == Reason::NoBackend && frontend::pool_has(ctx, PoolFlags::AWAITS_CHECKS) {
         return Action::Drop;
     }
     if verdict == Verdict::Challenge {
