@@ -8,7 +8,7 @@ use lb_tests::{Answer, Connection, Family, Host, PATIENCE, Site, pattern, wait_f
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
-use super::web;
+use super::{statistic, web};
 
 const BULK: usize = 200_000;
 
@@ -86,9 +86,21 @@ fn reused_port(host: &Host, to: SocketAddr) -> io::Result<bool> {
     Ok(true)
 }
 
-/// Runs every kind, in both families, from each place where a cluster has clients.
 #[track_caller]
 pub fn assert_every_client_is_served(site: &Site) {
+    let mut failures = try_every_client(site);
+    // Linux resets a connection that began with a SYN cookie if another CPU handles its second
+    // segment first. That befalls one run in a hundred, behind HAProxy too.
+    let mut servers = site.backends.iter().map(|it| &it.host).chain([&site.balancer]);
+    let has_bad_cookie = |host| statistic(host, "TcpExtSyncookiesFailed") > 0;
+    if failures.len() == 1 && servers.any(has_bad_cookie) {
+        failures = try_every_client(site);
+    }
+    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+}
+
+/// Runs every kind, in both families, from each place where a cluster has clients.
+fn try_every_client(site: &Site) -> Vec<String> {
     let from = |host: &Host, to: SocketAddr| {
         let failure = |(name, kind): (&str, Kind)| match kind(host, to) {
             Ok(true) => None,
@@ -96,11 +108,10 @@ pub fn assert_every_client_is_served(site: &Site) {
         };
         KINDS.into_iter().filter_map(failure).collect::<Vec<_>>()
     };
-    let failures: Vec<_> = thread::scope(|scope| {
+    thread::scope(|scope| {
         let hosts = [&site.client, &site.balancer, &site.backends[0].host];
         let runs =
             hosts.map(|host| Family::BOTH.map(|it| scope.spawn(move || from(host, web(it)))));
         runs.into_iter().flatten().flat_map(|run| run.join().unwrap()).collect()
-    });
-    assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    })
 }
