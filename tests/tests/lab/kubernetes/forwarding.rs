@@ -56,6 +56,7 @@ fn services_are_served_from_outside_the_cluster() {
         endpoints::node_with_a_new_pod_waits_for_kube_proxy_to_have_it,
         nodes::filter_leaves_out_what_upstream_does,
         nodes::filter_that_leaves_no_node_gets_a_warning,
+        nodes::node_whose_primary_address_is_on_another_network_serves,
         nodes::node_whose_kube_proxy_dies_gets_no_traffic,
     ]);
     rig.finish();

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::rig::{Rig, service_status, status};
 use super::traffic::tcp;
-use super::{ip, list, plain};
+use super::{ip, list, plain, policy};
 
 fn excluded(value: Option<&str>) -> Value {
     json!({"metadata": {"labels": {"node.kubernetes.io/exclude-from-external-load-balancers": value}}})
@@ -62,6 +62,24 @@ pub fn filter_that_leaves_no_node_gets_a_warning(rig: &mut Rig, namespace: &Name
     rig.nodes.iter().for_each(|node| node.patch(&excluded(None)));
     wait_until("the warning is gone", || !warns());
     tcp(rig.client(), address).wait_served_by(&pods);
+}
+
+/// In nftables mode, kube-proxy answers a `Local` Service's check only on the primary address.
+pub fn node_whose_primary_address_is_on_another_network_serves(
+    rig: &mut Rig,
+    namespace: &Namespace,
+) {
+    let (node, primary) = (&mut rig.cluster.nodes[0], ip("198.18.5.11"));
+    node.host.ip(&format!("address add {primary} dev lo"));
+    rig.balancers[0].host.ip(&format!("route add {primary} via {}", node.host.v4()));
+    let object = node_object(node.name(), &[primary, node.host.v4(), node.host.v6()]);
+    rig.cluster.api.patch(&format!("{}/status", node.path()), &object);
+    node.restart_proxy(&[]);
+    let pods = rig.pods(namespace, "web", &[0]);
+    let web = namespace.service("web", &policy("Local"));
+    tcp(rig.client(), web.wait_address()).wait_served_by(&pods);
+    let port = web.get()["spec"]["healthCheckNodePort"].as_u64().unwrap() as u16;
+    assert!(rig.client().connect((rig.nodes[0].host.v4(), port)).is_err());
 }
 
 pub fn node_whose_kube_proxy_dies_gets_no_traffic(rig: &mut Rig, namespace: &Namespace) {
