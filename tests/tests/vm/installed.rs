@@ -1,6 +1,7 @@
 //! The package and its units, under the guest's own systemd.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -95,6 +96,18 @@ fn outlast_a_hang() {
     assert!(on_guest("journalctl --unit fairlead").contains("Watchdog timeout"));
 }
 
+/// A failure shows how far the connection got at each hop.
+fn assert_new_connection_is_served(site: &Site, to: (IpAddr, u16)) {
+    let mut connection = site.client.connect(to).unwrap();
+    if let Err(error) = connection.ask() {
+        let [client, backend] =
+            [&site.client, &site.backends[0].host].map(|it| it.run("ss -tni state established"));
+        let [flows, status] =
+            ["flows", "status"].map(|it| try_on_guest(&format!("fairlead {it}")).stdout);
+        panic!("{status}{flows}{client}{backend}{} to {to:?}: {error}", connection.local_addr());
+    }
+}
+
 #[test]
 fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
     let (site, _journal) = (site::new(), Journal);
@@ -110,15 +123,15 @@ fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
         ("an upgrade", || replace_daemon(INSTALL)),
         ("a crash", || replace_daemon("systemctl kill --signal KILL fairlead")),
     ];
-    let (rounds, client) = (&AtomicUsize::new(0), &site.client);
+    let (rounds, site) = (&AtomicUsize::new(0), &site);
     thread::scope(|scope| {
         let (_working, done) = mpsc::channel::<()>();
         let services = MODES.map(|(_, port)| (Site::vip(Family::V4), port));
-        let mut held = services.map(|service| client.hold(service, 1));
+        let mut held = services.map(|service| site.client.hold(service, 1));
         let traffic = scope.spawn(move || {
             while done.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
                 assert_eq!(held.each_mut().map(|it| it.survivors()), [1; 4]);
-                client.ask(services[rounds.load(Ordering::Relaxed) % 4]).unwrap();
+                assert_new_connection_is_served(site, services[rounds.load(Ordering::Relaxed) % 4]);
                 rounds.fetch_add(1, Ordering::Relaxed);
             }
         });
