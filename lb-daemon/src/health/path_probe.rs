@@ -31,6 +31,8 @@ const URGENT_PROBES: u32 = 8;
 /// A NAT path that works is probed at this many times the check's interval. Its check comes much
 /// the same way.
 const NAT_PAUSE: u32 = 5;
+/// Each answer that no probe awaits costs a search, and anyone can forge one.
+const STALE_ANSWERS_A_ROUND: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct PathChange {
@@ -74,6 +76,8 @@ struct Task {
     /// By sequence number.
     awaited: HashMap<u32, ProbeId>,
     counter: u32,
+    /// Since the last round.
+    stale_answers: u32,
     held: BTreeSet<IpAddr>,
     changes: mpsc::UnboundedSender<PathChange>,
 }
@@ -85,9 +89,9 @@ impl PathProber {
             .context("cannot open a packet socket, which needs CAP_NET_RAW")?;
         let ((commands, inbox), (changes, outbox)) =
             (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-        let (paths, schedule, awaited, held) = Default::default();
-        let task =
-            Task { socket, paths, schedule, awaited, held, counter: lb_kernel::random(), changes };
+        let (paths, schedule, awaited, held, stale_answers) = Default::default();
+        let counter = lb_kernel::random();
+        let task = Task { socket, paths, schedule, awaited, held, counter, stale_answers, changes };
         let worker = Worker::start("path-probes");
         worker.runtime.spawn(task.run(inbox));
         Ok((Self { commands, _worker: worker }, outbox))
@@ -180,6 +184,7 @@ impl Task {
     }
 
     fn send_round(&mut self, now: Instant) {
+        self.stale_answers = 0;
         let due = self.schedule.iter().take_while(|&&(due, _)| due <= now);
         for (due, id) in due.take(PROBES_A_ROUND).copied().collect::<Vec<_>>() {
             self.schedule.remove(&(due, id));
@@ -220,15 +225,24 @@ impl Task {
             try_other_way(&self.socket, target, pending);
         }
         pending.sent = pending.sent.saturating_add(1);
+        // Two addresses of one machine get probes with the same ports, of which the second is
+        // refused. So repeats must not stay in step.
+        let jitter = if pending.sent > 1 && lb_kernel::random::<u8>() < 128 {
+            ROUND
+        } else {
+            Duration::ZERO
+        };
         Some(match verdict {
             None if is_urgent => URGENT_INTERVAL,
-            None => target.interval.min(FIRST_INTERVAL),
-            Some(_) => target.interval,
+            None => target.interval.min(FIRST_INTERVAL) + jitter,
+            Some(_) => target.interval + jitter,
         })
     }
 
     fn answered(&mut self, answer: ProbeAnswer, now: Instant) {
-        let Some(&id) = self.awaited.get(&answer.sequence) else { return };
+        let Some(&id) = self.awaited.get(&answer.sequence) else {
+            return self.reset_stale(&answer);
+        };
         let Some(Path { target, pending: Some(pending), verdict, .. }) = self.paths.get_mut(&id)
         else {
             return;
@@ -268,6 +282,21 @@ impl Task {
             // Spread out the probes of backends that came up together.
             let share = f64::from(answer.sequence.wrapping_mul(0x9e37_79b1)) / f64::from(u32::MAX);
             self.reschedule(id, now + pause.mul_f64(0.5 + share / 2.0));
+        }
+    }
+
+    /// A half-open connection that is left of an earlier probe, as after a restart, would block its
+    /// port for a minute. Its SYN-ACK may not name its backend, so each that may be blocked is reset.
+    fn reset_stale(&mut self, answer: &ProbeAnswer) {
+        if answer.is_refusal || self.stale_answers == STALE_ANSWERS_A_ROUND {
+            return;
+        }
+        self.stale_answers += 1;
+        let targets = self.awaited.values().filter_map(|id| Some(&self.paths.get(id)?.target));
+        for target in targets.filter(|it| it.protocol == Protocol::Tcp) {
+            if answer.server == (target.destination, target.port).into() {
+                send(&self.socket, target, answer.port, answer.sequence.wrapping_add(1), true);
+            }
         }
     }
 

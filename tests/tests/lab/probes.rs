@@ -1,9 +1,9 @@
-//! Path probes that the wrong host answers, or that a stranger sends.
+//! Path probes that the wrong host answers, that block each other, or that a stranger sends.
 
 use lb_common::probe;
 use lb_tests::bpf::Verdict;
 use lb_tests::packet::{ACK, Frame, Packet, SYN};
-use lb_tests::{Backend, Daemon, Site, address};
+use lb_tests::{Backend, Daemon, Signal, Site, address, wait_until};
 
 use crate::cases::{Case, cases};
 
@@ -55,4 +55,33 @@ fn forged_probe_opens_no_connection_past_allow() {
     };
     assert_eq!(send(SYN, probe::sequence(1)), Verdict::Pass);
     assert_eq!(send(ACK, probe::sequence(2)), Verdict::Drop);
+}
+
+cases!(half_open_probes_of_the_last_daemon_keep_no_backend_down: dsr_v4 gue_v6);
+fn half_open_probes_of_the_last_daemon_keep_no_backend_down(case: Case) {
+    let mut site = Site::without_backends();
+    let backend = site.add_backend(1).host.clone();
+    // The probes of a machine's two addresses arrive with the same addresses and ports.
+    let backends = format!("backends: [{}, '{}']", backend.v4(), backend.v6());
+    let check =
+        "check: {type: http, port: 1936, path: /readyz, interval: 200ms, timeout: 1s, rise: 1}";
+    let mut daemon = site.start(&case.config(&site, &format!("{backends}, {check}")));
+
+    backend.nft(
+        "add table inet loss
+         add chain inet loss out { type filter hook output priority 0; }
+         add rule inet loss out tcp sport 80 drop",
+    );
+    daemon.wait_state("web", &backend.v4().to_string(), "down");
+    // What the two left of each other's connections is a matter of chance, so only one goes on.
+    daemon.reload(&case.config(&site, &format!("backends: [{}], {check}", backend.v4())));
+    wait_until("each port of the probes has a half-open connection", || {
+        backend.run("ss -Htn state syn-recv sport = 80").lines().count() >= 3
+    });
+    daemon.process.stop(Signal::SIGKILL);
+    backend.nft("delete table inet loss");
+    daemon.write_config(&case.config(&site, &format!("{backends}, {check}")));
+    daemon.restart(Signal::SIGKILL);
+    // The backend would keep them for 63 s.
+    daemon.wait_backends_up();
 }

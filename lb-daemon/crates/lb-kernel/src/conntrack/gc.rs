@@ -1,6 +1,6 @@
 //! The thread that sweeps the conntrack table and passes on the programs' events.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -47,6 +47,8 @@ pub struct ProbeAnswer {
     pub mss: u16,
     /// The probe's source port.
     pub port: u16,
+    /// Where the probe went, which is the VIP in a direct mode.
+    pub server: SocketAddr,
     pub sender: Mac,
 }
 
@@ -193,6 +195,10 @@ impl Thread {
                     is_refusal: event.cause() == Some(Cause::BackendReset),
                     mss: u16::from_be(event.entry.syn_options.mss),
                     port: u16::from_be(event.entry.ports.destination()),
+                    server: SocketAddr::new(
+                        event.entry.client.into(),
+                        u16::from_be(event.entry.ports.source()),
+                    ),
                     sender: mac_bytes(event.entry.last_hop.mac()),
                 }),
                 Some(kind) => {
