@@ -1,10 +1,12 @@
 //! `receiver run` and `receiver status`.
 
 use std::fs;
+use std::net::SocketAddr;
 use std::os::unix::fs::symlink;
 
 use lb_tests::{
-    Backend, Daemon, Family, Host, Process, Signal, Site, address, binary, wait_for, wait_until,
+    Backend, Connection, Daemon, Family, Host, Process, Signal, Site, address, binary,
+    repeat_during, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -136,6 +138,48 @@ fn stop_removes_the_receiver_unless_it_is_to_be_kept() {
     assert_eq!(backend.tc_programs("eth0 ingress"), [""; 0]);
     let pins = fs::read_dir(backend.bpf_dir()).unwrap().flatten();
     assert!(!pins.into_iter().any(|it| it.file_name() == "fairlead_receiver"));
+}
+
+cases!(connections_that_open_while_the_receiver_is_replaced_hear_only_the_vip: dsr_v4 gue_4in6);
+fn connections_that_open_while_the_receiver_is_replaced_hear_only_the_vip(case: Case) {
+    let mut site = Site::without_backends();
+    let backend = site.add_backend(1).host.clone();
+    let config = case.config(&site, "");
+    backend.write("receiver.yaml", &config);
+    backend.fairlead("receiver up -c receiver.yaml --pin-dir not-bpf").success();
+    let daemon = Daemon::start(&site.balancer, &config);
+    daemon.wait_serving();
+    // The client would reset such a packet, and so end its connection on the backend.
+    site.client.nft(&format!(
+        "table ip strays {{ chain input {{ type filter hook input priority 0;
+           ip saddr {} counter
+         }}; }}",
+        backend.v4()
+    ));
+    repeat_during(
+        || drop(site.client.spread(case.web(), 100)),
+        // The first puts links before the filters, and both run for a moment.
+        || (0..6).for_each(|_| backend.receiver_up(&config)),
+    );
+    let strays = site.client.run("nft list table ip strays");
+    assert!(strays.contains("packets 0 "), "{strays}");
+}
+
+#[test]
+fn run_takes_its_place_back_from_a_receiver_up_with_all_its_entries() {
+    let (site, _daemon, _receiver) = start(Case::DSR, "");
+    let backend = &site.backends[0].host;
+    let mut held = site.client.hold(Case::DSR.web(), 3);
+    backend.write("other.yaml", Case::named("ipip_v6").config(&site, ""));
+    backend.fairlead("receiver up -c other.yaml").success();
+    wait_until("it is back", || status(backend)[0]["services"][0]["vip"] == "198.18.0.100");
+    assert_eq!(held.survivors(), 3);
+
+    // Only the entry for the node's own address tells these two apart.
+    let from = SocketAddr::new(site.client.v4(), 5000);
+    let open = |to| site.client.enter(|| Connection::between(from, to)).unwrap();
+    let mut both = [Case::DSR.web(), (backend.v4(), 80).into()].map(open);
+    both.iter_mut().for_each(|it| drop(it.ask().unwrap()));
 }
 
 #[test]

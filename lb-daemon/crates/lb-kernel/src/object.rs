@@ -9,7 +9,7 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use bytemuck::Pod;
 
 use super::features::{COMPILER_IS_OFF, COMPILER_REMEDY};
-use crate::sys::Map;
+use crate::sys::{self, Map};
 
 pub static BALANCER: &[u8] = include_bytes_aligned!("../../../../lb-ebpf/object/balancer.o");
 pub static RECEIVER: &[u8] = include_bytes_aligned!("../../../../lb-ebpf/object/receiver.o");
@@ -47,6 +47,13 @@ pub fn map<K: Pod, V: Pod>(object: &Ebpf, name: &str) -> Result<Map<K, V>> {
     let fd = map_fd(object, name).with_context(|| format!("the BPF object has no map {name}"))?;
     Map::new(fd.try_clone_to_owned()?)
         .with_context(|| format!("the BPF map {name} is not as expected"))
+}
+
+/// Makes the programs that are not yet loaded use `map` in place of their own. aya takes a map only
+/// by a pin, but the programs name each map by its descriptor. libbpf reuses a map in this way too.
+pub fn reuse_map(object: &Ebpf, name: &str, map: BorrowedFd<'_>) -> Result<()> {
+    let own = map_fd(object, name).with_context(|| format!("the BPF object has no map {name}"))?;
+    sys::replace_map(own, map).with_context(|| format!("cannot reuse the BPF map {name}"))
 }
 
 pub fn program(object: &mut Ebpf, name: &str) -> Result<OwnedFd> {

@@ -9,6 +9,7 @@ use lb_common::receiver::{ReceiverService, ReceiverSettings, ServiceKey};
 use lb_common::{TCP, UDP};
 
 use super::cluster;
+use super::program::Entry;
 use crate::object::Prefix;
 use lb_core::model::{Config, Location, PortRange, Protocol, Service};
 use lb_core::topology::{Host, Link};
@@ -31,11 +32,12 @@ pub fn lists(service: &Service, address: IpAddr) -> bool {
     })
 }
 
+#[derive(Clone)]
 pub struct ReceiverConfig {
     pub settings: ReceiverSettings,
     /// The node's addresses.
     pub own: BTreeSet<IpAddr>,
-    pub entries: Vec<(Prefix<ServiceKey>, ReceiverService)>,
+    pub entries: Vec<Entry>,
     /// A line for each VIP and service, and for each pool.
     pub summary: Vec<String>,
 }

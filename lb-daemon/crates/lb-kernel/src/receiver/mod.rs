@@ -18,7 +18,7 @@ use config::ReceiverConfig;
 use lb_core::model::Config;
 use lb_core::topology::{Host, Link};
 use links::LinkPins;
-use program::Loaded;
+use program::{Earlier, Loaded, is_for_vip};
 use rtnetlink::Handle;
 pub use status::{ReceiverStatus, status};
 
@@ -93,26 +93,32 @@ impl Receiver {
         link: &Link,
         wanted: &ReceiverConfig,
     ) -> Result<Vec<String>> {
+        let attached = INGRESS.find(handle, link.index).await?.map(|(program, _)| program);
         if let Some((ifindex, since, loaded)) = &mut self.running
             && (*ifindex, loaded.settings) == (link.index, wanted.settings)
         {
+            // Another process's `receiver up` may have taken entries out of its maps.
+            if attached != Some(loaded.id()?) {
+                loaded.forget_written();
+            }
             loaded.write(wanted)?;
             let warnings = self.pins.attach(handle, link.index, loaded).await?;
             if warnings.is_empty() || !self.pins.has_links() || since.elapsed() < OVERTAKING_PAUSE {
                 return Ok(warnings);
             }
         }
-        let mut loaded = Loaded::new(wanted.settings)?;
-        loaded.write(wanted)?;
-        // Open connections must keep their way back, those that begin meanwhile included.
-        let earlier = match &self.running {
-            Some((.., running)) => Some(running.id()?),
-            None => INGRESS.find(handle, link.index).await?.map(|(program, _)| program),
-        };
-        let earlier = earlier.map(program::Learned::of);
-        earlier.iter().for_each(|it| loaded.inherit(it));
+        let own = self.running.take().map(|(.., running)| running);
+        let earlier = own.as_ref().map(Loaded::id).transpose()?.or(attached).map(Earlier::of);
+        let mut loaded = Loaded::new(wanted.settings, earlier.as_ref())?;
+        // For a moment a packet may pass through both loads.
+        let mut meanwhile = wanted.clone();
+        meanwhile.entries.retain(is_for_vip);
+        loaded.write(&meanwhile)?;
+        earlier.iter().try_for_each(Earlier::keep_only_vips)?;
         let warnings = self.pins.attach(handle, link.index, &loaded).await?;
-        earlier.iter().for_each(|it| loaded.inherit(it));
+        // It may still be on another interface, such as a port of this bridge.
+        own.iter().try_for_each(Loaded::serve_nothing)?;
+        loaded.write(wanted)?;
         self.running = Some((link.index, Instant::now(), loaded));
         sys::release_free_memory();
         Ok(warnings)

@@ -25,6 +25,7 @@ const MAX_ENTRIES: u32 = 1 << 23;
 const MAX_ADDRESSES: u32 = 1 << 16;
 
 pub type Services = Map<Prefix<ServiceKey>, ReceiverService>;
+pub type Entry = (Prefix<ServiceKey>, ReceiverService);
 
 pub struct Loaded {
     pub settings: ReceiverSettings,
@@ -32,22 +33,38 @@ pub struct Loaded {
     pub egress: OwnedFd,
     services: Services,
     own: Map<Addr, u8>,
-    origins: Map<Tuple, Origin>,
-    kept_vips: Map<ServiceKey, u8>,
     /// What `services` and `own` hold, if the last write was whole.
     written: Option<(Vec<u8>, BTreeSet<IpAddr>)>,
 }
 
-/// What a load has learned from packets.
-pub struct Learned {
+/// The maps of the load that is being replaced.
+pub struct Earlier {
+    services: Option<Services>,
     origins: Option<Map<Tuple, Origin>>,
     kept_vips: Option<Map<ServiceKey, u8>>,
 }
 
-impl Learned {
+impl Earlier {
     pub fn of(program: u32) -> Self {
-        Self { origins: map_of(program, ORIGINS), kept_vips: map_of(program, KEPT_VIPS) }
+        Self {
+            services: map_of(program, SERVICES),
+            origins: map_of(program, ORIGINS),
+            kept_vips: map_of(program, KEPT_VIPS),
+        }
     }
+
+    pub fn keep_only_vips(&self) -> Result<()> {
+        let Some(services) = &self.services else { return Ok(()) };
+        let entries = services.keys().filter_map(|key| Some((key, services.get(&key).ok()?)));
+        let kept: Vec<_> = entries.filter(is_for_vip).collect();
+        replace(services, &kept).context("cannot write to a BPF map")
+    }
+}
+
+/// Whether it is not for connections straight to the node. A packet that another load has just
+/// rewritten would pass for one of those, and its reply would then lose the VIP.
+pub fn is_for_vip((key, service): &Entry) -> bool {
+    { key.data }.address() != service.node
 }
 
 /// A map of the program with this id, which another process may have loaded.
@@ -56,21 +73,27 @@ pub fn map_of<K: Pod, V: Pod>(program: u32, name: &str) -> Option<Map<K, V>> {
 }
 
 impl Loaded {
-    pub fn new(settings: ReceiverSettings) -> Result<Self> {
+    /// It shares what `earlier` learns from packets, so that either load can rewrite the replies to
+    /// what the other took in.
+    pub fn new(settings: ReceiverSettings, earlier: Option<&Earlier>) -> Result<Self> {
         let mut object = object::loader()
             .override_global("SETTINGS", bytes_of(&settings), true)
             .map_max_entries(SERVICES, MAX_ENTRIES)
             .map_max_entries(OWN, MAX_ADDRESSES)
             .load(object::RECEIVER)
             .context("cannot create the receiver's BPF maps (it needs root)")?;
+        if let Some(origins) = earlier.and_then(|it| it.origins.as_ref()) {
+            object::reuse_map(&object, ORIGINS, origins.as_fd())?;
+        }
+        if let Some(kept_vips) = earlier.and_then(|it| it.kept_vips.as_ref()) {
+            object::reuse_map(&object, KEPT_VIPS, kept_vips.as_fd())?;
+        }
         Ok(Self {
             settings,
             ingress: object::program(&mut object, INGRESS.name)?,
             egress: object::program(&mut object, EGRESS.name)?,
             services: object::map(&object, SERVICES)?,
             own: object::map(&object, OWN)?,
-            origins: object::map(&object, ORIGINS)?,
-            kept_vips: object::map(&object, KEPT_VIPS)?,
             written: None,
         })
     }
@@ -84,7 +107,7 @@ impl Loaded {
         let entries = wanted.entries.iter().flat_map(|(key, to)| [bytes_of(key), bytes_of(to)]);
         let contents = (entries.flatten().copied().collect(), wanted.own.clone());
         if self.written.as_ref() != Some(&contents) {
-            self.written = None;
+            self.forget_written();
             let own: Vec<_> = wanted.own.iter().map(|&address| (address.into(), 1)).collect();
             replace(&self.own, &own)
                 .and_then(|()| replace(&self.services, &wanted.entries))
@@ -94,10 +117,13 @@ impl Loaded {
         Ok(())
     }
 
-    /// An entry that is missed comes back with its client's next packet.
-    pub fn inherit(&self, earlier: &Learned) {
-        copy_missing(earlier.kept_vips.as_ref(), &self.kept_vips);
-        copy_missing(earlier.origins.as_ref(), &self.origins);
+    /// Makes the next [`Self::write`] write everything.
+    pub fn forget_written(&mut self) {
+        self.written = None;
+    }
+
+    pub fn serve_nothing(&self) -> Result<()> {
+        replace(&self.services, &[]).context("cannot write to a BPF map")
     }
 }
 
@@ -106,11 +132,4 @@ fn replace<K: Pod, V: Pod>(map: &Map<K, V>, entries: &[(K, V)]) -> std::io::Resu
     let wanted: BTreeSet<_> = entries.iter().map(|(key, _)| bytes_of(key)).collect();
     let stale: Vec<_> = map.keys().filter(|key| !wanted.contains(bytes_of(key))).collect();
     stale.iter().try_for_each(|key| map.delete(key))
-}
-
-fn copy_missing<K: Pod, V: Pod>(from: Option<&Map<K, V>>, to: &Map<K, V>) {
-    let Some(from) = from else { return };
-    for key in from.keys().filter(|key| to.get(key).is_err()) {
-        let _ = from.get(&key).and_then(|value| to.set(&key, &value));
-    }
 }

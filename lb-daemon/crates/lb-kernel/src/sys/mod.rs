@@ -112,6 +112,13 @@ pub fn map_of_program(id: u32, map: &str) -> Option<OwnedFd> {
     maps.find(|it| name::<10>(it.as_fd()).as_deref() == Some(map))
 }
 
+/// Makes the descriptor `of` stand for `map`, and closes the map that it stood for.
+pub fn replace_map(of: BorrowedFd<'_>, map: BorrowedFd<'_>) -> io::Result<()> {
+    // SAFETY: `of` stays open throughout and is still a map's, so its owner can use and close it.
+    let result = unsafe { libc::dup3(map.as_raw_fd(), of.as_raw_fd(), libc::O_CLOEXEC) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 pub fn pin(object: BorrowedFd<'_>, path: &Path) -> io::Result<()> {
     let path = std::ffi::CString::new(path.as_os_str().as_encoded_bytes())?;
     // SAFETY: the path ends with a NUL.
