@@ -285,8 +285,8 @@ impl Task {
         }
     }
 
-    /// A half-open connection that is left of an earlier probe, as after a restart, would block its
-    /// port for a minute. Its SYN-ACK may not name its backend, so each that may be blocked is reset.
+    /// A half-open connection left by an earlier probe, as before a restart, would block its port for
+    /// a minute. A SYN-ACK from a VIP names no backend, so each with an unanswered probe gets the reset.
     fn reset_stale(&mut self, answer: &ProbeAnswer) {
         if answer.is_refusal || self.stale_answers == STALE_ANSWERS_A_ROUND {
             return;

@@ -9,7 +9,7 @@ use lb_common::mode::Modes;
 use lb_common::receiver::{ReceiverService, ServiceKey};
 use lb_core::model::{AddressRange, Choice, Config, Forward};
 
-use super::program::Services;
+use super::program::{Entry, Services};
 use crate::object::Prefix;
 
 const ADDRESS_BITS: u32 = 128;
@@ -23,8 +23,6 @@ pub struct ClusterView {
     /// Those that Services have. `None` until the API has answered, which keeps the kernel's.
     pub addresses: Option<BTreeSet<IpAddr>>,
 }
-
-type Entry = (Prefix<ServiceKey>, ReceiverService);
 
 /// It covers every protocol and port, so a service of the file has a longer prefix, and wins.
 fn entry(net: IpNet, tunnels: Modes, from_api: bool) -> Entry {

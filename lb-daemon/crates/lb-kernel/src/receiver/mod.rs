@@ -18,7 +18,7 @@ use config::ReceiverConfig;
 use lb_core::model::Config;
 use lb_core::topology::{Host, Link};
 use links::LinkPins;
-use program::{Earlier, Loaded, is_for_vip};
+use program::{Earlier, Loaded, is_for_node};
 use rtnetlink::Handle;
 pub use status::{ReceiverStatus, status};
 
@@ -93,31 +93,41 @@ impl Receiver {
         link: &Link,
         wanted: &ReceiverConfig,
     ) -> Result<Vec<String>> {
-        let attached = INGRESS.find(handle, link.index).await?.map(|(program, _)| program);
         if let Some((ifindex, since, loaded)) = &mut self.running
             && (*ifindex, loaded.settings) == (link.index, wanted.settings)
         {
-            // Another process's `receiver up` may have taken entries out of its maps.
-            if attached != Some(loaded.id()?) {
-                loaded.forget_written();
-            }
             loaded.write(wanted)?;
             let warnings = self.pins.attach(handle, link.index, loaded).await?;
             if warnings.is_empty() || !self.pins.has_links() || since.elapsed() < OVERTAKING_PAUSE {
                 return Ok(warnings);
             }
         }
-        let own = self.running.take().map(|(.., running)| running);
-        let earlier = own.as_ref().map(Loaded::id).transpose()?.or(attached).map(Earlier::of);
-        let mut loaded = Loaded::new(wanted.settings, earlier.as_ref())?;
+        self.load_anew(handle, link, wanted).await
+    }
+
+    async fn load_anew(
+        &mut self,
+        handle: &Handle,
+        link: &Link,
+        wanted: &ReceiverConfig,
+    ) -> Result<Vec<String>> {
+        let earlier = match &self.running {
+            Some((.., running)) => Some(running.id()?),
+            None => INGRESS.find(handle, link.index).await?.map(|(program, _)| program),
+        };
+        let earlier = earlier.map(Earlier::of).unwrap_or_default();
+        let mut loaded = Loaded::new(wanted.settings, &earlier)?;
         // For a moment a packet may pass through both loads.
         let mut meanwhile = wanted.clone();
-        meanwhile.entries.retain(is_for_vip);
+        meanwhile.entries.retain(|it| !is_for_node(it));
         loaded.write(&meanwhile)?;
-        earlier.iter().try_for_each(Earlier::keep_only_vips)?;
-        let warnings = self.pins.attach(handle, link.index, &loaded).await?;
-        // It may still be on another interface, such as a port of this bridge.
-        own.iter().try_for_each(Loaded::serve_nothing)?;
+        let removed = earlier.remove_node_entries();
+        let attached = self.pins.attach(handle, link.index, &loaded).await;
+        let warnings = attached.inspect_err(|_| earlier.restore(&removed))?;
+        // The interface that it is leaving may be a port of this one.
+        if let Some((.., running)) = self.running.as_ref().filter(|it| it.0 != link.index) {
+            running.serve_nothing()?;
+        }
         loaded.write(wanted)?;
         self.running = Some((link.index, Instant::now(), loaded));
         sys::release_free_memory();

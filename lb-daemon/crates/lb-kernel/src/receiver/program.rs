@@ -38,6 +38,7 @@ pub struct Loaded {
 }
 
 /// The maps of the load that is being replaced.
+#[derive(Default)]
 pub struct Earlier {
     services: Option<Services>,
     origins: Option<Map<Tuple, Origin>>,
@@ -53,18 +54,28 @@ impl Earlier {
         }
     }
 
-    pub fn keep_only_vips(&self) -> Result<()> {
-        let Some(services) = &self.services else { return Ok(()) };
+    /// Returns the entries that it removed.
+    pub fn remove_node_entries(&self) -> Vec<Entry> {
+        let Some(services) = &self.services else { return Vec::new() };
         let entries = services.keys().filter_map(|key| Some((key, services.get(&key).ok()?)));
-        let kept: Vec<_> = entries.filter(is_for_vip).collect();
-        replace(services, &kept).context("cannot write to a BPF map")
+        let mut entries: Vec<_> = entries.filter(is_for_node).collect();
+        entries.retain(|(key, _)| services.delete(key).is_ok());
+        entries
+    }
+
+    pub fn restore(&self, entries: &[Entry]) {
+        let Some(services) = &self.services else { return };
+        for (key, service) in entries {
+            // The caller already has an error to report.
+            let _ = services.set(key, service);
+        }
     }
 }
 
-/// Whether it is not for connections straight to the node. A packet that another load has just
-/// rewritten would pass for one of those, and its reply would then lose the VIP.
-pub fn is_for_vip((key, service): &Entry) -> bool {
-    { key.data }.address() != service.node
+/// Whether the entry is for connections straight to the node's address. A packet that another load
+/// has just rewritten would pass for one of those, and its reply would then lose the VIP.
+pub fn is_for_node((key, service): &Entry) -> bool {
+    { key.data }.address() == service.node
 }
 
 /// A map of the program with this id, which another process may have loaded.
@@ -75,17 +86,17 @@ pub fn map_of<K: Pod, V: Pod>(program: u32, name: &str) -> Option<Map<K, V>> {
 impl Loaded {
     /// It shares what `earlier` learns from packets, so that either load can rewrite the replies to
     /// what the other took in.
-    pub fn new(settings: ReceiverSettings, earlier: Option<&Earlier>) -> Result<Self> {
+    pub fn new(settings: ReceiverSettings, earlier: &Earlier) -> Result<Self> {
         let mut object = object::loader()
             .override_global("SETTINGS", bytes_of(&settings), true)
             .map_max_entries(SERVICES, MAX_ENTRIES)
             .map_max_entries(OWN, MAX_ADDRESSES)
             .load(object::RECEIVER)
             .context("cannot create the receiver's BPF maps (it needs root)")?;
-        if let Some(origins) = earlier.and_then(|it| it.origins.as_ref()) {
+        if let Some(origins) = &earlier.origins {
             object::reuse_map(&object, ORIGINS, origins.as_fd())?;
         }
-        if let Some(kept_vips) = earlier.and_then(|it| it.kept_vips.as_ref()) {
+        if let Some(kept_vips) = &earlier.kept_vips {
             object::reuse_map(&object, KEPT_VIPS, kept_vips.as_fd())?;
         }
         Ok(Self {
@@ -106,8 +117,11 @@ impl Loaded {
     pub fn write(&mut self, wanted: &ReceiverConfig) -> Result<()> {
         let entries = wanted.entries.iter().flat_map(|(key, to)| [bytes_of(key), bytes_of(to)]);
         let contents = (entries.flatten().copied().collect(), wanted.own.clone());
-        if self.written.as_ref() != Some(&contents) {
-            self.forget_written();
+        // Another process's `receiver up` removes the node's entries.
+        let is_intact = (wanted.entries.iter().filter(|it| is_for_node(it)))
+            .all(|(key, to)| self.services.get(key).is_ok_and(|it| it.node == to.node));
+        if self.written.as_ref() != Some(&contents) || !is_intact {
+            self.written = None;
             let own: Vec<_> = wanted.own.iter().map(|&address| (address.into(), 1)).collect();
             replace(&self.own, &own)
                 .and_then(|()| replace(&self.services, &wanted.entries))
@@ -115,11 +129,6 @@ impl Loaded {
             self.written = Some(contents);
         }
         Ok(())
-    }
-
-    /// Makes the next [`Self::write`] write everything.
-    pub fn forget_written(&mut self) {
-        self.written = None;
     }
 
     pub fn serve_nothing(&self) -> Result<()> {
