@@ -13,6 +13,7 @@ use crate::health::{CheckChange, PathChange};
 use crate::netlink::NetworkUpdate;
 use crate::sources::kubernetes::ClusterView;
 use crate::sources::resolver::Resolution;
+use crate::sync::SyncProgress;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -25,7 +26,7 @@ pub struct Inbox {
     pub network: mpsc::UnboundedReceiver<NetworkUpdate>,
     pub notices: mpsc::Receiver<Notice>,
     pub attachments: watch::Receiver<Attachments>,
-    pub synced: watch::Receiver<bool>,
+    pub sync_progress: watch::Receiver<SyncProgress>,
     /// The VIPs that are on this host.
     pub held: watch::Receiver<BTreeSet<IpAddr>>,
     pub next_tick: Instant,
@@ -79,7 +80,7 @@ impl Inbox {
                 Event::Attachments(self.attachments.borrow_and_update().clone())
             }
             Ok(()) = self.held.changed() => Event::Held(self.held.borrow_and_update().clone()),
-            Ok(()) = self.synced.changed() => Event::Due,
+            Ok(()) = self.sync_progress.changed() => Event::Due,
             () = conntrack.needs_routes.notified() => Event::Due,
             () = timer => Event::Due,
         }

@@ -175,6 +175,8 @@ impl Controller {
         }
         changed |= std::mem::replace(&mut self.desired_vips.awaits_cluster, awaits_cluster)
             != awaits_cluster;
+        let is_syncing = self.inbox.sync_progress.borrow().is_syncing;
+        changed |= std::mem::replace(&mut self.desired_vips.is_syncing, is_syncing) != is_syncing;
         if changed || (&fault, waiting) != (&self.desired_vips.fault, self.desired_vips.waiting) {
             (self.desired_vips.fault, self.desired_vips.waiting) = (fault, waiting);
             self.vips.update(self.desired_vips.clone());
@@ -183,7 +185,7 @@ impl Controller {
 
     /// Whether the flows of peers, or the first checks of the file's services, are still to come.
     fn is_warming_up(&self) -> bool {
-        !*self.inbox.synced.borrow()
+        !self.inbox.sync_progress.borrow().is_ready
             || !self.reconciler.is_settled()
             || self.awaits_first_checks(|service| service.cluster.is_none())
     }

@@ -76,6 +76,7 @@ impl Controller {
             withdrawn: Default::default(),
             fault: None,
             waiting: true,
+            is_syncing: false,
             awaits_cluster: file.kubernetes.is_some(),
             draining_nat_sources: conntrack.services.lock().draining_nat_sources(),
         };
@@ -98,7 +99,7 @@ impl Controller {
                 network: updates,
                 notices,
                 attachments,
-                synced: sync.ready(),
+                sync_progress: sync.progress(),
                 held: vips.held(),
                 next_tick: started,
             },

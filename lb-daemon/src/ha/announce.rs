@@ -33,6 +33,8 @@ struct Progress {
     claim: Claim,
     sent: usize,
     due: Instant,
+    /// Another node may have the address's traffic, until the next announcement.
+    is_contested: bool,
 }
 
 #[derive(Default)]
@@ -43,26 +45,28 @@ struct Schedule {
 }
 
 impl Schedule {
-    /// After a partition, announcing again waits for `settle`. Traffic meanwhile stays with the
-    /// other master, which has flows that we have yet to learn.
+    /// After a partition, announcing again waits for `settle` and for the sync. Traffic meanwhile
+    /// stays with the other master, which has flows that we have yet to learn.
     fn set(
         &mut self,
         claims: impl Iterator<Item = (IpAddr, Claim)>,
         settle: Duration,
+        is_syncing: bool,
         now: Instant,
     ) {
         let progress = |(address, claim): (IpAddr, Claim)| {
             let unmoved =
                 |old: &&Progress| (old.claim.link, old.claim.mac) == (claim.link, claim.mac);
-            let (sent, due) = match self.addresses.get(&address).filter(unmoved) {
-                Some(old) if old.claim != claim && old.sent >= BURST => (0, now + settle),
-                Some(old) => (old.sent, old.due),
-                None => (0, now),
+            let (sent, due, is_contested) = match self.addresses.get(&address).filter(unmoved) {
+                Some(old) if old.claim != claim && old.sent >= BURST => (0, now + settle, true),
+                Some(old) => (old.sent, old.due, old.is_contested),
+                None => (0, now, false),
             };
-            (address, Progress { claim, sent, due })
+            (address, Progress { claim, sent, due, is_contested })
         };
         self.addresses = claims.map(progress).collect();
-        self.queue = self.addresses.iter().map(|(address, it)| (it.due, *address)).collect();
+        let scheduled = self.addresses.iter().filter(|(_, it)| !(it.is_contested && is_syncing));
+        self.queue = scheduled.map(|(address, it)| (it.due, *address)).collect();
     }
 
     fn deadline(&self) -> Option<Instant> {
@@ -75,6 +79,7 @@ impl Schedule {
         let progress = self.addresses.get_mut(&address)?;
         progress.due = now + Duration::from_millis(PAUSES_MS[progress.sent]);
         progress.sent = (progress.sent + 1).min(PAUSES_MS.len() - 1);
+        progress.is_contested = false;
         self.queue.insert((progress.due, address));
         Some((address, progress.claim))
     }
@@ -104,12 +109,13 @@ impl Announcer {
         &mut self,
         claims: impl Iterator<Item = (&'a PlannedAddress, Claim)>,
         settle: Duration,
+        is_syncing: bool,
     ) {
         let (vrrp, others): (Vec<_>, _) = claims.partition(|(it, _)| it.group.is_some());
         self.groups = vrrp.iter().filter_map(|(it, _)| Some((it.net.addr(), it.group?))).collect();
         for (schedule, claims) in [(&mut self.vrrp, vrrp), (&mut self.others, others)] {
             let claims = claims.into_iter().map(|(it, claim)| (it.net.addr(), claim));
-            schedule.set(claims, settle, Instant::now());
+            schedule.set(claims, settle, is_syncing, Instant::now());
         }
     }
 
@@ -165,12 +171,14 @@ fn address_is_announced_at_once_then_ever_less_often_and_afresh_when_contested()
     let (mut schedule, settle) = (Schedule::default(), Duration::from_secs(3));
     let (mut times, mut now) = (Vec::new(), start);
     for _ in 0..8 {
-        schedule.set([(address, claim)].into_iter(), settle, now);
+        schedule.set([(address, claim)].into_iter(), settle, true, now);
         now = schedule.deadline().unwrap();
         assert_eq!([schedule.pop_due(now), schedule.pop_due(now)], [Some((address, claim)), None]);
         times.push((now - start).as_millis());
     }
     assert_eq!(times, [0, 50, 250, 1000, 2000, 5000, 35_000, 65_000]);
-    schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), settle, now);
-    assert_eq!(schedule.deadline(), Some(now + settle));
+    for (is_syncing, due) in [(true, None), (false, Some(now + settle))] {
+        schedule.set([(address, Claim { round: 1, ..claim })].into_iter(), settle, is_syncing, now);
+        assert_eq!(schedule.deadline(), due);
+    }
 }

@@ -201,7 +201,7 @@ impl Manager {
         });
         // Only another Fairlead goes on forwarding after it has yielded.
         let settle = desired.config.sync.as_ref().map(|_| desired.recovery_time());
-        self.announcer.set(claims, settle.unwrap_or_default());
+        self.announcer.set(claims, settle.unwrap_or_default(), desired.is_syncing);
 
         let is_missing = |vip| plan.addresses.get(vip).is_some_and(|it| !it.is_on(host));
         let present = plan.vips.iter().filter(|vip| vip.present && !is_missing(&vip.address));

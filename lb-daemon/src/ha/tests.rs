@@ -49,6 +49,7 @@ pub fn desired(vips: &str, rest: &str) -> DesiredVips {
         withdrawn: BTreeMap::new(),
         fault: None,
         waiting: false,
+        is_syncing: false,
         draining_nat_sources: Vec::new(),
     }
 }

@@ -20,6 +20,8 @@ pub struct DesiredVips {
     /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is
     /// ignored, and what a restart left in place is kept.
     pub waiting: bool,
+    /// A peer is sending its flows. The node keeps what traffic it has, and takes none from a peer.
+    pub is_syncing: bool,
     /// A cluster's Services are not known and checked yet. Only a group with no VIP of the file waits.
     pub awaits_cluster: bool,
     /// Former `nat_sources` that open connections still use. Each stays where it is, and is never
@@ -29,16 +31,24 @@ pub struct DesiredVips {
 
 impl PartialEq for DesiredVips {
     fn eq(&self, other: &Self) -> bool {
-        let Self { config, withdrawn, fault, waiting, awaits_cluster, draining_nat_sources } = self;
+        let Self {
+            config,
+            withdrawn,
+            fault,
+            waiting,
+            is_syncing,
+            awaits_cluster,
+            draining_nat_sources,
+        } = self;
         (Arc::ptr_eq(config, &other.config) || *config == other.config)
-            && *awaits_cluster == other.awaits_cluster
+            && (*awaits_cluster, *is_syncing) == (other.awaits_cluster, other.is_syncing)
             && (waiting, fault, draining_nat_sources, withdrawn)
                 == (&other.waiting, &other.fault, &other.draining_nat_sources, &other.withdrawn)
     }
 }
 
 impl DesiredVips {
-    /// How long a node that was cut off needs to learn the flows that it missed.
+    /// How long a node that was cut off needs to reach its peers. `is_syncing` covers the rest.
     pub(super) fn sync_time(&self) -> Duration {
         Duration::from_secs(if self.config.sync.is_some() { 3 } else { 0 })
     }

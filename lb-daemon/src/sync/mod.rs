@@ -35,9 +35,17 @@ use supervisor::Reconfiguration;
 const LONGEST_REFRESH: Duration = Duration::from_secs(20);
 const FLUSH: Duration = Duration::from_secs(1);
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct SyncProgress {
+    /// Turns true, for good, once every peer that answers has sent its flows.
+    pub is_ready: bool,
+    /// A peer is sending all its flows, as after a partition, and has not taken too long over it.
+    pub is_syncing: bool,
+}
+
 pub struct Service {
     shared: Arc<SharedState>,
-    ready: watch::Sender<bool>,
+    progress: watch::Sender<SyncProgress>,
     /// Started for the first configuration that has `sync`.
     thread: Option<Arc<SyncThread>>,
     config: Option<model::Sync>,
@@ -89,7 +97,7 @@ impl Service {
         let node = RandomState::new().hash_one(std::process::id()).to_ne_bytes();
         Self {
             shared: Arc::new(SharedState::new(store, held, node)),
-            ready: watch::Sender::new(false),
+            progress: watch::Sender::default(),
             thread: None,
             config: None,
             listener: Weak::new(),
@@ -127,7 +135,7 @@ impl Service {
         let is_first = !std::mem::replace(&mut self.is_configured, true);
         self.ask_again_for_refused_flows();
         if sync.is_none() {
-            self.ready.send_if_modified(|ready| !std::mem::replace(ready, true));
+            self.progress.send_if_modified(|it| !std::mem::replace(&mut it.is_ready, true));
         }
         let config = sync.as_ref().map(|(config, _)| config.clone());
         if config != self.config {
@@ -162,7 +170,7 @@ impl Service {
     fn start_thread(&self) -> io::Result<SyncThread> {
         let worker = Worker::try_start("sync")?;
         let (changes, receiver) = mpsc::unbounded_channel();
-        worker.runtime.spawn(supervisor::run(self.shared.clone(), receiver, self.ready.clone()));
+        worker.runtime.spawn(supervisor::run(self.shared.clone(), receiver, self.progress.clone()));
         Ok(SyncThread { worker, changes })
     }
 
@@ -203,9 +211,8 @@ impl Service {
         Feed(self.shared.clone())
     }
 
-    /// Turns true, for good, once every peer that answers has sent its flows.
-    pub fn ready(&self) -> watch::Receiver<bool> {
-        self.ready.subscribe()
+    pub fn progress(&self) -> watch::Receiver<SyncProgress> {
+        self.progress.subscribe()
     }
 
     /// The peers of the last commit, even if the sync thread has yet to apply it.

@@ -10,13 +10,13 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::shared::{PeerState, SharedState, SyncPeer};
-use super::{publisher, stale_flows, subscriber};
+use super::{SyncProgress, publisher, stale_flows, subscriber};
 use lb_core::model;
 use lb_proto::sync::machine::History;
 
 /// How long a starting node waits for a peer that does not answer.
 const DOWN_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long it waits for one that answers but has not finished.
+/// How long any node waits for one that answers but has not finished.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Reconfiguration {
@@ -40,7 +40,7 @@ struct Supervisor {
 pub async fn run(
     shared: Arc<SharedState>,
     mut changes: mpsc::UnboundedReceiver<Reconfiguration>,
-    ready: watch::Sender<bool>,
+    progress: watch::Sender<SyncProgress>,
 ) {
     let Some(first) = changes.recv().await else { return };
     let started = Instant::now();
@@ -49,6 +49,7 @@ pub async fn run(
     this.apply(first).await;
     let mut ticks = tokio::time::interval_at(started.into(), Duration::from_secs(1));
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+    let mut joining_since = None;
     loop {
         tokio::select! {
             change = changes.recv() => match change {
@@ -66,9 +67,14 @@ pub async fn run(
             PeerState::Down(_) => now >= started + DOWN_TIMEOUT,
             PeerState::Joining => now >= started + JOIN_TIMEOUT,
         };
-        if !*ready.borrow() && table.peers.values().all(settled) {
-            ready.send_replace(true);
-        }
+        let is_joining = table.peers.values().any(|peer| peer.state == PeerState::Joining);
+        joining_since = is_joining.then(|| joining_since.unwrap_or(now));
+        progress.send_if_modified(|progress| {
+            let before = *progress;
+            progress.is_ready |= table.peers.values().all(settled);
+            progress.is_syncing = joining_since.is_some_and(|since| now < since + JOIN_TIMEOUT);
+            *progress != before
+        });
     }
 }
 

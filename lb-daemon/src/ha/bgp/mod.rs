@@ -95,6 +95,7 @@ impl Speaker {
                 },
                 addresses: host.own.clone(),
                 settle: desired.sync_time(),
+                is_syncing: desired.is_syncing,
                 leave: None,
             };
             for neighbor in &speaker.neighbors {

@@ -39,6 +39,8 @@ pub struct NeighborInput {
     pub addresses: Vec<Address>,
     /// How long routes are held back after a lost session, so that missed flows can be learned.
     pub settle: Duration,
+    /// They stay held back for as long as this is set.
+    pub is_syncing: bool,
     pub leave: Option<Shutdown>,
 }
 
@@ -130,8 +132,8 @@ impl NeighborTask {
         let failures =
             |bfd_report: &BfdReport| bfd_report.sessions.get(&peer).map_or(0, |path| path.failures);
         let mut known_failures = failures(&self.bfd_report.borrow_and_update());
-        let settle = if self.was_established { self.input.borrow().settle } else { Duration::ZERO };
-        let settled = Instant::now() + settle;
+        let settled = Instant::now() + self.input.borrow().settle;
+        let mut holds_back = self.was_established;
         let mut buffer = [0; MAX_LENGTH];
         loop {
             let now = Instant::now();
@@ -155,15 +157,14 @@ impl NeighborTask {
             }
             let shortfall = {
                 let input = self.input.borrow_and_update();
+                holds_back &= now < settled || input.is_syncing;
                 match input.leave {
                     Some(Shutdown::Stop) => {
                         return Err(session.close(&Notification::SHUTDOWN, "stopping".into()));
                     }
                     // A close with no NOTIFICATION is what starts a graceful restart.
                     Some(Shutdown::Restart) => return Err("restarting".into()),
-                    None if now < settled => {
-                        Some("holding routes back while flows are synced".into())
-                    }
+                    None if holds_back => Some("holding routes back while flows are synced".into()),
                     // Changes are merged while the neighbour is slow to read.
                     None if session.output.len() > 16 * MAX_LENGTH => {
                         Some("the neighbour is not reading".into())

@@ -179,6 +179,7 @@ fn input(group: &VrrpGroup, desired: &DesiredVips, vips: &VipIndex, host: &HostV
         attachment,
         fault: fault.or(withdrawn),
         waiting: desired.waiting,
+        is_syncing: desired.is_syncing,
         awaits_cluster: desired.awaits_cluster && !group.vips.iter().any(|vip| vip.advertise),
         settle: if cut_off { desired.recovery_time() } else { Duration::ZERO },
         leave: None,

@@ -29,6 +29,7 @@ pub struct GroupInput {
     pub attachment: Result<Attachment, String>,
     pub fault: Option<String>,
     pub waiting: bool,
+    pub is_syncing: bool,
     /// It waits as for `waiting`, until a cluster's Services are known.
     pub awaits_cluster: bool,
     pub settle: Duration,
@@ -150,6 +151,7 @@ fn parameters(
         priority: tracked.priority,
         preempt: group.preempt,
         settle: input.settle,
+        is_syncing: input.is_syncing,
         interval: group.interval,
         source: socket
             .as_ref()

@@ -53,6 +53,7 @@ async fn group_that_is_dismissed_before_it_runs_still_ends() {
             attachment: Err("no interface".into()),
             fault: None,
             waiting: true,
+            is_syncing: false,
             settle: Duration::ZERO,
             leave: Some(leave),
         });

@@ -21,7 +21,7 @@ const THIRD: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 9));
 /// Runs the supervisor of `node`, whose peers are at `port`, and returns a way to reload it.
 fn supervise(node: &Node, port: u16) -> impl AsyncFnMut(&[IpAddr], &str) {
     let (changes, receiver) = mpsc::unbounded_channel();
-    tokio::spawn(supervisor::run(node.shared.clone(), receiver, watch::Sender::new(false)));
+    tokio::spawn(supervisor::run(node.shared.clone(), receiver, watch::Sender::default()));
     let mut at_start = true;
     async move |peers, key| {
         let config = model::Sync { peers: peers.into(), port, key: Secret::new(key) };
@@ -123,10 +123,10 @@ async fn own_address_is_no_peer_and_a_busy_port_changes_nothing() {
     let (mut service, (busy, port)) = (service(Arc::default()), occupy(0).unwrap());
     let error = service.prepare(&config(port, 80)).await.err().unwrap();
     assert!(error.to_string().starts_with("cannot listen for sync on TCP port"));
-    assert!(!*service.ready().borrow());
+    assert!(!service.progress().borrow().is_ready);
     drop(busy);
     service.commit(service.prepare(&config(port, 80)).await.unwrap());
-    until("it is ready", || *service.ready().borrow()).await;
+    until("it is ready", || service.progress().borrow().is_ready).await;
     assert_eq!(service.report(), []);
     service.stop().await;
 }

@@ -7,6 +7,7 @@ mod leases;
 mod own_clients;
 pub mod peers;
 mod restart;
+mod slow_sync;
 mod vips;
 mod vrrp;
 

@@ -11,7 +11,7 @@ const RESIGNATION_WINDOW: Duration = Duration::from_millis(100);
 const HANDOVER: Duration = Duration::from_secs(1);
 /// Long enough to read the adverts that came during a stall.
 const AFTER_STALL: Duration = Duration::from_millis(10);
-/// How long a master that was replaced during a stall leaves its successor alone, to learn its flows.
+/// How long a master that was replaced during a stall leaves its successor alone, to begin a sync.
 const CATCH_UP: Duration = Duration::from_secs(3);
 const OWNER: u8 = 255;
 
@@ -24,6 +24,8 @@ pub struct VrrpParameters {
     pub preempt: bool,
     /// Set while this node is cut off: how long afterwards a working master is left alone.
     pub settle: Duration,
+    /// A working master is also left alone while a peer's flows are coming in.
+    pub is_syncing: bool,
     pub interval: Duration,
     /// Our address, which breaks ties.
     pub source: IpAddr,
@@ -170,7 +172,7 @@ impl VirtualRouter {
             RouterState::Backup { .. } => {
                 self.master = Some(from);
                 let outranks = (self.parameters.preempt || ours == OWNER) && ours > priority;
-                if !outranks || now < self.preempt_from {
+                if !outranks || now < self.preempt_from || self.parameters.is_syncing {
                     self.state = follow;
                 } else if let RouterState::Backup { master_down_timer } = &mut self.state {
                     // The timer may date from a last advert with a long interval.

@@ -26,6 +26,7 @@ fn parameters(number: u8, priority: u8) -> VrrpParameters {
         priority,
         preempt: true,
         settle: Duration::ZERO,
+        is_syncing: false,
         interval: 100 * MS,
         source,
         fault: None,
@@ -217,6 +218,16 @@ fn faulty_master_resigns_and_preempts_only_once_it_has_settled() {
     assert!(segment.until_holders(&[1]) < 100);
     segment.change(0, |it| (it.fault, it.settle) = (None, Duration::ZERO));
     assert!((3000..3500).contains(&segment.until_holders(&[0])));
+}
+
+#[test]
+fn syncing_node_leaves_a_working_master_alone_but_replaces_a_lost_one() {
+    let mut segment = Segment::pair();
+    segment.change(1, |it| (it.priority, it.is_syncing) = (250, true));
+    segment.run(5000);
+    assert_eq!(segment.holders(), [0]);
+    segment.cut_off = Some(0);
+    assert!(segment.until_holders(&[0, 1]) < 400);
 }
 
 #[test]
