@@ -24,7 +24,7 @@ pub struct VrrpParameters {
     pub preempt: bool,
     /// Set while this node is cut off: how long afterwards a working master is left alone.
     pub settle: Duration,
-    /// A working master is also left alone while a peer's flows are coming in.
+    /// A peer's flows are coming in, which prolongs that wait, or the one after a stall.
     pub is_syncing: bool,
     pub interval: Duration,
     /// Our address, which breaks ties.
@@ -75,7 +75,8 @@ pub struct VirtualRouter {
     parameters: VrrpParameters,
     state: RouterState,
     master: Option<IpAddr>,
-    preempt_from: Instant,
+    /// Set while a working master is left alone: the earliest end of that.
+    preempt_from: Option<Instant>,
     transmit: Option<Transmit>,
     transitions: u64,
     contests: u64,
@@ -97,7 +98,7 @@ impl VirtualRouter {
             parameters,
             state,
             master: None,
-            preempt_from: now,
+            preempt_from: None,
             transmit: None,
             transitions: 0,
             contests: 0,
@@ -107,7 +108,10 @@ impl VirtualRouter {
     pub fn configure(&mut self, parameters: VrrpParameters, now: Instant) {
         self.notice_stall(now);
         let old = std::mem::replace(&mut self.parameters, parameters);
-        self.preempt_from = self.preempt_from.max(now + old.settle);
+        if !old.settle.is_zero() {
+            self.preempt_from = self.preempt_from.max(Some(now + old.settle));
+        }
+        self.end_preemption_delay(old.is_syncing && self.parameters.is_syncing, now);
         match (self.state, self.parameters.fault.is_some()) {
             (RouterState::Leaving { .. } | RouterState::Gone, _) | (RouterState::Fault, true) => {}
             (state, true) => {
@@ -136,6 +140,7 @@ impl VirtualRouter {
         now: Instant,
     ) {
         self.notice_stall(now);
+        self.end_preemption_delay(self.parameters.is_syncing, now);
         let ours = self.parameters.priority;
         let follow = RouterState::Backup {
             master_down_timer: now + self.parameters.master_down_interval(interval),
@@ -172,7 +177,7 @@ impl VirtualRouter {
             RouterState::Backup { .. } => {
                 self.master = Some(from);
                 let outranks = (self.parameters.preempt || ours == OWNER) && ours > priority;
-                if !outranks || now < self.preempt_from || self.parameters.is_syncing {
+                if !outranks || self.preempt_from.is_some() {
                     self.state = follow;
                 } else if let RouterState::Backup { master_down_timer } = &mut self.state {
                     // The timer may date from a last advert with a long interval.
@@ -204,9 +209,14 @@ impl VirtualRouter {
         Some(adver_timer + 2 * self.parameters.interval)
     }
 
+    /// Once it has ended, a later sync does not bring it back.
+    fn end_preemption_delay(&mut self, is_syncing: bool, now: Instant) {
+        self.preempt_from.take_if(|from| *from <= now && !is_syncing);
+    }
+
     fn notice_stall(&mut self, now: Instant) {
         if self.master_until().is_some_and(|until| until <= now) {
-            self.preempt_from = now + CATCH_UP;
+            self.preempt_from = Some(now + CATCH_UP);
             self.enter(RouterState::Listening { until: now + AFTER_STALL });
         }
     }

@@ -221,13 +221,23 @@ fn faulty_master_resigns_and_preempts_only_once_it_has_settled() {
 }
 
 #[test]
-fn syncing_node_leaves_a_working_master_alone_but_replaces_a_lost_one() {
+fn sync_prolongs_a_returning_nodes_wait_but_a_lost_master_is_replaced() {
     let mut segment = Segment::pair();
-    segment.change(1, |it| (it.priority, it.is_syncing) = (250, true));
-    segment.run(5000);
-    assert_eq!(segment.holders(), [0]);
-    segment.cut_off = Some(0);
+    segment.change(0, |it| (it.fault, it.settle) = (Some("link down".into()), 3000 * MS));
+    segment.until_holders(&[1]);
+    segment.change(0, |it| (it.fault, it.settle, it.is_syncing) = (None, Duration::ZERO, true));
+    segment.run(10_000);
+    assert_eq!(segment.holders(), [1]);
+    segment.cut_off = Some(1);
     assert!(segment.until_holders(&[0, 1]) < 400);
+}
+
+#[test]
+fn sync_does_not_keep_a_demoted_master_in_place() {
+    let mut segment = Segment::pair();
+    segment.change(1, |it| it.is_syncing = true);
+    segment.change(0, |it| it.priority = 50);
+    assert!(segment.until_holders(&[1]) < 500);
 }
 
 #[test]
