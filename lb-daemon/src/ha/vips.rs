@@ -20,7 +20,7 @@ pub struct DesiredVips {
     /// Until flows are synced and the first checks are in, no role is taken, `withdrawn` is
     /// ignored, and what a restart left in place is kept.
     pub waiting: bool,
-    /// A peer is sending its flows. The node keeps what traffic it has, and takes none from a peer.
+    /// A peer is sending its flows, so a node that was cut off waits longer to take traffic back.
     pub is_syncing: bool,
     /// A cluster's Services are not known and checked yet. Only a group with no VIP of the file waits.
     pub awaits_cluster: bool,
