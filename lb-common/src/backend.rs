@@ -88,9 +88,11 @@ pub struct BackendEntry {
     /// The slot of `source` in the address table.
     pub source_slot: u16,
     pub flags: BackendFlags,
-    /// From here on only the daemon reads, when it adopts these maps.
+    /// Only the daemon reads this and `service`, when it adopts these maps.
     pub health: u8,
-    pub reserved: [u8; 6],
+    /// A `HeaderVersion`, or 0. It never changes while the id is in use.
+    pub send_proxy: u8,
+    pub reserved: [u8; 5],
     /// A hash of its service's name; 0 marks a free id.
     pub service: u64,
     pub spare: [u64; 5],

@@ -20,6 +20,7 @@ pub mod mode;
 pub mod pool;
 pub mod ports;
 pub mod probe;
+pub mod proxy_header;
 pub mod receiver;
 pub mod service;
 

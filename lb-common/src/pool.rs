@@ -39,6 +39,8 @@ bitflags! {
         const ON_NODE = 16;
         /// It is empty only until the first checks are in.
         const AWAITS_CHECKS = 32;
+        /// It has no backend, as the daemon's proxy takes new connections.
+        const PROXIED = 64;
     }
 }
 

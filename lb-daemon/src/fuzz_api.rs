@@ -32,7 +32,8 @@ pub async fn http_check(
     check: Arc<Check>,
     deadline: Instant,
 ) -> (bool, &'static str, String) {
-    let target = CheckTarget { address, fallback: None, server_name: None, check };
+    let target =
+        CheckTarget { address, fallback: None, server_name: None, check, send_proxy: None };
     let finding = health::http::fetch(stream, &target, deadline).await;
     (finding.passed, finding.code, finding.reason)
 }

@@ -183,6 +183,9 @@ pub trait Frame: Copy {
     /// Fills `into` from `offset`, in any buffer of the frame.
     fn copy(self, offset: u32, into: &mut [u8]) -> Option<()>;
 
+    /// Writes `bytes` at `offset`, and changes no checksum.
+    fn store(self, offset: u32, bytes: &[u8]) -> Option<()>;
+
     /// Applies changes of the pseudo-header and of the data to the transport checksum at `offset`.
     fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()>;
 
@@ -314,6 +317,13 @@ impl Frame for Xdp {
     }
 
     #[inline(always)]
+    fn store(self, offset: u32, bytes: &[u8]) -> Option<()> {
+        let (start, length) = (bytes.as_ptr().cast_mut().cast(), bytes.len() as u32);
+        // SAFETY: the pointer is the program's context, and the `length` bytes are only read.
+        succeeded(unsafe { helper::bpf_xdp_store_bytes(self.0, offset, start, length) })
+    }
+
+    #[inline(always)]
     fn patch_checksum(self, offset: u32, pseudo: Sum, data: Sum, udp: bool) -> Option<()> {
         self.window::<2>(offset)?.patch_checksum(0, pseudo.and(data), udp);
         Some(())
@@ -434,6 +444,13 @@ impl Frame for Skb {
         let (start, length) = (into.as_mut_ptr().cast(), into.len() as u32);
         // SAFETY: the pointer is the program's context, and `into` holds `length` bytes.
         succeeded(unsafe { helper::bpf_skb_load_bytes(self.0.cast(), offset, start, length) })
+    }
+
+    #[inline(always)]
+    fn store(self, offset: u32, bytes: &[u8]) -> Option<()> {
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len() as u32);
+        // SAFETY: the pointer is the program's context, and `bytes` holds `length` bytes.
+        succeeded(unsafe { helper::bpf_skb_store_bytes(self.0, offset, start, length, 0) })
     }
 
     /// The kernel must do it: the field may hold only the pseudo-header's sum, for the NIC to finish.

@@ -5,6 +5,7 @@
 pub mod frame;
 pub mod machine;
 pub mod mss;
+pub mod options;
 pub mod parse;
 pub mod socket;
 pub mod translate;

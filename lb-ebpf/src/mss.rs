@@ -7,7 +7,8 @@ use lb_common::conntrack::SynOptions;
 use network_types::tcp::TcpHdr;
 
 use crate::frame::Frame;
-use crate::parse::{Packet, syn_options};
+use crate::options::syn_options;
+use crate::parse::Packet;
 use crate::wire::ip_header_len;
 
 /// The most data that a segment of this MTU holds.

@@ -2,9 +2,9 @@
 
 use core::mem::offset_of;
 
-use bytemuck::{Contiguous, Zeroable};
+use bytemuck::Zeroable;
 use lb_common::address::{Ports, Tuple};
-use lb_common::conntrack::{Segment, SynOptions, TcpFlags};
+use lb_common::conntrack::{Segment, TcpFlags};
 use network_types::eth::{EthHdr, EtherType};
 use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
 use network_types::tcp::TcpHdr;
@@ -15,7 +15,7 @@ use crate::frame::{Frame, Skb};
 use crate::wire::{
     IPV4_DONT_FRAGMENT, IPV4_FRAGMENT_OFFSET, IPV4_MORE_FRAGMENTS, IPV4_NO_OPTIONS,
     IPV6_FRAGMENT_OFFSET, IPV6_MORE_FRAGMENTS, IcmpHdr, IcmpKind, TCP_DATA_OFFSET, TCP_FLAGS,
-    TcpOption, icmp_protocol, ip_header_len,
+    icmp_protocol, ip_header_len,
 };
 
 const MAX_EXTENSION_HEADERS: u32 = 6;
@@ -355,39 +355,4 @@ fn icmp_message<F: Frame>(frame: F, packet: &mut Packet, v4: bool) -> Option<()>
     }
     packet.tuple = packet.tuple.reversed();
     Some(())
-}
-
-/// Enough for every option that a SYN carries, with its padding.
-const MAX_SYN_OPTIONS: u32 = 10;
-
-/// Returns the offset of the MSS's value, or 0.
-#[inline(never)]
-pub fn syn_options<F: Frame>(frame: F, packet: &Packet, options: &mut SynOptions) -> u32 {
-    *options = SynOptions::default();
-    let mut mss_offset = 0;
-    let end = packet.outer.transport + u32::from(packet.tcp_header_len);
-    let mut offset = packet.outer.transport + TcpHdr::LEN as u32;
-    for _ in 0..MAX_SYN_OPTIONS {
-        let Some(option) = frame.window::<2>(offset).filter(|_| offset + 2 <= end) else { break };
-        let (kind, mut length): (u8, u8) = (option.get(0), option.get(1));
-        match TcpOption::from_integer(kind) {
-            Some(TcpOption::End) => break,
-            Some(TcpOption::Nop) => length = 1,
-            Some(TcpOption::Mss) if length == 4 => {
-                let Some(value) = frame.window::<2>(offset + 2).filter(|_| offset + 4 <= end)
-                else {
-                    break;
-                };
-                (options.mss, mss_offset) = (value.get(0), offset + 2);
-            }
-            Some(TcpOption::WindowScale) => {
-                let Some(value) = frame.window::<1>(offset + 2) else { break };
-                options.window_scale = value.get::<u8>(0).min(14) + 1;
-            }
-            Some(TcpOption::SackPermitted) => options.selective_ack = 1,
-            Some(TcpOption::Mss) | None => {}
-        }
-        offset += u32::from(length.max(1));
-    }
-    mss_offset
 }

@@ -105,6 +105,24 @@ pub fn make_reset<F: Frame>(frame: F, packet: &Packet) {
     frame.patch_checksum(checksum, Sum::ZERO, Sum::ZERO.minus(old.into()).plus(new.into()), false);
 }
 
+/// Lowers a TCP segment's sequence number, or else raises what it acknowledges. An ICMP error has
+/// the number of its quote raised, which its receiver checks (RFC 5927, section 4.1).
+#[inline(never)]
+pub fn shift_numbers<F: Frame>(frame: F, packet: &Packet, lower: u8, raise: u8) {
+    let (transport, sequence) = (packet.outer.transport, offset_of!(TcpHdr, seq) as u32);
+    let (offset, checksum) = match packet.is_icmp_error() {
+        true => (packet.quote.transport + sequence, offset_of!(IcmpHdr, check)),
+        false if lower != 0 => (transport + sequence, offset_of!(TcpHdr, check)),
+        false => (transport + offset_of!(TcpHdr, ack_seq) as u32, offset_of!(TcpHdr, check)),
+    };
+    let Some(field) = frame.window::<4>(offset) else { return };
+    let old: u32 = field.get(0);
+    let new = u32::from_be(old).wrapping_add(raise.into()).wrapping_sub(lower.into()).to_be();
+    field.set(0, new);
+    let change = Sum::ZERO.minus(old).plus(new);
+    frame.patch_checksum(transport + checksum as u32, Sum::ZERO, change, false);
+}
+
 /// Sets the addresses of the IP header at `offset`, which parsing has seen, and returns the change.
 #[inline(never)]
 pub fn readdress<F: Frame>(frame: F, offset: u32, source: &Addr, destination: &Addr) -> Sum {

@@ -47,15 +47,31 @@ pub const fn is_ip_in_ip(protocol: u8) -> bool {
     protocol == IpProto::Ipv4 as u8 || protocol == IpProto::Ipv6 as u8
 }
 
-/// The kinds of option that a SYN is sent again with.
+/// The kinds of option that nearly every SYN has.
 #[repr(u8)]
-#[derive(Clone, Copy, bytemuck::Contiguous)]
+#[derive(Clone, Copy)]
 pub enum TcpOption {
     End = 0,
     Nop = 1,
     Mss = 2,
     WindowScale = 3,
     SackPermitted = 4,
+    Timestamps = 8,
+}
+
+impl TcpOption {
+    #[inline(always)]
+    pub fn from_number(number: u8) -> Option<Self> {
+        match number {
+            0 => Some(Self::End),
+            1 => Some(Self::Nop),
+            2 => Some(Self::Mss),
+            3 => Some(Self::WindowScale),
+            4 => Some(Self::SackPermitted),
+            8 => Some(Self::Timestamps),
+            _ => None,
+        }
+    }
 }
 
 /// A type and a code, as the first two bytes of an ICMP header.

@@ -12,6 +12,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use crate::client::Answer;
 use crate::host::Host;
 use crate::http::{self, Stream};
+use crate::proxy_header;
 use crate::tls::TLS;
 
 /// Every TCP port speaks both HTTP and HTTPS, to both families:
@@ -27,6 +28,15 @@ use crate::tls::TLS;
 pub struct Backend {
     pub host: Host,
     state: Arc<State>,
+}
+
+/// How a port's connections begin.
+#[derive(Clone, Copy, Default)]
+pub struct Opening {
+    /// The client must send a PROXY header, and answers then have its addresses.
+    pub needs_header: bool,
+    /// The server sends an answer at once, before it reads anything.
+    pub speaks_first: bool,
 }
 
 struct State {
@@ -75,6 +85,15 @@ impl Backend {
     }
 
     pub fn serve_tcp_on(&self, address: SocketAddr) {
+        self.serve_as(address, Opening::default());
+    }
+
+    /// Serves a port whose connections begin otherwise than with a request.
+    pub fn serve_opening(&self, port: u16, opening: Opening) {
+        self.serve_as((Ipv6Addr::UNSPECIFIED, port).into(), opening);
+    }
+
+    fn serve_as(&self, address: SocketAddr, opening: Opening) {
         let socket = self.bind(Type::STREAM, address);
         socket.listen(4096).expect("listen");
         let listener = TcpListener::from(socket.try_clone().expect("share a socket"));
@@ -86,7 +105,7 @@ impl Backend {
                 let (state, stream) = (Arc::clone(&state), Arc::new(stream));
                 state.connections.lock().expect("connections").push(Arc::downgrade(&stream));
                 let small = thread::Builder::new().stack_size(256 << 10);
-                small.spawn(move || state.converse(&stream)).expect("start a thread");
+                small.spawn(move || state.converse(&stream, opening)).expect("start a thread");
             }
         });
     }
@@ -221,10 +240,16 @@ impl State {
         format!("{} {} {}\n", self.name, canonical(peer), canonical(local)).into_bytes()
     }
 
-    fn converse(&self, socket: &TcpStream) -> io::Result<()> {
+    fn converse(&self, mut socket: &TcpStream, opening: Opening) -> io::Result<()> {
         const TLS_HANDSHAKE: u8 = 0x16;
-        let (peer, local) = (socket.peer_addr()?, socket.local_addr()?);
+        let (mut peer, mut local) = (socket.peer_addr()?, socket.local_addr()?);
         socket.set_nodelay(true)?;
+        if opening.speaks_first {
+            http::write(&mut socket, "HTTP/1.1 200 OK", &self.answer(peer, local))?;
+        }
+        if opening.needs_header {
+            (peer, local) = proxy_header::read(socket)?.unwrap_or((peer, local));
+        }
         let mut first = [0];
         socket.peek(&mut first)?;
         let stream: Box<dyn Stream> = if first == [TLS_HANDSHAKE] {

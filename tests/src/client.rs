@@ -124,6 +124,11 @@ impl Connection {
         Answer::parse(&self.request("GET", "/", &[])?.1)
     }
 
+    /// Reads an answer that nothing has asked for.
+    pub fn hear(&mut self) -> io::Result<Answer> {
+        Answer::parse(&self.receive()?.1)
+    }
+
     /// Sends `data` up, and returns what came down.
     pub fn echo(&mut self, data: &[u8]) -> io::Result<Vec<u8>> {
         Ok(self.request("POST", "/echo", data)?.1)

@@ -24,6 +24,7 @@ pub struct Delay {
 struct Shared {
     /// The least delay, and the most that is added at random.
     delay: Mutex<(Duration, Duration)>,
+    doubles: AtomicBool,
     stopped: AtomicBool,
 }
 
@@ -50,6 +51,11 @@ impl Delay {
     /// For each direction. Any `jitter` reorders frames.
     pub fn set(&self, delay: Duration, jitter: Duration) {
         *self.shared.delay.lock().expect("the delay") = (delay, jitter);
+    }
+
+    /// From now on each frame arrives twice, each time with its own jitter.
+    pub fn double_frames(&self) {
+        self.shared.doubles.store(true, Ordering::Relaxed);
     }
 }
 
@@ -81,9 +87,11 @@ fn relay(mut from: &Socket, to: &Socket, shared: &Shared) {
         let _ = poll(&mut [PollFd::new(from.as_fd(), PollFlags::POLLIN)], wait);
         let (delay, jitter) = *shared.delay.lock().expect("the delay");
         while let Ok(length) = from.read(&mut buffer) {
-            count += 1;
-            let due = Instant::now() + delay + jitter.mul_f32(random.f32());
-            queue.insert((due, count), buffer[..length].to_vec());
+            for _ in 0..=u8::from(shared.doubles.load(Ordering::Relaxed)) {
+                count += 1;
+                let due = Instant::now() + delay + jitter.mul_f32(random.f32());
+                queue.insert((due, count), buffer[..length].to_vec());
+            }
         }
         while let Some(frame) = queue.first_entry().filter(|it| it.key().0 <= Instant::now()) {
             let _ = to.send(&frame.remove());

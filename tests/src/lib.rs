@@ -20,6 +20,7 @@ mod network;
 pub mod packet;
 mod peers;
 mod process;
+mod proxy_header;
 mod release;
 mod scope;
 mod site;
@@ -30,7 +31,7 @@ mod tls;
 mod wait;
 
 pub use api::Reply;
-pub use backend::Backend;
+pub use backend::{Backend, Opening};
 pub use client::{Answer, Connection, Connections, Spread, tally};
 pub use daemon::{Daemon, Status, binary};
 pub use delay::Delay;

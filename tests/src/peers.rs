@@ -39,7 +39,7 @@ impl Host {
     }
 
     /// Runs nginx on port 80 of every address. `/bulk` is a megabyte, and any other path gives an
-    /// [`crate::Answer`] over IPv4.
+    /// [`crate::Answer`] over IPv4. Port 8080 takes the PROXY header, and answers in both families.
     #[track_caller]
     pub fn nginx(&self, workers: usize) -> Process {
         let dir = self.dir().display();
@@ -57,10 +57,19 @@ impl Host {
                server {{
                  listen 80 reuseport backlog=4096;
                  location = /bulk {{ root {dir}; }}
-                 location / {{ return 200 '{} $remote_addr:$remote_port $server_addr:80'; }}
+                 location / {{ return 200 '{name} $remote_addr:$remote_port $server_addr:80'; }}
+               }}
+               map $proxy_protocol_addr $ends {{
+                 ~: '[$proxy_protocol_addr]:$proxy_protocol_port [$proxy_protocol_server_addr]';
+                 default '$proxy_protocol_addr:$proxy_protocol_port $proxy_protocol_server_addr';
+               }}
+               server {{
+                 listen [::]:8080 ipv6only=off proxy_protocol reuseport backlog=4096;
+                 location = /bulk {{ root {dir}; }}
+                 location / {{ return 200 '{name} $ends:$proxy_protocol_server_port'; }}
                }}
              }}",
-            self.name()
+            name = self.name()
         );
         let file = self.write("nginx.conf", config);
         let mut process = self.spawn(self.command("nginx").args(["-e", "stderr", "-c"]).arg(file));

@@ -28,6 +28,13 @@ pub enum Progress {
     /// Direct: the initial sequence number of a SYN that came while the flow was open. `received`
     /// holds when it came.
     Reopening = 7,
+    /// The backend's initial sequence number, until it acknowledges the PROXY header. `received`
+    /// holds where the header ends, and the client's data begins.
+    HeaderDue = 8,
+    /// The same, once the backend has reset a segment that came ahead of the header.
+    HeaderMissed = 9,
+    /// The same, once the header has been sent again after that.
+    HeaderResent = 10,
 }
 
 /// How often a connection's SYN has been sent elsewhere.
@@ -47,6 +54,12 @@ impl Tries {
     #[inline(always)]
     pub fn next_backend(self) -> Self {
         Self((self.backends() + 1).min(Self::MOST))
+    }
+
+    /// For a PROXY header in answer to the backend. `None` ends an exchange that gets nowhere.
+    #[inline(always)]
+    pub fn next_header(self) -> Option<Self> {
+        self.0.checked_add(1).map(Self)
     }
 
     /// `None` once enough NAT ports of this backend have been tried.
@@ -103,6 +116,24 @@ impl ConntrackEntry {
     #[inline(always)]
     pub const fn is(&self, progress: Progress) -> bool {
         self.progress == progress as u8
+    }
+
+    /// Whether the backend has answered the SYN, and has yet to acknowledge the PROXY header.
+    #[inline(always)]
+    pub const fn awaits_header(&self) -> bool {
+        self.progress >= Progress::HeaderDue as u8
+    }
+
+    /// While the backend awaits the header, the sequence number of the client's first byte.
+    #[inline(always)]
+    pub fn header_end(&self) -> u32 {
+        self.received()
+    }
+
+    /// Whether a sequence number is before the header's end, or later before all that is to come.
+    #[inline(always)]
+    pub fn is_behind(&self, sequence: u32) -> bool {
+        sequence.wrapping_sub(self.received()).cast_signed() < 0
     }
 
     #[inline(always)]
@@ -170,9 +201,10 @@ impl ConntrackEntry {
     }
 
     #[inline(always)]
-    pub fn note_syn_ack(&mut self, sequence: u32, acknowledged: u32) {
+    pub fn note_syn_ack(&mut self, sequence: u32, acknowledged: u32, sends_header: bool) {
         self.set_received(acknowledged);
-        self.set_progress(Progress::Answered, sequence);
+        let progress = if sends_header { Progress::HeaderDue } else { Progress::Answered };
+        self.set_progress(progress, sequence);
     }
 
     /// Whether the backend sends again the segment that was last sampled, and samples this one if

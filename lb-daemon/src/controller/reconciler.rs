@@ -119,7 +119,7 @@ impl Reconciler {
                     self.maps.lock().set_address(address, self.table.desired_address(address));
                 note(&mut self.failed_addresses, address, outcome);
             } else if let Some(plan) = self.table.plan_next(&self.overrides, now) {
-                let outcome = self.maps.set_service(plan.id, &plan.desired);
+                let outcome = self.maps.set_service(plan.id, &plan.desired.without_proxy());
                 note(&mut self.failed_services, plan.id, outcome);
                 plans.push(plan);
             } else {

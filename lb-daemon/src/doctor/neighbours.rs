@@ -238,7 +238,7 @@ fn hidden_sources(
     answers: &Answers,
 ) -> std::io::Result<()> {
     let mut suspects = BTreeMap::new();
-    let rewrites_source = |endpoint: &&Endpoint<'_>| !endpoint.service.forward.is_direct();
+    let rewrites_source = |endpoint: &&Endpoint<'_>| endpoint.service.forward.is_translated();
     for endpoint in endpoints.iter().filter(rewrites_source) {
         let Some((backend, route)) =
             endpoint.address.and_then(|address| routes.get_key_value(&address))

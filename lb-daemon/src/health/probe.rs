@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::sockets::{self, SpareSockets};
 use super::state::Finding;
 use super::{http, text, tls};
+use lb_common::TCP;
+use lb_common::address::Tuple;
+use lb_common::proxy_header::ProxyHeader;
 use lb_config::values::show_duration;
 use lb_core::limits::MAX_CHECK_BYTES;
-use lb_core::model::{Check, CheckKind, Sni};
+use lb_core::model::{Check, CheckKind, SendProxy, Sni};
 use lb_core::probe::CheckTarget;
 
 /// `Err` is a shortage on this host, which says nothing about the backend.
@@ -27,7 +30,7 @@ pub async fn probe(
     let check = &*target.check;
     let deadline = Instant::now() + check.timeout;
     let only_connects = match check.kind {
-        CheckKind::Tcp => !text::is_wanted(check),
+        CheckKind::Tcp => !text::is_wanted(check) && target.send_proxy.is_none(),
         CheckKind::None => true,
         CheckKind::Http | CheckKind::Tls | CheckKind::Https => false,
     };
@@ -35,11 +38,19 @@ pub async fn probe(
         // Boxed, so that a task at rest, or one that only connects, stays small.
         return Box::pin(connect_and_converse(target, settings, deadline)).await;
     }
-    let port = target.address.port();
     match sockets::connect_and_reset(target.address, spare, deadline).await {
-        Ok(()) => Ok(Finding::pass("L4OK", format!("port {port} accepts connections"))),
+        Ok(()) => Ok(accepts(target)),
         Err(error) => unconnected(target, &error),
     }
+}
+
+fn accepts(target: &CheckTarget) -> Finding {
+    Finding::pass("L4OK", format!("port {} accepts connections", target.address.port()))
+}
+
+async fn send_header(stream: &mut TcpStream, version: SendProxy) -> io::Result<()> {
+    let ends = Tuple::new(TCP, stream.local_addr()?, stream.peer_addr()?);
+    stream.write_all(ProxyHeader::for_check(version.into(), &ends).as_bytes()).await
 }
 
 async fn connect_and_converse(
@@ -55,10 +66,17 @@ async fn connect_and_converse(
         let address = SocketAddr::new(fallback, target.address.port());
         connected = sockets::connect(address, deadline).await.or(connected);
     }
-    let stream = match connected {
+    let mut stream = match connected {
         Ok(stream) => stream,
         Err(error) => return unconnected(target, &error),
     };
+    if let Some(version) = target.send_proxy {
+        // If the backend has closed already, the rest of the check says so.
+        let _ = send_header(&mut stream, version).await;
+        if check.kind == CheckKind::Tcp && !text::is_wanted(check) {
+            return Ok(accepts(target));
+        }
+    }
     let connector = match check.kind {
         CheckKind::Tcp | CheckKind::None | CheckKind::Http => None,
         CheckKind::Tls | CheckKind::Https => {

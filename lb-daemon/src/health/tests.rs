@@ -23,7 +23,8 @@ const UNKNOWN: CheckVerdict = CheckVerdict { up: None, replaces: None };
 const UP: CheckVerdict = CheckVerdict { up: Some(true), ..UNKNOWN };
 
 fn target(address: SocketAddr, keys: &str) -> CheckTarget {
-    CheckTarget { address, fallback: None, server_name: None, check: Arc::new(check(keys)) }
+    let check = Arc::new(check(keys));
+    CheckTarget { address, fallback: None, server_name: None, check, send_proxy: None }
 }
 
 fn serve(handle: impl Fn(TcpStream) + Send + Sync + 'static) -> SocketAddr {

@@ -93,7 +93,8 @@ fn usable(name: &str, answer: std::io::Result<Vec<IpAddr>>) -> Result<Vec<IpAddr
             error.trim_start_matches("failed to lookup address information: ")
         )
     })?;
-    let routable = |address: &IpAddr| values::routable(&address.to_string()).is_ok();
+    let routable =
+        |address: &IpAddr| address.is_loopback() || values::routable(&address.to_string()).is_ok();
     let addresses: BTreeSet<_> = found.iter().map(IpAddr::to_canonical).filter(routable).collect();
     match found.first() {
         _ if !addresses.is_empty() => Ok(addresses.into_iter().collect()),
@@ -156,11 +157,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn hosts_file_is_read_and_loopback_is_no_backend() {
+    async fn hosts_file_is_read() {
         let (mut resolver, mut receiver) = Resolver::start();
         resolver.watch("localhost".into());
-        assert!(
-            next(&mut receiver).await.result.unwrap_err().ends_with("which cannot be a backend")
-        );
+        assert!(next(&mut receiver).await.result.unwrap().contains(&[127, 0, 0, 1].into()));
     }
 }

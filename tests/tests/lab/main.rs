@@ -32,6 +32,7 @@ mod probes;
 mod races;
 mod receiver;
 mod reload;
+mod send_proxy;
 mod slow_clients;
 mod strangers;
 mod tc;

@@ -8,7 +8,7 @@ use crate::values::{self, Problem};
 use crate::{file, sections, yaml};
 use lb_core::diagnostic::{Diagnostic, Diagnostics, Severity};
 use lb_core::limits::MAX_FILE_BYTES;
-use lb_core::model::{Config, Location};
+use lb_core::model::{Config, Forward, Location};
 
 #[derive(Debug)]
 pub struct Loaded {
@@ -31,8 +31,10 @@ pub fn parse(text: &str, file_name: &str) -> Result<Loaded, Diagnostics> {
 }
 
 /// Reads a backend's address, subnet or host name.
-pub fn parse_location(text: &str) -> Result<Location, String> {
-    Ok(values::location(text.trim())?)
+pub fn parse_location(text: &str, forward: Forward) -> Result<Location, String> {
+    let location = values::location_or_loopback(text.trim())?;
+    values::reachable(&location, forward)?;
+    Ok(location)
 }
 
 fn unreadable(file: &str, problem: Problem) -> Diagnostic {

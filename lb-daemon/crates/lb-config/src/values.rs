@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use lb_core::diagnostic::{is_unprintable, nearest};
 use lb_core::limits::{MAX_NAME_CHARS, MAX_SERVICE_BACKENDS};
-use lb_core::model::{AddressRange, Choice, Location, PortRange};
+use lb_core::model::{AddressRange, Choice, Forward, Location, PortRange};
 
 #[derive(Debug)]
 pub struct Problem {
@@ -258,9 +258,55 @@ pub fn network(text: &str) -> Result<IpNet, Problem> {
     Ok(network)
 }
 
+pub fn is_loopback(location: &Location) -> bool {
+    match location {
+        Location::Address(address) => address.is_loopback(),
+        Location::Host(name) => name.trim_end_matches('.') == "localhost",
+        Location::Subnet(_) => false,
+    }
+}
+
+/// Only the proxy reaches a backend on loopback.
+pub fn reachable(location: &Location, forward: Forward) -> Result<(), Problem> {
+    if forward.is_proxied() || !is_loopback(location) {
+        return Ok(());
+    }
+    let kind = if matches!(location, Location::Host(_)) { "name" } else { "address" };
+    let help = "use an address that this host has on the network, or `forward: proxy`";
+    Err(Problem::with(&show_location(location), format!("is a loopback {kind}"), help))
+}
+
+/// A name that clients send by SNI or as the Host, or `*.` and the end of such names.
+pub fn server_name(text: &str) -> Result<String, Problem> {
+    let name = text.strip_suffix('.').unwrap_or(text).to_ascii_lowercase();
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    };
+    let domain = name.strip_prefix("*.").unwrap_or(&name);
+    let help = match domain {
+        _ if name.len() <= 253 && domain.split('.').all(is_label) => return Ok(name),
+        "*" => "the service without `server_names` takes every other name".into(),
+        _ if domain.contains('*') => "a star can only be the whole first label".into(),
+        _ if domain.starts_with('.') => format!("write \"*{domain}\" for every name under it"),
+        _ if domain.contains([':', '/']) => "write the name alone, with no port or scheme".into(),
+        _ if domain.contains([',', ' ']) => "write several names as a list: [first, second]".into(),
+        _ if !domain.is_ascii() => "write it as clients send it, in its xn-- form".into(),
+        _ => "write a name such as api.lab.test or \"*.apps.lab.test\"".into(),
+    };
+    Err(Problem::with(text, "is not a server name", help))
+}
+
+/// A backend that packets can be forwarded to.
 pub fn location(text: &str) -> Result<Location, Problem> {
-    if text.parse::<IpAddr>().is_ok() {
-        return routable(text).map(Location::Address);
+    let location = location_or_loopback(text)?;
+    reachable(&location, Forward::Nat).map(|()| location)
+}
+
+pub fn location_or_loopback(text: &str) -> Result<Location, Problem> {
+    if let Ok(address) = text.parse::<IpAddr>() {
+        return if address.is_loopback() { Ok(address) } else { routable(text) }
+            .map(Location::Address);
     }
     if text.contains('/') && !text.contains("://") {
         let subnet = network(text)?;
@@ -305,13 +351,6 @@ pub fn location(text: &str) -> Result<Location, Problem> {
     if text.len() > 253 || !labels().all(is_label) {
         let help = "write one address, subnet or host name for each backend";
         return Err(Problem::with(text, "is not an address, a subnet or a host name", help));
-    }
-    if labels().eq(["localhost"]) {
-        return Err(Problem::with(
-            text,
-            "is a loopback name",
-            "use an address that this host has on the network",
-        ));
     }
     Ok(Location::Host(name))
 }

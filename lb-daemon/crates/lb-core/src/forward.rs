@@ -14,6 +14,8 @@ pub enum Delivery {
     /// With only new MACs, so the backend must be on the same segment.
     Switched,
     Tunnelled(Tunnel),
+    /// It does not: the daemon accepts the connection, and opens another.
+    Proxied,
 }
 
 /// What follows the outer IP header.
@@ -28,7 +30,8 @@ macro_rules! modes {
         choice!(Forward { $($name = $word),+ });
 
         impl Forward {
-            /// The datapath's mode for an IPv4 backend, and for an IPv6 one.
+            /// The datapath's mode for an IPv4 backend, and for an IPv6 one. Under `proxy` it has
+            /// only the NAT flows from before a change of mode.
             pub fn datapath_modes(self) -> [ForwardingMode; 2] {
                 match self {
                     $(Self::$name => $datapath,)+
@@ -49,6 +52,7 @@ modes! {
     Dsr = "dsr", [Dsr, Dsr], Delivery::Switched;
     Ipip = "ipip", [Ipip4, Ipip6], Delivery::Tunnelled(Tunnel::Ip);
     Gue = "gue", [Gue4, Gue6], Delivery::Tunnelled(Tunnel::Udp);
+    Proxy = "proxy", [Nat, Nat], Delivery::Proxied;
 }
 
 impl Forward {
@@ -63,9 +67,17 @@ impl Forward {
     /// Whether the backend gets the client's packet unchanged, and replies to the client itself.
     pub fn is_direct(self) -> bool {
         match self.delivery() {
-            Delivery::Translated => false,
+            Delivery::Translated | Delivery::Proxied => false,
             Delivery::Switched | Delivery::Tunnelled(_) => true,
         }
+    }
+
+    pub fn is_translated(self) -> bool {
+        self.delivery() == Delivery::Translated
+    }
+
+    pub fn is_proxied(self) -> bool {
+        self.delivery() == Delivery::Proxied
     }
 
     /// Whether a backend may listen on another port than the VIP's.
@@ -76,14 +88,14 @@ impl Forward {
     pub fn needs_shared_segment(self) -> bool {
         match self.delivery() {
             Delivery::Switched => true,
-            Delivery::Translated | Delivery::Tunnelled(_) => false,
+            Delivery::Translated | Delivery::Tunnelled(_) | Delivery::Proxied => false,
         }
     }
 
     pub fn tunnel(self) -> Option<Tunnel> {
         match self.delivery() {
             Delivery::Tunnelled(tunnel) => Some(tunnel),
-            Delivery::Translated | Delivery::Switched => None,
+            Delivery::Translated | Delivery::Switched | Delivery::Proxied => None,
         }
     }
 }

@@ -33,6 +33,16 @@ pub const MAX_COMMUNITIES: usize = 63;
 pub const MAX_WEIGHT: u16 = 256;
 pub const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(144 * 3600);
 
+/// Each port of each VIP of the proxy services takes a socket.
+pub const MAX_PROXY_PORTS: usize = 4096;
+/// A name counts once for each VIP of its service.
+pub const MAX_SERVER_NAMES: usize = 100_000;
+/// The most that is read of a client's first bytes, to find the name in them.
+pub const MAX_NAME_SEARCH_BYTES: usize = 16 << 10;
+pub const MAX_NAME_WAIT: Duration = Duration::from_secs(5);
+/// Clients of the proxy that have yet to say a name, or that wait for a backend with room.
+pub const MAX_WAITING_CLIENTS: usize = 4096;
+
 pub const MAX_POOLS: usize = 1024;
 /// In all pools.
 pub const MAX_POOL_RANGES: usize = 4096;

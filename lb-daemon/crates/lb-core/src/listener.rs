@@ -6,13 +6,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Config, Protocol};
+use crate::model::{Config, PortRange, Protocol};
 
 pub const HTTP: &str = "http.listen";
 pub const MONITOR: &str = "monitor_port";
 pub const DNS: &str = "dns.listen";
 pub const SYNC: &str = "sync.port";
 pub const BFD: &str = "bfd";
+pub const PROXY: &str = "forward: proxy";
 
 /// RFC 5881, section 4.
 pub const BFD_PORT: u16 = 3784;
@@ -49,7 +50,20 @@ pub fn listeners(config: &Config) -> Vec<Listener> {
     }
     config.sync.iter().for_each(|sync| add(SYNC, Protocol::Tcp, anywhere(sync.port)));
     bfd.into_iter().for_each(|address| add(BFD, Protocol::Udp, address));
+    proxy_addresses(config).for_each(|address| add(PROXY, Protocol::Tcp, address));
     all
+}
+
+/// What the proxy services listen on. Services that share ports have the same range.
+pub fn proxy_ports(config: &Config) -> BTreeSet<(IpAddr, PortRange)> {
+    let services = config.services.iter().filter(|service| service.forward.is_proxied());
+    services.flat_map(|service| service.vips.iter().map(|&vip| (vip, service.ports))).collect()
+}
+
+pub fn proxy_addresses(config: &Config) -> impl Iterator<Item = SocketAddr> + use<> {
+    let each =
+        |(vip, PortRange { first, last })| (first..=last).map(move |port| (vip, port).into());
+    proxy_ports(config).into_iter().flat_map(each)
 }
 
 /// Describes each listener whose address is not the host's, and is not one that Fairlead adds.
@@ -65,7 +79,8 @@ pub fn absent_addresses(config: &Config, own: &BTreeSet<IpAddr>) -> Vec<String> 
     };
     let absent = listeners(config)
         .into_iter()
-        .filter(|it| it.protocol == Protocol::Tcp && is_absent(it.address.ip().to_canonical()));
+        .filter(|it| it.protocol == Protocol::Tcp && it.key != PROXY)
+        .filter(|it| is_absent(it.address.ip().to_canonical()));
     absent
         .map(|Listener { key, address, .. }| {
             let ip = address.ip();

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Check, Forward, Protocol};
+use crate::model::{Check, Forward, Protocol, SendProxy};
 use crate::next_hop::Egress;
 
 /// Names a target for as long as any service has it, and is never used again.
@@ -57,6 +57,7 @@ pub struct CheckTarget {
     /// The backend's host name.
     pub server_name: Option<String>,
     pub check: Arc<Check>,
+    pub send_proxy: Option<SendProxy>,
 }
 
 /// A packet from `source` to `destination`, as the datapath would forward it to `backend`.

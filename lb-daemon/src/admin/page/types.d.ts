@@ -130,7 +130,7 @@ declare namespace Api {
     vips: Array<string>;
     port: string;
     protocol: "tcp" | "udp";
-    forward: "nat" | "dsr" | "ipip" | "gue";
+    forward: "nat" | "dsr" | "ipip" | "gue" | "proxy";
     balance: "hash" | "source" | "roundrobin" | "leastconn";
     check: "tcp" | "tls" | "http" | "https" | "none";
     up: number;
@@ -187,7 +187,7 @@ declare namespace Api {
     service: string | null;
     backend: string | null;
     backend_address: string | null;
-    forward: "nat" | "dsr" | "ipip" | "gue" | null;
+    forward: "nat" | "dsr" | "ipip" | "gue" | "proxy" | null;
     existing: boolean;
     interface: string | null;
     next_hop_mac: string | null;

@@ -142,7 +142,7 @@ fn find(
     if names().any(|name| name == wanted) {
         return Ok(wanted.into());
     }
-    let location = parse_location(wanted).ok();
+    let location = parse_location(wanted, service.forward).ok();
     let suffix = location.as_ref().map(|location| format!("@{}", show_location(location)));
     let entries = backends
         .iter()

@@ -138,7 +138,7 @@ fn build(service: &Service, name: &str, added: &Added) -> Result<Backend, String
         check_port: None,
         check_fallback: None,
         name: name.into(),
-        location: lb_config::parse_location(&added.address)?,
+        location: lb_config::parse_location(&added.address, service.forward)?,
         port: port.or(service.backend_port),
         weight: added.weight.unwrap_or(service.weight),
         maxconn: added.maxconn.or(service.maxconn),

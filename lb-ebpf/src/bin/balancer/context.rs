@@ -10,6 +10,7 @@ use lb_common::conntrack::{
     ConntrackEntry, IndexEntry, LOCAL_INTERFACE, Slot, Tries, UNLISTED_INTERFACE,
 };
 use lb_common::counters::Reason;
+use lb_common::proxy_header::ProxyHeader;
 use lb_common::service::RoleFlags;
 use lb_ebpf::machine::scratch;
 use lb_ebpf::parse::Packet;
@@ -63,6 +64,9 @@ pub struct PacketContext {
     /// The most that a SYN or a SYN-ACK may offer.
     pub mss: u16,
 
+    pub header: ProxyHeader,
+    /// What follows the ports in the TCP header that goes with it.
+    pub words: [u32; 7],
     pub sum: u64,
     pub chunk: [u64; 8],
     pub command: Command,
@@ -76,6 +80,10 @@ pub struct Edits {
     pub make_reset: bool,
     /// It leaves through `lo`, where the kernel splits a tunnel's packet and finishes its checksums.
     pub by_loopback: bool,
+    /// The length of the PROXY header, for a handshake's packet on its way to the backend.
+    pub lower_sequence: u8,
+    /// The same on its way to the client. An ICMP error has the number in its quote.
+    pub raise_acknowledged: u8,
 }
 
 /// The state of whichever loop is running.

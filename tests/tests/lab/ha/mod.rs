@@ -47,14 +47,14 @@ fn seconds_left(host: &Host, address: IpAddr) -> u32 {
 }
 
 #[track_caller]
-fn wait_role(daemon: &Daemon, role: &str) -> Status {
+pub fn wait_role(daemon: &Daemon, role: &str) -> Status {
     daemon.wait_status(&format!("{} is {role}", daemon.host.name()), |status| {
         status["vrrp"][0]["state"] == role
     })
 }
 
 #[track_caller]
-fn wait_synced(daemon: &Daemon, peers: usize) {
+pub fn wait_synced(daemon: &Daemon, peers: usize) {
     daemon.wait_status(&format!("{} is synced", daemon.host.name()), |status| {
         status["sync"]
             .as_array()

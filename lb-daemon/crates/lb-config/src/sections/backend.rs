@@ -18,7 +18,7 @@ section! {
         name => name: Name, follows show_location(&backend.location);
         /// An address, a subnet or a host name.
         address => location: Address = Location::Address(NO_ADDRESS), required "198.18.0.11";
-        /// Only nat can change the port.
+        /// Only nat and proxy can change the port.
         port => port: Optional<Port>, follows service.backend_port;
         /// Default: the service's.
         weight => weight: Weight, follows service.weight;
@@ -33,7 +33,7 @@ section! {
 
 pub type Weight = Number<u16, 0, { MAX_WEIGHT as i64 }>;
 
-scalar!(Address: Location = values::location, text(), |location, _| show_location(location).into());
+scalar!(Address: Location = values::location_or_loopback, text(), |location, _| show_location(location).into());
 scalar!(Maxconn: u32 = maxconn, integer(1, U32_MAX));
 
 impl CanBeOff for Maxconn {
@@ -116,9 +116,14 @@ impl Syntax for Backends {
             let backend = if item.is_map() {
                 BackendSection::read(&item.table(BackendSection::KEYS), service)
             } else {
-                item.parse(|text| Ok(plain(text.into(), values::location(text)?, service)))
+                item.parse(|text| {
+                    Ok(plain(text.into(), values::location_or_loopback(text)?, service))
+                })
             };
             let Some(backend) = backend else { continue };
+            if let Err(problem) = values::reachable(&backend.location, service.forward) {
+                item.error(problem.message, problem.help);
+            }
             let port = backend.port.unwrap_or(service.ports.first);
             if !targets.insert((backend.location.clone(), port)) {
                 item.error(

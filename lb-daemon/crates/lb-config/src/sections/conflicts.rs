@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use super::backend::count_addresses;
 use super::route::RouteSection;
-use super::service;
 use super::vrrp::VrrpSection;
+use super::{proxy, service};
 use crate::reader::Table;
 use crate::syntax::Section;
 use lb_core::limits::{MAX_NAT_SOURCES, MAX_VIPS};
@@ -35,6 +35,7 @@ pub fn find(config: &Config, root: &Table<'_>) {
     overlaps(config, places);
     groups(config, places);
     listeners(config, places);
+    proxy::conflicts(config, root, &places.services);
     for (service, table) in config.services.iter().zip(&places.services) {
         addresses_in_two_roles(config, service, table);
     }
@@ -79,15 +80,18 @@ fn overlaps(config: &Config, places: &Places<'_>) {
         services.sort_by_key(|(service, _)| service.ports.first);
         let mut furthest = services[0].0;
         for (service, table) in &services[1..] {
-            if service.ports.first <= furthest.ports.last {
+            if service.ports.first <= furthest.ports.last
+                && !proxy::may_share_ports(furthest, service)
+            {
                 let (first, second, port) = (&furthest.name, &service.name, service.ports.first);
                 let message = format!(
                     "services \"{first}\" and \"{second}\" both take {protocol} port {port} on {vip}"
                 );
-                table.at("port").error(
-                    message,
-                    "give one another port or VIP, or split the range around the port",
-                );
+                let help = match furthest.forward.is_proxied() || service.forward.is_proxied() {
+                    true => "to share it by name, give both `forward: proxy` and the same `port`",
+                    false => "give one another port or VIP, or split the range around the port",
+                };
+                table.at("port").error(message, help);
             }
             if service.ports.last > furthest.ports.last {
                 furthest = service;
@@ -190,7 +194,7 @@ fn addresses_in_two_roles(config: &Config, service: &Service, table: &Table<'_>)
                 message,
                 "list the backend's own address; only `nat` can forward to this host",
             );
-        } else if config.nat_sources.contains(&address) && !service.forward.is_direct() {
+        } else if config.nat_sources.contains(&address) && service.forward.is_translated() {
             let message = format!("service \"{name}\": backend {address} is also a NAT source");
             table
                 .at("backends")
@@ -233,7 +237,7 @@ fn lint_vips(
             Location::Subnet(subnet) => subnet.addr().is_ipv4() == ipv4,
             Location::Host(_) => true,
         };
-        service.forward.is_direct()
+        !service.forward.is_translated()
             || service.backends.is_empty()
             || service.backends.iter().any(|backend| reachable(&backend.location))
     };
@@ -254,7 +258,7 @@ fn lint_vips(
                 ),
                 "add it to a group's `vips`, unless it is this host's own address",
             ),
-            Placement::Routed if !service.forward.is_direct() => warn(
+            Placement::Routed if service.forward.is_translated() => warn(
                 "forward",
                 format!(
                     "`nat` on routed VIP {vip} loses connections whenever the routers move them to another balancer"

@@ -7,6 +7,7 @@ mod conflicts;
 mod dns;
 mod http;
 mod kubernetes;
+mod proxy;
 mod route;
 mod service;
 mod sync;

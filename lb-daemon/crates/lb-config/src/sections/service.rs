@@ -8,12 +8,13 @@ use serde_json::{Value as Json, json};
 
 use super::backend::{Backends, Maxconn, Weight, cannot_change_port, count_addresses};
 use super::check::{self, CheckSection};
+use super::proxy::{self, ServerName};
 use crate::reader::Table;
 use crate::syntax::*;
 use crate::values::{self, Problem};
 use crate::yaml;
 use lb_core::limits::{MAX_BACKENDS, MAX_IDLE_TIMEOUT, MAX_SERVICE_BACKENDS, MAX_SERVICES};
-use lb_core::model::{Balance, Forward, OnDown, PortRange, Protocol, Service};
+use lb_core::model::{Balance, Forward, OnDown, PortRange, Protocol, SendProxy, Service};
 
 section! {
     #[schemars(rename = "service", transform = require_nothing)]
@@ -26,11 +27,15 @@ section! {
         port => ports: Ports = PortRange { first: 0, last: 0 }, required "6443";
         /// The transport protocol.
         protocol => protocol: OneOf<Protocol> = Protocol::Tcp;
-        /// How packets reach a backend.
+        /// How packets reach a backend. Under proxy, the daemon opens a connection of its own.
         forward => forward: OneOf<Forward> = Forward::Nat;
+        /// Begin each connection to a backend with this version of the PROXY header.
+        send_proxy => send_proxy: OrOff<OneOf<SendProxy>>;
+        /// Under proxy, the names by SNI or Host that it takes, such as "*.apps.lab.test". Default: the rest.
+        server_names => server_names: Set<ServerName>;
         /// How a new connection's backend is chosen.
         balance => balance: OneOf<Balance> = Balance::Hash;
-        /// Default: the port that the client used. Only nat can change it.
+        /// Default: the port that the client used. Only nat and proxy can change it.
         backend_port => backend_port: BackendPort;
         /// Networks that may connect. Default: everyone.
         allow => allow: Allow;
@@ -72,6 +77,7 @@ fn validate(table: &Table<'_>, service: Service, (): &(), complete: bool) -> Opt
         cannot_change_port(&table.at("backend_port"), &service, "backend_port", port);
     }
     check::suits_service(table, &service);
+    proxy::suits_service(table, &service);
     let count = count_addresses(&service.backends);
     table.at("backends").at_most(count, MAX_SERVICE_BACKENDS, "backends in one service");
     Some(service)

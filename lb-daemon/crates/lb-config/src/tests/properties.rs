@@ -8,6 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use lb_core::model::Forward;
 
 const SPLICES: &[&str] = &[
     "",
@@ -84,13 +85,13 @@ proptest! {
 
     #[test]
     fn location_reads_back_as_shown(text in "[0-9a-fxé.:/-]{0,12}") {
-        if let Ok(location) = parse_location(&text) {
-            prop_assert_eq!(parse_location(&values::show_location(&location)), Ok(location));
+        if let Ok(location) = parse_location(&text, Forward::Nat) {
+            prop_assert_eq!(parse_location(&values::show_location(&location), Forward::Nat), Ok(location));
         }
     }
 
     #[test]
     fn address_is_never_taken_for_a_host_name(address: IpAddr) {
-        prop_assert!(parse_location(&address.to_string()).ok().is_none_or(|found| found == Location::Address(address)));
+        prop_assert!(parse_location(&address.to_string(), Forward::Nat).ok().is_none_or(|found| found == Location::Address(address)));
     }
 }

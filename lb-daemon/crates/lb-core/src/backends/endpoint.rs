@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Adjustment, Destination, Family};
 use crate::model::{Backend, BackendState, CheckKind, Forward, Service, Tunnel};
-use crate::next_hop::Reachability;
+use crate::next_hop::{BackendRoute, Reachability};
 use crate::probe::{Health, ProbeId};
 
 /// Weights are this many times finer in the datapath, so that slow start has steps at weight 1.
@@ -60,9 +60,10 @@ impl Endpoint {
         now: Instant,
     ) -> Self {
         let (forward, port) = (backend.forward.unwrap_or(service.forward), backend.port);
+        let send_proxy = service.send_proxy;
         Self {
             name,
-            destination: address.map(|address| Destination { forward, address, port }),
+            destination: address.map(|address| Destination { forward, address, port, send_proxy }),
             origin,
             weight: adjustment.weight.unwrap_or(backend.weight),
             maxconn: backend.maxconn,
@@ -204,23 +205,25 @@ impl Endpoint {
                 _ => (Unknown, Some("its name has not resolved yet".into())),
             };
         };
-        let Some(reach) = reach else {
-            return (Unknown, Some("its route is not known yet".into()));
+        let checked = service.check.kind != CheckKind::None && !self.adjustment.force_up;
+        // The proxy's connections go the way of its checks.
+        let route = match reach {
+            _ if to.forward.is_proxied() => None,
+            None => return (Unknown, Some("its route is not known yet".into())),
+            Some(reach) if reach.working().is_none() => return (Down, reach.fault.clone()),
+            Some(reach) => reach.working(),
         };
-        let Some(route) = reach.working() else {
-            return (Down, reach.fault.clone());
-        };
-        let translated = !to.forward.is_direct() || route.egress.is_none() && !service.keeps_vip();
+        let translated = to.forward.is_translated()
+            || route.is_some_and(|route| route.egress.is_none()) && !service.keeps_vip();
         if translated && Family::of(to.address) != family {
             return down("the service has no VIP of its address family".into());
         }
-        let checked = service.check.kind != CheckKind::None && !self.adjustment.force_up;
         match self.health.check {
             None if checked => return (Unknown, None),
             Some(false) if checked => return (Down, None),
             _ => {}
         }
-        if let Some(egress) = route.egress {
+        if let Some(BackendRoute { source, egress: Some(egress) }) = route {
             if let Some(gateway) = egress.gateway.filter(|_| to.forward.needs_shared_segment()) {
                 return down(format!(
                     "not on this segment (it is behind {gateway}), which `forward: {}` needs",
@@ -250,7 +253,7 @@ impl Endpoint {
                         to.forward
                     ));
                 }
-                Some(false) => return down(unreached(to.forward, route.source)),
+                Some(false) => return down(unreached(to.forward, source)),
                 Some(true) => {}
             }
         }

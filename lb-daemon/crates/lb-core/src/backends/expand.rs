@@ -33,7 +33,12 @@ pub fn expand(
         let (origin, found): (_, Vec<_>) = match &backend.location {
             Location::Address(address) => (Origin::Address, vec![*address]),
             Location::Host(name) => {
-                let known = look_up(name);
+                let mut known = look_up(name);
+                if !service.forward.is_proxied() {
+                    known.failure =
+                        HostName::only_loopback(name, &known.addresses).or(known.failure);
+                    known.addresses.retain(|address| !address.is_loopback());
+                }
                 let found =
                     known.addresses.into_iter().filter(|address| !excluded(address)).collect();
                 (Origin::Host { name: name.clone(), failure: known.failure }, found)

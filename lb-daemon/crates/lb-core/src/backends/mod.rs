@@ -8,7 +8,7 @@ use std::net::IpAddr;
 pub use endpoint::{Endpoint, Origin, WEIGHT_SCALE};
 pub use expand::expand;
 
-use crate::model::{Backend, Forward, Protocol, Service};
+use crate::model::{Backend, Forward, Protocol, SendProxy, Service};
 
 /// Where a connection goes, and how. A connection keeps the mode that it began in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,6 +17,7 @@ pub struct Destination {
     pub address: IpAddr,
     /// `None` keeps the port that the client used.
     pub port: Option<u16>,
+    pub send_proxy: Option<SendProxy>,
 }
 
 /// What names a backend in the pinned maps, and so to the next daemon.
@@ -88,4 +89,12 @@ pub struct Adjustment {
 pub struct HostName {
     pub addresses: Vec<IpAddr>,
     pub failure: Option<String>,
+}
+
+impl HostName {
+    /// Why an answer is of no use to the datapath, if it is not.
+    pub(crate) fn only_loopback(name: &str, addresses: &[IpAddr]) -> Option<String> {
+        let first = addresses.first().filter(|_| addresses.iter().all(IpAddr::is_loopback))?;
+        Some(format!("{name} resolves to {first}, which only `forward: proxy` can reach"))
+    }
 }

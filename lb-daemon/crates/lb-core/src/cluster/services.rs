@@ -134,6 +134,8 @@ impl<'a> ServiceBuilder<'a> {
             ports: PortRange { first: 0, last: 0 },
             protocol,
             forward,
+            send_proxy: None,
+            server_names: Vec::new(),
             balance,
             backend_port: None,
             allow: None,

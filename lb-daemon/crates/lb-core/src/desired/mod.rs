@@ -3,6 +3,7 @@
 mod backend;
 mod pool;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -94,6 +95,21 @@ impl DesiredService {
             }
         }
         Self { service: service.clone(), backends, pools, node_set: None }
+    }
+
+    /// The datapath's part, which has none of the proxy's backends.
+    pub fn without_proxy(&self) -> Cow<'_, Self> {
+        if !self.service.forward.is_proxied() {
+            return Cow::Borrowed(self);
+        }
+        let empty = |pool| DesiredPool { members: Vec::new(), ..pool };
+        let pools = self.pools.clone().map(|pool| pool.map(empty));
+        Cow::Owned(Self {
+            service: self.service.clone(),
+            backends: Vec::new(),
+            pools,
+            node_set: None,
+        })
     }
 
     pub fn sharing(service: &Arc<Service>, node_set: ServiceId) -> Self {

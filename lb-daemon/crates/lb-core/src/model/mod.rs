@@ -12,6 +12,7 @@ use ipnet::IpNet;
 pub use kubernetes::{
     AddressPool, AddressRange, BackendSharing, ClusterDefaults, ClusterService, Kubernetes,
 };
+use lb_common::proxy_header::HeaderVersion;
 
 pub use crate::choice::Choice;
 use crate::choice::choice;
@@ -116,9 +117,19 @@ choice!(XdpChoice { Auto = "auto", Native = "native", Generic = "generic", Off =
 choice!(VipGate { Any = "any", All = "all" });
 choice!(Protocol { Tcp = "tcp", Udp = "udp" });
 choice!(Balance { Hash = "hash", Source = "source", RoundRobin = "roundrobin", LeastConn = "leastconn" });
+choice!(SendProxy { V1 = "v1", V2 = "v2" });
 choice!(OnDown { Keep = "keep", Reset = "reset" });
 choice!(CheckKind { Tcp = "tcp", Tls = "tls", Http = "http", Https = "https", None = "none" });
 choice!(BackendState { Unknown = "unknown", Up = "up", Down = "down", Draining = "draining", Disabled = "disabled" });
+
+impl From<SendProxy> for HeaderVersion {
+    fn from(version: SendProxy) -> Self {
+        match version {
+            SendProxy::V1 => Self::V1,
+            SendProxy::V2 => Self::V2,
+        }
+    }
+}
 
 impl Balance {
     pub fn is_hashed(self) -> bool {
@@ -169,6 +180,10 @@ pub struct Service {
     pub ports: PortRange,
     pub protocol: Protocol,
     pub forward: Forward,
+    /// The PROXY header that each connection to a backend begins with.
+    pub send_proxy: Option<SendProxy>,
+    /// In lower case, each whole or after `*.`. A proxy service with none takes what no other does.
+    pub server_names: Vec<String>,
     pub balance: Balance,
     /// `None` keeps the port that the client used.
     pub backend_port: Option<u16>,
@@ -194,6 +209,12 @@ pub struct Service {
 }
 
 impl Service {
+    /// The header of a check of `check_port`, on a backend whose own port is `backend_port`.
+    pub fn check_header(&self, backend_port: Option<u16>, check_port: u16) -> Option<SendProxy> {
+        let traffic = backend_port.map_or(self.ports.first..=self.ports.last, |port| port..=port);
+        self.send_proxy.filter(|_| traffic.contains(&check_port))
+    }
+
     /// Whether its backends take only packets that are still addressed to the VIP, as kube-proxy does.
     pub fn keeps_vip(&self) -> bool {
         self.cluster.is_some() && self.forward.is_direct()

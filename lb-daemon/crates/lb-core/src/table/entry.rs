@@ -56,6 +56,7 @@ impl Handover {
 
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         let pools = self.earlier.iter().flat_map(|earlier| earlier.pools.iter().flatten());
+        let pools = pools.filter(|pool| !pool.forward.is_proxied());
         pools.flat_map(|pool| &pool.members).map(|(to, _)| to.address)
     }
 }
@@ -84,10 +85,11 @@ impl ServiceEntry {
         let mut families =
             Family::BOTH.into_iter().filter(|it| it.first_vip(&self.service).is_some());
         families.any(|family| {
-            // A client on this host needs a backend of the VIP's family in every mode.
+            // A client on this host gets NAT, which needs a backend of the VIP's family.
             let is_of_family =
                 |it: &&Endpoint| it.destination.is_some_and(|to| Family::of(to.address) == family);
-            awaits(family, &|_| true) || !self.service.keeps_vip() && awaits(family, &is_of_family)
+            let uses_nat = !self.service.keeps_vip() && !self.service.forward.is_proxied();
+            awaits(family, &|_| true) || uses_nat && awaits(family, &is_of_family)
         })
     }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::entry::ServiceEntry;
 use crate::backends::Family;
 use crate::desired::{DesiredAddress, Listener, ServiceId};
-use crate::model::{Config, Placement, Service, VipGate};
+use crate::model::{Config, Placement, PortRange, Service, VipGate};
 
 /// The most services that the reason for withdrawing a VIP names.
 const MAX_REASONS: usize = 8;
@@ -14,35 +14,47 @@ const MAX_REASONS: usize = 8;
 #[derive(Default)]
 pub struct Frontends {
     addresses: HashMap<IpAddr, Frontend>,
+    /// The services that have server names, by [`name_key`].
+    named: HashMap<(IpAddr, PortRange, String), ServiceId>,
     pub dirty: BTreeSet<IpAddr>,
     /// VIPs whose `min_backends` must be counted again.
     pub ungated: BTreeSet<IpAddr>,
     pub withdrawn: BTreeMap<IpAddr, String>,
 }
 
-#[derive(PartialEq)]
 struct Frontend {
+    /// It has one listener for a port that several services share.
     desired: DesiredAddress,
     placement: Placement,
+    /// Those of the services with no server names, which never overlap.
+    unnamed: Vec<Listener>,
+    named: Vec<Listener>,
+}
+
+/// What a service with server names is known by, as others are by their ports.
+fn name_key(service: &Service) -> Option<(IpAddr, PortRange, String)> {
+    Some((*service.vips.first()?, service.ports, service.server_names.first()?.clone()))
 }
 
 impl Frontends {
     /// `ids` are those of the file's services, and `own` the host's addresses.
     pub fn replace(&mut self, config: &Config, ids: &[ServiceId], own: &BTreeSet<IpAddr>) {
         let (mut addresses, placements) = (HashMap::new(), config.placements());
-        for (service, &id) in config.services.iter().zip(ids).filter(|(it, _)| !it.is_node_set()) {
+        let services = || config.services.iter().zip(ids).filter(|(it, _)| !it.is_node_set());
+        self.named = services().filter_map(|(it, &id)| Some((name_key(it)?, id))).collect();
+        for (service, &id) in services() {
             let listener =
                 Listener { protocol: service.protocol, ports: service.ports, service: id };
             for &vip in &service.vips {
                 let frontend = addresses.entry(vip).or_insert_with(|| {
                     let placement = placements(vip);
                     let own_source = matches!(placement, Placement::Vrrp(_));
-                    Frontend {
-                        desired: DesiredAddress { own_source, ..Default::default() },
-                        placement,
-                    }
+                    Frontend::new(DesiredAddress { own_source, ..Default::default() }, placement)
                 });
-                frontend.desired.listeners.push(listener);
+                match service.server_names.is_empty() {
+                    true => frontend.unnamed.push(listener),
+                    false => frontend.named.push(listener),
+                }
             }
         }
         for &source in &config.nat_sources {
@@ -50,10 +62,10 @@ impl Frontends {
                 DesiredAddress { dedicated: !own.contains(&source), ..Default::default() };
             let placement = Some(placements(source)).filter(|it| matches!(it, Placement::Vrrp(_)));
             let placement = placement.unwrap_or(Placement::Interface);
-            addresses.entry(source).or_insert(Frontend { desired, placement });
+            addresses.entry(source).or_insert(Frontend::new(desired, placement));
         }
         for (address, frontend) in &mut addresses {
-            frontend.desired.listeners.sort_unstable_by_key(|it| (it.protocol, it.ports));
+            frontend.sort_listeners();
             let old = self.addresses.remove(address);
             if old.is_none() {
                 // Withdrawn until it is counted, so that an undecided service does not announce it.
@@ -82,16 +94,18 @@ impl Frontends {
         self.addresses.get(&address).is_some_and(|it| matches!(it.placement, Placement::Vrrp(_)))
     }
 
-    /// The services that now have any port that `service` asks for.
+    /// The services that now have any port that `service` asks for, or its server name there.
     pub fn overlapping(&self, service: &Service) -> impl Iterator<Item = ServiceId> {
         let (protocol, ports) = (service.protocol, service.ports);
-        service.vips.iter().filter_map(|&vip| self.desired(vip)).flat_map(move |address| {
+        let vips = service.vips.iter().filter(|_| service.server_names.is_empty());
+        let by_port = vips.filter_map(|vip| self.addresses.get(vip)).flat_map(move |address| {
             let before = |it: &Listener| (it.protocol, it.ports.last) < (protocol, ports.first);
-            let from = &address.listeners[address.listeners.partition_point(before)..];
+            let from = &address.unnamed[address.unnamed.partition_point(before)..];
             let overlaps =
                 move |it: &&Listener| it.protocol == protocol && it.ports.first <= ports.last;
             from.iter().take_while(overlaps).map(|listener| listener.service)
-        })
+        });
+        by_port.chain(name_key(service).and_then(|key| self.named.get(&key).copied()))
     }
 
     /// Brings `withdrawn` up to date, and returns whether it may have changed.
@@ -108,7 +122,7 @@ impl Frontends {
             let mut reason = frontend.shortfall(Family::of(vip), before.is_none(), gate, entries);
             // A VIP waits for its services to be in the maps, unless that would hold back its group.
             let waits = reason.is_none() && before.is_some() && !frontend.desired.own_source;
-            let mut listeners = frontend.desired.listeners.iter().filter(|_| waits);
+            let mut listeners = frontend.listeners().filter(|_| waits);
             if let Some(error) = listeners.find_map(|listener| error_of(listener.service, vip)) {
                 reason = Some(error.clone());
                 self.ungated.insert(vip);
@@ -121,6 +135,24 @@ impl Frontends {
 }
 
 impl Frontend {
+    fn new(desired: DesiredAddress, placement: Placement) -> Self {
+        Self { desired, placement, unnamed: Vec::new(), named: Vec::new() }
+    }
+
+    fn listeners(&self) -> impl Iterator<Item = &Listener> {
+        self.named.iter().chain(&self.unnamed)
+    }
+
+    /// A shared port leads to a service with names, since the datapath applies no `allow` for those.
+    fn sort_listeners(&mut self) {
+        let place = |it: &Listener| (it.protocol, it.ports);
+        self.unnamed.sort_unstable_by_key(place);
+        let mut all: Vec<_> = self.listeners().copied().collect();
+        all.sort_by_key(place);
+        all.dedup_by_key(|it| place(it));
+        self.desired.listeners = all;
+    }
+
     /// Why the VIP must be withdrawn. A service with no verdict yet leaves it as it is.
     fn shortfall(
         &self,
@@ -130,7 +162,7 @@ impl Frontend {
         entries: &HashMap<ServiceId, ServiceEntry>,
     ) -> Option<String> {
         let (mut short, mut any_has_enough) = (Vec::new(), false);
-        for entry in self.desired.listeners.iter().filter_map(|it| entries.get(&it.service)) {
+        for entry in self.listeners().filter_map(|it| entries.get(&it.service)) {
             let needed = entry.service.min_backends_on(self.placement) as usize;
             let serving = entry.node_set.and_then(|id| entries.get(&id)).unwrap_or(entry);
             let up = serving.up[family as usize];

@@ -21,7 +21,7 @@ use paths::Paths;
 pub use reload::Demand;
 pub use watches::WatchChange;
 
-use crate::backends::{BackendKey, Family, RuntimeChanges, service_hash};
+use crate::backends::{BackendKey, Family, HostName, RuntimeChanges, service_hash};
 use crate::desired::{DesiredAddress, DesiredService, ServiceId};
 use crate::model::Config;
 use crate::next_hop::{BackendRoute, Reachability};
@@ -174,6 +174,11 @@ impl ServiceTable {
     pub fn name_resolved(&mut self, name: &str, answer: Result<Vec<IpAddr>, String>) -> bool {
         let Some((watch, known)) = self.observed.names.find(name) else { return false };
         let had_answer = !known.addresses.is_empty();
+        // A DNS filter answers with a loopback address, which must not replace a good answer.
+        let is_remote = known.addresses.iter().any(|address| !address.is_loopback());
+        let answer = answer.and_then(|found| {
+            HostName::only_loopback(name, &found).filter(|_| is_remote).map_or(Ok(found), Err)
+        });
         let services = self.observed.names.update(watch, |known| match answer {
             Ok(addresses) => (known.addresses, known.failure) = (addresses, None),
             Err(failure) => known.failure = Some(failure),
@@ -260,7 +265,8 @@ impl ServiceTable {
         }
         observed.read_checks(&mut entry.endpoints);
         let listed = entry.endpoints.iter().filter_map(|endpoint| {
-            Some((endpoint.destination?.address, endpoint.looks_alive(&service)))
+            let to = endpoint.destination.filter(|to| !to.forward.is_proxied())?;
+            Some((to.address, endpoint.looks_alive(&service)))
         });
         let handing_over = entry.handover.iter().flat_map(|handover| handover.addresses());
         observed.watch_routes(id, listed.chain(handing_over.map(|address| (address, true))));

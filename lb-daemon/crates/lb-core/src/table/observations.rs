@@ -107,7 +107,8 @@ impl Observations {
             };
             let address = SocketAddr::new(to.address, port);
             let fallback = endpoint.check_fallback.filter(|&it| it != to.address);
-            let target = CheckTarget { address, fallback, server_name, check: check.clone() };
+            let (check, send_proxy) = (check.clone(), service.check_header(to.port, port));
+            let target = CheckTarget { address, fallback, server_name, check, send_proxy };
             let known = CheckVerdict { up: endpoint.health.check, replaces: endpoint.check };
             let (probe, _) = self.checks.watch(target, || known);
             // A check that has begun with no verdict reports its first result, whatever it is.

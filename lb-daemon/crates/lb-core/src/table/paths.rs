@@ -33,7 +33,8 @@ impl Paths<'_> {
             self.service.check.kind == CheckKind::None && !self.service.forward.is_direct();
         for endpoint in endpoints {
             let health = &mut endpoint.health;
-            let is_probed = health.check == Some(true) || is_unchecked_nat;
+            let is_probed = (health.check == Some(true) || is_unchecked_nat)
+                && !self.service.forward.is_proxied();
             let Some(to) = endpoint.destination.filter(|_| is_probed) else {
                 // Whatever comes back up may have lost its receiver or its routes.
                 (health.paths, health.shared_source, endpoint.warning) = ([None; 2], None, None);

@@ -126,7 +126,10 @@ impl ServiceTable {
             }
             let earlier = known.or_else(|| self.frontends.overlapping(service).next());
             let earlier = earlier.and_then(|old| self.entries[&old].desired.clone());
-            let earlier = earlier.filter(|earlier| !admits_more(service, &earlier.service));
+            let earlier = earlier.filter(|earlier| {
+                !admits_more(service, &earlier.service)
+                    && service.forward.is_proxied() == earlier.service.forward.is_proxied()
+            });
 
             let service = Arc::new(service.clone());
             let entry =

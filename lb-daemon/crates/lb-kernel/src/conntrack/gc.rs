@@ -239,6 +239,7 @@ impl Thread {
             Some((flow, _)) => self.peers.opened(flow),
             // That peer knows, and an echo would end its next connection on these ports.
             None if cause == Cause::Peer => {}
+            None if after.is_shared() && event.entry.awaits_header() => {}
             None if before.is_shared() && ended && given_up => self.peers.dropped(connection.key()),
             None if before.is_shared() => self.peers.closed(connection.key()),
             None => {}

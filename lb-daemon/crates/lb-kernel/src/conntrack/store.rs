@@ -11,6 +11,7 @@ use lb_common::conntrack::{
 };
 use lb_core::backends::Destination;
 use lb_core::flow::{Flow, FlowKey, FlowStore};
+use lb_core::model::Forward;
 use lb_core::topology::Mac;
 
 use super::table::{self, Conntrack, TrackedFlow};
@@ -66,7 +67,10 @@ impl Conntrack {
         let is_reachable = connection.entry.interface < UNLISTED_INTERFACE
             || self.as_local_client(connection).is_some();
         let is_own = |source: SocketAddr| self.program().own_addresses.contains_key(&source.ip());
-        let can_move = is_reachable && !connection.nat_source.is_some_and(is_own);
+        // No peer could send the PROXY header again.
+        let can_move = is_reachable
+            && !connection.nat_source.is_some_and(is_own)
+            && !connection.entry.awaits_header();
         (connection.index.state().is_shared() && can_move)
             .then(|| (self.flow(connection), connection.index.has(IndexFlags::REPLICA)))
     }
@@ -88,8 +92,10 @@ impl Conntrack {
         }
         let (address, port) = (flow.backend.ip(), flow.backend.port());
         let ports = [Some(port).filter(|&port| port != flow.key.vip.port()), Some(port)];
-        let destinations =
-            ports.map(|port| Destination { forward: service.forward, address, port });
+        // Under `proxy`, it is a connection from before a change of mode.
+        let forward = if service.forward.is_proxied() { Forward::Nat } else { service.forward };
+        let send_proxy = service.send_proxy;
+        let destinations = ports.map(|port| Destination { forward, address, port, send_proxy });
         let (id, is_new) =
             services.id_for_replica(&service, destinations).map_err(io::Error::other)?;
         if is_new {

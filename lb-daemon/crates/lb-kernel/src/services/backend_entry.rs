@@ -7,9 +7,10 @@ use lb_common::backend::{BackendEntry, BackendFlags, NextHop, mac_and_address_ke
 use lb_common::checksum::Sum;
 use lb_common::conntrack::{age_of, seconds_of};
 use lb_common::mode::ForwardingMode;
+use lb_common::proxy_header::HeaderVersion;
 use lb_core::backends::{BackendKey, Destination};
 use lb_core::desired::BackendOptions;
-use lb_core::model::{Forward, Protocol};
+use lb_core::model::{Choice, Forward, Protocol, SendProxy};
 use lb_core::next_hop::{BackendRoute, Egress};
 use lb_core::probe::Health;
 
@@ -33,6 +34,10 @@ fn decode_health(byte: u8) -> Health {
     let [check, v4, v6, shared_source] =
         [0, 2, 4, 6].map(|shift| byte >> shift & 3).map(|bits| (bits != 0).then_some(bits == 2));
     Health { check, paths: [v4, v6], shared_source }
+}
+
+fn encode_header(version: Option<SendProxy>) -> u8 {
+    version.map_or(0, |version| HeaderVersion::from(version) as u8)
 }
 
 /// A route comes with the slot of its source in the address table.
@@ -61,6 +66,7 @@ pub fn encode(
         idle_age: age_of(options.idle_timeout.as_secs_f64().ceil() as u64) as u16,
         flags,
         health: encode_health(options.health),
+        send_proxy: encode_header(to.send_proxy),
         service: key.service,
         ..BackendEntry::default()
     };
@@ -101,7 +107,9 @@ pub fn host_keys(entry: &BackendEntry) -> impl Iterator<Item = Addr> + use<> {
 pub fn key_of(entry: &BackendEntry) -> Option<BackendKey> {
     let forward = Forward::of_datapath_mode(entry.mode().filter(|_| entry.service != 0)?)?;
     let port = Some(u16::from_be(entry.port)).filter(|&port| port != 0);
-    let destination = Destination { forward, address: entry.address.into(), port };
+    let send_proxy =
+        SendProxy::ALL.iter().copied().find(|&it| encode_header(Some(it)) == entry.send_proxy);
+    let destination = Destination { forward, address: entry.address.into(), port, send_proxy };
     Some(BackendKey { service: entry.service, destination })
 }
 
@@ -137,8 +145,6 @@ pub fn route_of(entry: &BackendEntry) -> Option<BackendRoute> {
 
 #[cfg(test)]
 mod tests {
-    use lb_core::model::Choice;
-
     use super::*;
 
     #[test]
@@ -167,9 +173,10 @@ mod tests {
                 shared_source: Some(true),
             },
         };
-        for &forward in Forward::ALL {
+        for &forward in Forward::ALL.iter().filter(|forward| !forward.is_proxied()) {
             let port = (!forward.is_direct()).then_some(8080);
-            let destination = Destination { forward, address: [198, 18, 0, 11].into(), port };
+            let (address, send_proxy) = ([198, 18, 0, 11].into(), port.and(Some(SendProxy::V2)));
+            let destination = Destination { forward, address, port, send_proxy };
             let key = BackendKey { service: 9, destination };
             let loopback = Loopback { ifindex: 1, handover_mac: 2 };
             let entry = encode(&key, &options, Some((route, 9)), loopback);

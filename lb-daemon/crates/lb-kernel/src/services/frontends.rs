@@ -81,7 +81,9 @@ impl ServiceMaps {
                     holders.find_map(|it| it.frontends[family as usize].pool.clone())
                 }
             };
-            let allow = desired.service.allow.as_ref().map(|nets| {
+            // On a port that goes by name, only the proxy knows whose list applies.
+            let is_whole_port = desired.service.server_names.is_empty();
+            let allow = desired.service.allow.as_ref().filter(|_| is_whole_port).map(|nets| {
                 let nets = nets.iter().copied().filter(|net| Family::of(net.addr()) == family);
                 self.allow_lists.store(nets.collect(), &mut self.maps)
             });

@@ -118,6 +118,7 @@ impl Pools {
         flags.set(PoolFlags::KEEPS_VIP, desired.keeps_vip);
         flags.set(PoolFlags::ON_NODE, desired.on_node);
         flags.set(PoolFlags::AWAITS_CHECKS, desired.awaits_checks);
+        flags.set(PoolFlags::PROXIED, desired.forward.is_proxied());
         let header = Pool {
             algorithm: algorithm as u8,
             flags,

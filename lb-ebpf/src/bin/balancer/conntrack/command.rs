@@ -1,11 +1,10 @@
 //! Executes the daemon's commands on the conntrack table.
 
-use aya_ebpf::helpers::generated::bpf_skb_store_bytes;
 use lb_common::command::{COMMAND_OFFSET, CommandFlags, CommandOutcome, Operation};
 use lb_common::conntrack::{ConnectionState, IndexEntry, IndexFlags, LOCAL_INTERFACE, Progress};
 use lb_common::counters::Reason;
 use lb_common::event::Cause;
-use lb_ebpf::frame::{Frame, Skb, succeeded};
+use lb_ebpf::frame::{Frame, Skb};
 use lb_ebpf::machine::non_null;
 
 use super::index::{bucket_from, entry_at, still_holds};
@@ -47,11 +46,7 @@ pub fn run(frame: Skb) -> Option<CommandOutcome> {
 
 #[inline(always)]
 fn reply(frame: Skb, ctx: &PacketContext, outcome: CommandOutcome) -> Option<CommandOutcome> {
-    let reply = bytemuck::bytes_of(&ctx.command);
-    // SAFETY: the pointer is the program's context, and the length is that of `reply`.
-    succeeded(unsafe {
-        bpf_skb_store_bytes(frame.0, COMMAND_OFFSET, reply.as_ptr().cast(), reply.len() as u32, 0)
-    })?;
+    frame.store(COMMAND_OFFSET, bytemuck::bytes_of(&ctx.command))?;
     Some(outcome)
 }
 

@@ -303,7 +303,7 @@ fn note_change(
                 entry.set_progress(Progress::ClientFinished, past_fin);
             }
         }
-        _ if state == seen.state() => {}
+        _ if state == seen.state() || entry.awaits_header() => {}
         ClientClosed | BackendClosed | FinWait => {
             entry.await_acknowledgement(packet.sequence_end(), state != FinWait);
         }

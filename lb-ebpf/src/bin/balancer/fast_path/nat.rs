@@ -37,6 +37,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             || entry.ports != tuple.ports
             || entry.last_hop != LastHop::new(self.head.source_mac(), 0)
             || entry.interface != self.interface
+            || entry.awaits_header()
             || backend.fast_path_mode == 0
             || self.length > backend.mtu.into()
         {
@@ -77,6 +78,7 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
         // The slow path must see that the flow was quiet, and that a UDP backend replies.
         if flow.seen.age() >= QUIET_AGE
             || !flow.entry.last_hop.is_plain()
+            || flow.entry.awaits_header()
             || self.protocol() == UDP && !flow.entry.has_reply()
         {
             return None;
@@ -126,10 +128,11 @@ impl<const V4: bool, const N: usize> PlainPacket<V4, N> {
             && flow.seen.age() == 0
             && flow.entry.is(Progress::Unanswered)
             && flow.entry.answers_syn(acknowledged)
+            && flow.backend.send_proxy == 0
             && self.leading_mss(header)? <= mss::for_mtu(mtu.min(flow.backend.mtu.into()), V4)
             && flow.place.still_holds(flow.seen);
-        is_plain
-            .then(|| flow.entry.note_syn_ack(number(header, offset_of!(TcpHdr, seq)), acknowledged))
+        let sequence = number(header, offset_of!(TcpHdr, seq));
+        is_plain.then(|| flow.entry.note_syn_ack(sequence, acknowledged, false))
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use lb_common::pool::{Algorithm, Pool, PoolFlags};
 use lb_common::probe;
 use lb_ebpf::machine::{Entries, non_null};
 use lb_ebpf::mss;
-use lb_ebpf::parse::syn_options;
+use lb_ebpf::options::syn_options;
 use lb_ebpf::wire::ip_header_len;
 use network_types::tcp::TcpHdr;
 
@@ -116,7 +116,9 @@ extern "C" fn screen_syn(ctx: &mut PacketContext) -> Screening {
     let Some(ctx) = non_null(ctx) else { return Screening::SlowPath };
     let Some(pool) = pool_for(ctx) else { return Screening::SlowPath };
     if !pool.flags.contains(PoolFlags::STATELESS) {
-        let is_due = !may_be_balanced(ctx, pool) && challenge::is_due(ctx);
+        let is_due = !pool.flags.contains(PoolFlags::PROXIED)
+            && !may_be_balanced(ctx, pool)
+            && challenge::is_due(ctx);
         return if is_due { Screening::Challenged } else { Screening::SlowPath };
     }
     let (tuple, ring) = (&ctx.packet.tuple, pool.ring(ctx.pool));
@@ -154,6 +156,7 @@ fn open(ctx: &mut PacketContext) -> Option<()> {
     let is_plain = backend.fast_path_mode != 0
         && backend.weight != 0
         && backend.maxconn == 0
+        && backend.send_proxy == 0
         && ctx.mss <= mss::for_mtu(mtu, v4);
     is_plain.then_some(())?;
     // The turn is taken last, or one would be skipped whenever the slow path had to take over.

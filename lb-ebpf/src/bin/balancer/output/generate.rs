@@ -11,8 +11,7 @@ use lb_ebpf::machine::{opaque, repeat};
 use lb_ebpf::parse::Packet;
 use lb_ebpf::translate::checksum_offset;
 use lb_ebpf::wire::{
-    IPV4_DONT_FRAGMENT, IPV4_NO_OPTIONS, IcmpHdr, IcmpKind, TcpOption, ether_type, icmp_protocol,
-    ip_header_len,
+    IPV4_DONT_FRAGMENT, IPV4_NO_OPTIONS, IcmpHdr, IcmpKind, TcpOption, icmp_protocol, ip_header_len,
 };
 use network_types::eth::EthHdr;
 use network_types::ip::{IpProto, Ipv4Hdr, Ipv6Hdr};
@@ -26,7 +25,12 @@ const SYN_WINDOW: u16 = 64240;
 
 /// Writes an IP header from `ctx.out` in place of the packet's own, for `length` bytes of `protocol`.
 #[inline(never)]
-fn ip_header<F: Frame>(frame: F, ctx: &PacketContext, protocol: IpProto, length: u32) -> bool {
+pub(super) fn ip_header<F: Frame>(
+    frame: F,
+    ctx: &PacketContext,
+    protocol: IpProto,
+    length: u32,
+) -> bool {
     let ip = ctx.packet.outer.ip;
     if ctx.out.is_v4() {
         let header = frame.window::<{ Ipv4Hdr::LEN }>(ip);
@@ -72,7 +76,7 @@ fn write_ip_header<const N: usize>(
 }
 
 #[inline(always)]
-fn pseudo_header(tuple: &Tuple, v4: bool, protocol: IpProto, length: u32) -> Sum {
+pub(super) fn pseudo_header(tuple: &Tuple, v4: bool, protocol: IpProto, length: u32) -> Sum {
     Sum::ZERO
         .plus_address(&tuple.source, v4)
         .plus_address(&tuple.destination, v4)
@@ -96,7 +100,7 @@ fn segment<F: Frame, const LENGTH: usize>(
 
 /// Returns the sum of what it wrote.
 #[inline(always)]
-fn write_tcp_header<const LENGTH: usize>(
+pub(super) fn write_tcp_header<const LENGTH: usize>(
     header: Window<LENGTH>,
     ports: Ports,
     words: [u32; 7],
@@ -111,7 +115,7 @@ fn write_tcp_header<const LENGTH: usize>(
 }
 
 #[inline(always)]
-fn flags_word(length: usize, flags: TcpFlags, window: u16) -> u32 {
+pub(super) fn flags_word(length: usize, flags: TcpFlags, window: u16) -> u32 {
     u32::from_le_bytes([(length as u8) << 2, flags.bits(), (window >> 8) as u8, window as u8])
 }
 
@@ -181,7 +185,7 @@ pub fn syn<F: Frame>(frame: F, ctx: &mut PacketContext) -> bool {
         let [high, low] = u16::from_be(options.mss).min(ctx.mss).to_be_bytes();
         let shift = options.window_scale.wrapping_sub(1);
         [
-            ctx.packet.sequence.to_be(),
+            ctx.packet.sequence.wrapping_sub(ctx.edits.lower_sequence.into()).to_be(),
             0,
             flags_word(LENGTH, TcpFlags::SYN, SYN_WINDOW),
             0,
@@ -190,18 +194,29 @@ pub fn syn<F: Frame>(frame: F, ctx: &mut PacketContext) -> bool {
             option(options.selective_ack != 0, [NOP, NOP, TcpOption::SackPermitted as u8, 2]),
         ]
     };
-    grow_for_syn(frame, ctx, LENGTH as u32)
-        .and_then(|()| segment::<F, LENGTH>(frame, ctx, words))
-        .is_some()
+    resize(frame, ctx, LENGTH as u32) && segment::<F, LENGTH>(frame, ctx, words).is_some()
 }
 
-/// A reset is shorter than a SYN, and XDP promises space only in front of a frame.
+/// Makes the frame end `length` bytes past an IP header. XDP promises space only in front of a
+/// frame, so the link header may have to move.
+#[inline(never)]
+pub(super) fn resize<F: Frame>(frame: F, ctx: &mut PacketContext, length: u32) -> bool {
+    let wanted = ctx.packet.outer.ip + ip_header_len(ctx.out.is_v4()) + length;
+    frame.set_length(wanted).is_some()
+        || move_link_header(frame, ctx, wanted.wrapping_sub(frame.length())).is_some()
+}
+
+/// Adds `bytes` behind the link header.
 #[inline(always)]
-fn grow_for_syn<F: Frame>(frame: F, ctx: &PacketContext, length: u32) -> Option<()> {
-    let (ip, v4) = (ctx.packet.outer.ip, ctx.out.is_v4());
-    if frame.set_length(ip + ip_header_len(v4) + length).is_none() {
-        frame.grow_front(length - TcpHdr::LEN as u32)?;
-        frame.window::<2>(ip.wrapping_sub(2))?.set(0, ether_type(v4) as u16);
+fn move_link_header<F: Frame>(frame: F, ctx: &mut PacketContext, bytes: u32) -> Option<()> {
+    // The link header with its tags, and a little that the IP header then overwrites.
+    const LINK: usize = (EthHdr::LEN + 2 * VlanHdr::LEN).next_multiple_of(8);
+    let link = frame.head::<LINK>()?;
+    ctx.chunk[..3].copy_from_slice(&[link.get(0), link.get(8), link.get(16)]);
+    frame.grow_front(bytes)?;
+    let link = frame.head::<LINK>()?;
+    for index in 0..3 {
+        link.set(index * 8, ctx.chunk[index]);
     }
     Some(())
 }
@@ -226,16 +241,7 @@ fn build_icmp_error<F: Frame>(
     frame.set_length(ctx.packet.outer.ip + quoted)?;
     sum_of_packet(frame, ctx, quoted).then_some(())?;
     settle_quoted_checksum(frame, ctx);
-
-    // The link header with its tags, and a little that the IP header then overwrites.
-    const LINK: usize = (EthHdr::LEN + 2 * VlanHdr::LEN).next_multiple_of(8);
-    let link = frame.head::<LINK>()?;
-    ctx.chunk[..3].copy_from_slice(&[link.get(0), link.get(8), link.get(16)]);
-    frame.grow_front(ip_header_len(v4) + IcmpHdr::LEN as u32)?;
-    let link = frame.head::<LINK>()?;
-    for index in 0..3 {
-        link.set(index * 8, ctx.chunk[index]);
-    }
+    move_link_header(frame, ctx, ip_header_len(v4) + IcmpHdr::LEN as u32)?;
 
     let length = IcmpHdr::LEN as u32 + quoted;
     ip_header(frame, ctx, icmp_protocol(v4), length).then_some(())?;

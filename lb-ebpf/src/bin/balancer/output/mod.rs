@@ -3,3 +3,4 @@
 pub mod direct;
 pub mod generate;
 pub mod link;
+pub mod proxy_header;

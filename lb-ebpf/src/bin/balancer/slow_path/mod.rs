@@ -1,6 +1,7 @@
 //! The slow path: parses a frame, classifies it without touching it, and executes the verdict.
 
 mod retry;
+mod send_proxy;
 mod sender;
 mod skb;
 mod to_backend;
@@ -14,9 +15,10 @@ use lb_common::pool::PoolFlags;
 use lb_ebpf::frame::{Frame, Xdp};
 use lb_ebpf::machine::{non_null, opaque};
 use lb_ebpf::mss;
-use lb_ebpf::parse::{parse, syn_options};
+use lb_ebpf::options::{has_rare_option, syn_options};
+use lb_ebpf::parse::parse;
 use lb_ebpf::socket::{Socket, socket_for};
-use lb_ebpf::translate::{lower_hop_limit, make_reset, translate};
+use lb_ebpf::translate::{lower_hop_limit, make_reset, shift_numbers, translate};
 use lb_ebpf::wire::IcmpKind;
 use network_types::eth::EthHdr;
 
@@ -25,7 +27,7 @@ use self::verdict::Verdict;
 use crate::conntrack::{bypass, challenge, host_ports};
 use crate::context::PacketContext;
 use crate::maps::settings;
-use crate::output::{direct, generate, link};
+use crate::output::{direct, generate, link, proxy_header};
 use crate::select::frontend;
 use crate::stats;
 
@@ -111,10 +113,10 @@ fn classify<F: Frame>(frame: F, ctx: &mut PacketContext) -> Verdict {
             break;
         }
     }
-    // A server on this host may have taken the connection before Fairlead started.
+    // A server on this host may have taken the connection before Fairlead started, or the proxy
+    // before a change of mode.
     let is_hosts = verdict == Verdict::Reject
         && ctx.reason == Reason::UnknownFlow
-        && !ctx.is_from_wire()
         && socket_for(frame, &ctx.packet.tuple).has_the_tuple();
     if is_hosts { Verdict::Pass } else { verdict }
 }
@@ -137,6 +139,10 @@ fn execute<F: Frame>(
 ) -> Action {
     let built = match verdict {
         Verdict::Pass | Verdict::Deliver => return Action::Pass,
+        // A backend that took a SYN's data would take it for the header.
+        Verdict::Translate if ctx.edits.lower_sequence != 0 && is_unusual_syn(frame, ctx) => {
+            generate::syn(frame, ctx)
+        }
         Verdict::Translate => {
             edit(frame, ctx);
             translate(frame, &ctx.packet, &ctx.out)
@@ -146,6 +152,11 @@ fn execute<F: Frame>(
             forward(frame, ctx)
         }
         Verdict::ResendSyn => generate::syn(frame, ctx),
+        Verdict::SendHeader => proxy_header::segment(frame, ctx, false),
+        Verdict::AnswerWithHeader => {
+            let built = proxy_header::segment(frame, ctx, true);
+            return if built { Action::ToSender } else { no_headroom(ctx) };
+        }
         Verdict::Drop | Verdict::PassToSocket => return reject(frame, ctx, Verdict::Drop),
         Verdict::Consume => return Action::Drop,
         Verdict::Reject | Verdict::TooBig | Verdict::Challenge => {
@@ -155,11 +166,20 @@ fn execute<F: Frame>(
     if built { Action::ToNextHop } else { no_headroom(ctx) }
 }
 
+/// Whether it has data, or an option such as Fast Open or Multipath TCP.
+#[inline(always)]
+fn is_unusual_syn<F: Frame>(frame: F, ctx: &PacketContext) -> bool {
+    ctx.packet.is_syn() && (ctx.packet.data_len() != 0 || has_rare_option(frame, &ctx.packet))
+}
+
 /// Makes the changes that are due beside those of addresses and ports.
 #[inline(never)]
 fn edit<F: Frame>(frame: F, ctx: &PacketContext) {
     if ctx.edits.lower_hop_limit {
         lower_hop_limit(frame, &ctx.packet);
+    }
+    if ctx.edits.lower_sequence | ctx.edits.raise_acknowledged != 0 {
+        shift_numbers(frame, &ctx.packet, ctx.edits.lower_sequence, ctx.edits.raise_acknowledged);
     }
     if ctx.edits.make_reset {
         make_reset(frame, &ctx.packet);

@@ -14,6 +14,7 @@ use lb_ebpf::machine::{Entries, copy, non_null};
 use lb_ebpf::mss;
 
 use super::retry::move_ignored_syn;
+use super::send_proxy;
 use super::sender::{follows_path_probe, is_path_probe};
 use super::verdict::{Verdict, check_egress, reset_if_expired};
 use crate::conntrack::events::ask_daemon;
@@ -104,7 +105,9 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
         } else {
             // On an open flow the backend gets the SYN: if the connection is stale, its reply makes
             // the client reset it. A forged SYN thus ends nothing.
-            let open = !waiting && matches!(state, HalfOpen | Established | ClientClosed);
+            let open = !waiting
+                && matches!(state, HalfOpen | Established | ClientClosed)
+                && !send_proxy::is_second_syn(ctx, entry);
             // A drained backend keeps a handshake that it has answered.
             let has_left = backend.weight == 0
                 && (state != HalfOpen || backend.flags.contains(BackendFlags::DEAD));
@@ -125,6 +128,9 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
         }
     } else if is_successor(ctx, entry) && table::evict(ctx, Cause::Replaced) {
         return Verdict::Pass;
+    }
+    if backend.send_proxy != 0 && send_proxy::could_forge_header(ctx, entry) {
+        return Verdict::Drop.because(ctx, Reason::Malformed);
     }
     if ctx.index_entry.has(IndexFlags::NAT) && index::still_holds(ctx.slot, ctx.index_entry) {
         note_request(ctx, entry);
@@ -214,6 +220,10 @@ extern "C" fn classify_unknown(ctx: &mut PacketContext) -> Verdict {
         return Verdict::Pass;
     }
     let opens = !ctx.packet.is_icmp_error() && ctx.packet.may_open_flow();
+    if frontend::pool_has(ctx, PoolFlags::PROXIED) {
+        let is_denied = opens && !frontend::admit_client(ctx);
+        return if is_denied { Verdict::Drop } else { Verdict::Deliver };
+    }
     if is_path_probe(&ctx.packet) {
         if !ctx.is_balanced {
             return Verdict::Drop.because(ctx, Reason::Looped);
@@ -343,5 +353,5 @@ pub extern "C" fn route_to_backend(ctx: &mut PacketContext) -> Verdict {
     if let Some(traffic) = stats::traffic_in(ctx.backend) {
         ctx.count_in(traffic);
     }
-    verdict
+    if backend.send_proxy != 0 { send_proxy::classify_request_header(ctx) } else { verdict }
 }

@@ -15,6 +15,7 @@ use lb_ebpf::mss;
 use lb_ebpf::parse::Flaw;
 
 use super::retry::resend_rejected_syn;
+use super::send_proxy::classify_reply_header;
 use super::verdict::{Verdict, check_egress, check_headers, reset_if_expired};
 use crate::conntrack::events::ask_daemon;
 use crate::conntrack::lifecycle::{self, Sender};
@@ -46,6 +47,12 @@ pub fn classify(ctx: &mut PacketContext) -> Verdict {
     // The SYN had overtaken the reset of an earlier connection. The client will send it again.
     if ctx.index_entry.state() == Closed && ctx.packet.has_flag(TcpFlags::SYN) {
         return Verdict::Reject.because(ctx, Reason::UnknownFlow);
+    }
+    if BACKENDS.entry(ctx.index_entry.backend()).is_some_and(|it| it.send_proxy != 0) {
+        let verdict = classify_reply_header(ctx);
+        if verdict != Verdict::Pass {
+            return verdict;
+        }
     }
     if ctx.index_entry.state() == HalfOpen && ctx.packet.tuple.is_tcp() {
         let verdict = resend_rejected_syn(ctx);
@@ -106,14 +113,17 @@ extern "C" fn note_reply(ctx: &mut PacketContext) -> bool {
                 || cursor.compare_and_swap(seen, seen | BackendLoad::HAS_REPLIED);
         }
     } else if ctx.index_entry.state() == HalfOpen && packet.has_flag(TcpFlags::SYN) {
-        if entry.is(Progress::Answered)
+        if !entry.is(Progress::Unanswered)
             && entry.interface < UNLISTED_INTERFACE
             && entry.last_hop.is_routed() != is_turn_of_routes(entry)
         {
             entry.last_hop = entry.last_hop.other_way();
         }
-        entry.note_syn_ack(packet.sequence, packet.acknowledged);
-    } else if !entry.is(Progress::Unanswered) && packet.has_flag(TcpFlags::ACK) {
+        entry.note_syn_ack(packet.sequence, packet.acknowledged, ctx.edits.raise_acknowledged != 0);
+    } else if !entry.is(Progress::Unanswered)
+        && !entry.awaits_header()
+        && packet.has_flag(TcpFlags::ACK)
+    {
         if ctx.index_entry.state().is_open()
             && !(entry.is(Progress::Closing) && packet.has_flag(TcpFlags::FIN))
         {

@@ -30,6 +30,10 @@ pub enum Verdict {
     Translate,
     /// Send a new SYN as `ctx.out` in its place.
     ResendSyn,
+    /// Send the PROXY header as `ctx.out` in its place.
+    SendHeader,
+    /// Reply with the PROXY header.
+    AnswerWithHeader,
     /// Pass it, as this host is its backend.
     Deliver,
     /// Pass it if a socket of the host would take it, or else classify it again.
