@@ -13,6 +13,7 @@ pub mod fuzz_api;
 mod ha;
 mod health;
 mod netlink;
+mod proxy;
 mod receiver;
 mod runtime;
 mod sources;

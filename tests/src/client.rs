@@ -101,10 +101,18 @@ impl Connection {
 
     /// Speaks TLS from here on, and verifies the backend's certificate.
     pub fn tls(self) -> io::Result<Self> {
+        let socket = Arc::clone(&self.socket);
+        self.tls_with_hello(|hello| io::Write::write_all(&mut Shared(socket), hello))
+    }
+
+    /// Like [`Self::tls`], and `send` sends the ClientHello.
+    pub fn tls_with_hello(self, send: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<Self> {
         let name = SERVER_NAME.try_into().map_err(io::Error::other)?;
         let session = rustls::ClientConnection::new(Arc::clone(&TLS.client), name);
-        let stream =
-            rustls::StreamOwned::new(session.map_err(io::Error::other)?, self.stream.into_inner());
+        let (mut session, mut hello) = (session.map_err(io::Error::other)?, Vec::new());
+        session.write_tls(&mut hello)?;
+        send(&hello)?;
+        let stream = rustls::StreamOwned::new(session, self.stream.into_inner());
         Ok(Self { socket: self.socket, stream: BufReader::new(Box::new(stream)) })
     }
 
@@ -150,7 +158,8 @@ impl Connection {
         http::write(self.stream.get_mut(), &head, body)
     }
 
-    fn receive(&mut self) -> io::Result<(u16, Vec<u8>)> {
+    /// The status and the body of the next response.
+    pub fn receive(&mut self) -> io::Result<(u16, Vec<u8>)> {
         let response = http::read(&mut self.stream)?;
         Ok((response.second_word().parse().map_err(io::Error::other)?, response.body))
     }

@@ -108,7 +108,7 @@ impl Daemon {
 
     /// Like [`Self::spawn`]. Each start goes through `launcher`, a command such as `env A=b`.
     #[track_caller]
-    pub(crate) fn spawn_under(
+    pub fn spawn_under(
         launcher: Vec<String>,
         host: &Host,
         config: &str,

@@ -147,6 +147,8 @@ struct TraceParameters {
     /// tcp by default.
     #[schemars(with = "Option<Protocol>")]
     protocol: Option<String>,
+    /// What the client would send by SNI or as the Host, under `forward: proxy`.
+    server_name: Option<String>,
 }
 
 async fn get_status(call: Call, (): ()) -> Answer<Status> {
@@ -246,7 +248,8 @@ async fn trace(call: Call, Query(query): Query<TraceParameters>) -> Answer<Trace
         return Err(Rejection::invalid("the client and the VIP must both be IPv4 or both be IPv6"));
     }
     let protocol = parameter("protocol", query.protocol, values::choice)?.unwrap_or(Protocol::Tcp);
-    let query = TraceQuery { protocol, client, vip };
+    let server_name = parameter("server_name", query.server_name, values::server_name)?;
+    let query = TraceQuery { server_name, protocol, client, vip };
     Json::small(&call.shared.controller.call(|reply| Request::Trace(query, reply)).await?)
 }
 

@@ -173,6 +173,9 @@ pub enum Command {
     /// Make the VRRP addresses expire once the daemon on standard input has died or hung
     #[command(hide = true)]
     VipGuard,
+    /// Keep the proxy's sockets open until the next daemon takes them
+    #[command(hide = true)]
+    ProxyHolder,
 }
 
 #[derive(Args)]
@@ -208,6 +211,9 @@ pub struct Trace {
     /// Such as 198.18.0.100:6443, with an IPv6 address in brackets
     #[arg(value_name = "VIP:PORT")]
     pub vip: String,
+    /// The name that the client would send by SNI or as the Host, under `forward: proxy`
+    #[arg(long, value_name = "NAME")]
+    pub server_name: Option<String>,
     /// Trace a UDP datagram instead of a TCP connection
     #[arg(long)]
     pub udp: bool,

@@ -71,7 +71,12 @@ pub fn trace(client: &Client, args: &args::Trace) -> anyhow::Result<()> {
     let protocol = if args.udp { "udp" } else { "tcp" };
     let path = path(
         "trace",
-        &[("client", Some(&args.client)), ("vip", Some(&args.vip)), ("protocol", Some(protocol))],
+        &[
+            ("client", Some(&args.client)),
+            ("vip", Some(&args.vip)),
+            ("protocol", Some(protocol)),
+            ("server_name", args.server_name.as_deref()),
+        ],
     );
     if args.json {
         return print_json(&client.get::<Value>(&path)?);

@@ -67,6 +67,7 @@ fn execute(command: Command, global: &Global) -> anyhow::Result<ExitCode> {
         }
         Command::ManPages { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
         Command::VipGuard => crate::ha::guard::run()?,
+        Command::ProxyHolder => crate::proxy::holder::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

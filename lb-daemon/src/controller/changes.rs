@@ -43,13 +43,22 @@ impl Controller {
         match request {
             Request::Status(reply) => drop(reply.send(self.snapshot().map_err(unreadable))),
             Request::Trace(query, reply) => {
-                let trace = self.conntrack.trace(query, self.reconciler.table.host());
-                drop(reply.send(trace.map_err(unreadable)));
+                let trace = self.conntrack.trace(&query, self.reconciler.table.host());
+                // A flow from before the port was the proxy's is still in the datapath.
+                let is_forwarded = trace.as_ref().is_ok_and(|trace| trace.existing);
+                match self.proxy.tracer(query).filter(|_| !is_forwarded) {
+                    Some(trace) => drop(tokio::task::spawn_blocking(|| reply.send(Ok(trace())))),
+                    None => drop(reply.send(trace.map_err(unreadable))),
+                }
             }
             Request::Flows(filter, reply) => {
-                let conntrack = self.conntrack.clone();
+                let (conntrack, add_proxied) = (self.conntrack.clone(), self.proxy.flow_lister());
                 tokio::task::spawn_blocking(move || {
-                    reply.send(conntrack.list(&filter).map_err(unreadable))
+                    let mut list = conntrack.list(&filter).map_err(unreadable);
+                    if let Ok(list) = &mut list {
+                        add_proxied(filter, list);
+                    }
+                    reply.send(list)
                 });
             }
             Request::Reload(reply) => self.queued.push_back(Change::Reload(reply)),

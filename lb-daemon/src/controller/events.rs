@@ -140,10 +140,13 @@ impl Controller {
             Event::Held(held) => {
                 self.prober.set_held(held.clone());
                 self.reconciler.set_held(held);
+                self.proxy.set_held(&self.inbox.held);
             }
             Event::Tick => {
                 self.reconciler.tick(Instant::now());
                 self.admin.repair();
+                let down = self.sync.report().iter().filter(|peer| peer.state == "down").count();
+                self.proxy.tick(&self.reconciler.table, &self.inbox.held, down);
             }
             Event::Due => {}
         }

@@ -1,4 +1,4 @@
-//! The listening sockets of the admin API, DNS and sync, as one part of a reload.
+//! The listening sockets of the admin API, DNS, sync and the proxy, as one part of a reload.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use lb_core::listener;
 use lb_core::model::Config;
 
 use super::Controller;
-use crate::{admin, dns, sync};
+use crate::{admin, dns, proxy, sync};
 
 /// How often, and how far apart, to try a port that another of our threads is closing.
 const ATTEMPTS: u32 = 40;
@@ -19,6 +19,7 @@ pub struct PreparedListeners {
     admin: admin::Prepared,
     dns: dns::Prepared,
     sync: sync::Prepared,
+    _proxy: proxy::Prepared,
     /// Some were left out, as another of our listeners has their port until the commit.
     is_partial: bool,
 }
@@ -54,13 +55,14 @@ fn without_moving_ports(old: &Config, new: &Config) -> Option<Config> {
 }
 
 impl Controller {
-    pub(super) async fn prepare_listeners(&self, config: &Config) -> Result<PreparedListeners> {
+    pub(super) async fn prepare_listeners(&mut self, config: &Config) -> Result<PreparedListeners> {
         let partial = without_moving_ports(self.reconciler.table.config(), config);
         let config = partial.as_ref().unwrap_or(config);
         Ok(PreparedListeners {
             admin: self.admin.prepare(config).await?,
             dns: self.dns.prepare(config).await?,
             sync: self.sync.prepare(config).await?,
+            _proxy: self.proxy.prepare(config)?,
             is_partial: partial.is_some(),
         })
     }

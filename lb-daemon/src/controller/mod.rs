@@ -32,6 +32,7 @@ use reconciler::Reconciler;
 use crate::ha::{DesiredVips, Shutdown, VipManager};
 use crate::health::{Monitor, PathProber};
 use crate::netlink::RouteTracker;
+use crate::proxy::Proxy;
 use crate::sources::disk::Disk;
 use crate::sources::resolver::Resolver;
 use crate::{admin, dns, sync};
@@ -60,6 +61,7 @@ pub struct Controller {
     sync: sync::Service,
     admin: admin::Server,
     dns: dns::Server,
+    proxy: Proxy,
 
     attachments: Attachments,
     names_changed: bool,
@@ -137,6 +139,9 @@ impl Controller {
     pub async fn stop(mut self, shutdown: Shutdown) -> Result<()> {
         self.vips.stop(shutdown).await;
         self.gc = None;
+        if shutdown == Shutdown::Stop {
+            self.proxy.stop();
+        }
         self.sync.stop().await;
         if shutdown == Shutdown::Stop {
             self.cluster.leave().await;
@@ -145,6 +150,11 @@ impl Controller {
         if let Ok(host) = self.network.flush().await {
             self.datapath.host_changed(host);
         }
-        self.datapath.stop(shutdown).await
+        let stopped = self.datapath.stop(shutdown).await;
+        // Last, as its connections wait from here on.
+        if shutdown == Shutdown::Restart {
+            self.proxy.leave_for_next_daemon();
+        }
+        stopped
     }
 }

@@ -18,6 +18,7 @@ const FIRST_CHECKS: Duration = Duration::from_secs(6);
 impl Controller {
     pub(super) fn publish(&mut self, plans: &[ServicePlan]) {
         self.update_watches();
+        self.proxy.update(plans, &self.reconciler.table);
         plans.iter().for_each(|plan| self.log_transitions(plan));
         let kills = self.reconciler.maps.lock().take_kill_changes();
         if kills.ended {

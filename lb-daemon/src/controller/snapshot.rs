@@ -35,8 +35,9 @@ pub(super) fn min_backends(entry: &ServiceEntry, placement: impl Fn(IpAddr) -> P
 
 impl Controller {
     pub(super) fn snapshot(&self) -> io::Result<Status> {
-        let (readings, table, ha) =
+        let (mut readings, table, ha) =
             (self.conntrack.readings()?, &self.reconciler.table, self.vips.report());
+        self.proxy.read(&mut readings);
         let placements = table.config().placements();
         let services = table.services().map(|(id, entry)| {
             self.service_status(id, entry, min_backends(entry, &placements), &readings)
@@ -80,6 +81,7 @@ impl Controller {
             .chain((unnamed > 0).then(|| format!("{unnamed} more backends have a warning")))
             .chain(self.attachments.warnings.iter().cloned())
             .chain(interfaces)
+            .chain(self.proxy.warning())
             .collect()
     }
 
@@ -115,6 +117,8 @@ impl Controller {
             port: service.ports.to_string(),
             protocol: service.protocol,
             forward: mode_in_use(serving),
+            send_proxy: service.send_proxy,
+            server_names: service.server_names.clone(),
             balance: service.balance,
             check: service.check.kind,
             up: count_up(serving),
@@ -125,7 +129,7 @@ impl Controller {
             removed: self.reconciler.overrides.removed(&service.name),
             backends: entry.endpoints.iter().map(backend).collect(),
             shares_backends: service.node_set().cloned(),
-            error: self.reconciler.error_of(id).cloned(),
+            error: self.reconciler.error_of(id).or(self.proxy.error_of(service)).cloned(),
         }
     }
 

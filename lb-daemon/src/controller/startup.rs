@@ -18,6 +18,7 @@ use crate::command::Handle;
 use crate::ha::{DesiredVips, Shutdown, VipManager};
 use crate::health::{Monitor, PathProber};
 use crate::netlink::RouteTracker;
+use crate::proxy::Proxy;
 use crate::runtime::DaemonPaths;
 use crate::sources::disk::Disk;
 use crate::sources::resolver::Resolver;
@@ -47,9 +48,11 @@ impl Controller {
         let (datapath, attachments) = DatapathThread::start(datapath, host.clone());
 
         let (handle, requests) = Handle::channel();
+        let mut proxy = Proxy::new(conntrack.clone(), &paths.socket);
         let parts = usable.and_then(|()| {
             let (disk, overrides, names) = Disk::open(&paths.state_dir)?;
-            let inherited = AdoptedState { names, ..conntrack.services.lock().inheritance() };
+            let mut inherited = AdoptedState { names, ..conntrack.services.lock().inheritance() };
+            inherited.health.extend(proxy.adopt());
             let table = ServiceTable::new(config.clone(), host, inherited, started);
             table.refuse_backends_as_vips(&file)?;
             let reconciler = Reconciler::new(table, overrides, conntrack.services.clone());
@@ -67,6 +70,7 @@ impl Controller {
             Ok(parts) => parts,
             Err(error) => {
                 let _ = datapath.stop(on_failure).await;
+                proxy.leave_for_next_daemon();
                 return Err(error);
             }
         };
@@ -82,7 +86,8 @@ impl Controller {
         };
         vips.update(desired_vips.clone());
 
-        let sync = sync::Service::start(conntrack.clone(), vips.held());
+        let sync = sync::Service::start(proxy.flow_store(), vips.held());
+        proxy.report_to(Box::new(sync.feed()));
         let ((monitor, checks), (resolver, names)) = (Monitor::start(), Resolver::start());
         let (notifier, notices) = mpsc::channel(MAX_NOTICES);
         let mut controller = Self {
@@ -117,6 +122,7 @@ impl Controller {
             sync,
             admin,
             dns,
+            proxy,
             attachments: Attachments::default(),
             names_changed: true,
             sync_is_behind: false,

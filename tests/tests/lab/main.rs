@@ -29,6 +29,7 @@ mod packets;
 mod page;
 mod path_mtu;
 mod probes;
+mod proxy;
 mod races;
 mod receiver;
 mod reload;

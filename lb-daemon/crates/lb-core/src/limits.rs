@@ -40,6 +40,7 @@ pub const MAX_SERVER_NAMES: usize = 100_000;
 /// The most that is read of a client's first bytes, to find the name in them.
 pub const MAX_NAME_SEARCH_BYTES: usize = 16 << 10;
 pub const MAX_NAME_WAIT: Duration = Duration::from_secs(5);
+pub const MAX_QUEUE_WAIT: Duration = Duration::from_secs(30);
 /// Clients of the proxy that have yet to say a name, or that wait for a backend with room.
 pub const MAX_WAITING_CLIENTS: usize = 4096;
 

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Config, PortRange, Protocol};
+use crate::model::{Config, PortRange, Protocol, Service};
 
 pub const HTTP: &str = "http.listen";
 pub const MONITOR: &str = "monitor_port";
@@ -50,20 +50,24 @@ pub fn listeners(config: &Config) -> Vec<Listener> {
     }
     config.sync.iter().for_each(|sync| add(SYNC, Protocol::Tcp, anywhere(sync.port)));
     bfd.into_iter().for_each(|address| add(BFD, Protocol::Udp, address));
-    proxy_addresses(config).for_each(|address| add(PROXY, Protocol::Tcp, address));
+    proxy_addresses(&config.services).for_each(|address| add(PROXY, Protocol::Tcp, address));
     all
 }
 
 /// What the proxy services listen on. Services that share ports have the same range.
-pub fn proxy_ports(config: &Config) -> BTreeSet<(IpAddr, PortRange)> {
-    let services = config.services.iter().filter(|service| service.forward.is_proxied());
+pub fn proxy_ports<'a>(
+    services: impl IntoIterator<Item = &'a Service>,
+) -> BTreeSet<(IpAddr, PortRange)> {
+    let services = services.into_iter().filter(|service| service.forward.is_proxied());
     services.flat_map(|service| service.vips.iter().map(|&vip| (vip, service.ports))).collect()
 }
 
-pub fn proxy_addresses(config: &Config) -> impl Iterator<Item = SocketAddr> + use<> {
+pub fn proxy_addresses<'a>(
+    services: impl IntoIterator<Item = &'a Service>,
+) -> impl Iterator<Item = SocketAddr> {
     let each =
         |(vip, PortRange { first, last })| (first..=last).map(move |port| (vip, port).into());
-    proxy_ports(config).into_iter().flat_map(each)
+    proxy_ports(services).into_iter().flat_map(each)
 }
 
 /// Describes each listener whose address is not the host's, and is not one that Fairlead adds.

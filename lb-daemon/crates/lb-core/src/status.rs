@@ -11,8 +11,9 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::flow::FlowKey;
 use crate::listener::Listener;
-use crate::model::{BackendState, Balance, CheckKind, Forward, Protocol};
+use crate::model::{BackendState, Balance, CheckKind, Forward, Protocol, SendProxy};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
@@ -79,6 +80,12 @@ pub struct ServiceStatus {
     pub port: String,
     pub protocol: Protocol,
     pub forward: Forward,
+    /// The version of the PROXY header that its backends get.
+    #[serde(default)]
+    pub send_proxy: Option<SendProxy>,
+    /// The names that it takes on a port that it may share. Empty takes every other name.
+    #[serde(default)]
+    pub server_names: Vec<String>,
     pub balance: Balance,
     pub check: CheckKind,
     /// Backends that are up, backups included.
@@ -87,7 +94,7 @@ pub struct ServiceStatus {
     pub monitor_port: Option<u16>,
     /// New connections refused because no backend, NAT port or conntrack entry was free.
     pub refused: u64,
-    /// Packets that `allow` dropped.
+    /// Packets that `allow` dropped, and connections that it reset once their name was known.
     pub denied: u64,
     /// The names of the file's backends that were removed at run time.
     pub removed: Vec<String>,
@@ -123,9 +130,10 @@ pub struct BackendStatus {
     pub overrides: Vec<String>,
     pub connections: u64,
     pub redispatches: u64,
+    /// The proxy sees no packets, and counts only the bytes of data.
     pub packets_in: u64,
     pub bytes_in: u64,
-    /// Replies, which only `nat` sees.
+    /// Replies, which a direct mode does not see.
     pub packets_out: u64,
     pub bytes_out: u64,
     pub checks: CheckStatus,
@@ -275,7 +283,7 @@ pub struct Event {
     pub message: String,
 }
 
-/// One connection in the conntrack table.
+/// One connection in the conntrack table, or in the proxy.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FlowStatus {
     pub service: String,
@@ -284,7 +292,7 @@ pub struct FlowStatus {
     pub vip: SocketAddr,
     pub backend: String,
     pub backend_address: SocketAddr,
-    /// What the backend sees as the client, for a NAT flow.
+    /// What the backend sees as the client, under `nat` and `proxy`.
     pub nat_source: Option<SocketAddr>,
     /// `half_open`, `established`, `closing` or `closed`.
     pub state: String,
@@ -321,6 +329,29 @@ pub struct FlowFilter {
     pub limit: usize,
 }
 
+impl FlowFilter {
+    pub fn has_state(&self, state: &str) -> bool {
+        self.state.as_ref().is_none_or(|wanted| wanted == state)
+    }
+
+    pub fn has_ends(&self, key: &FlowKey) -> bool {
+        self.client.is_none_or(|net| net.contains(&key.client.ip()))
+            && self.vip.is_none_or(|vip| vip == key.vip.ip())
+    }
+
+    pub fn has_service(&self, name: &str) -> bool {
+        self.service.as_ref().is_none_or(|wanted| wanted == name)
+    }
+
+    pub fn has_backend(&self, name: &str, address: IpAddr) -> bool {
+        self.backend.as_ref().is_none_or(|wanted| {
+            wanted == name
+                || name.rsplit_once('@').is_some_and(|(listed, _)| listed == wanted)
+                || wanted.parse() == Ok(address)
+        })
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct FlowList {
     pub flows: Vec<FlowStatus>,
@@ -328,8 +359,10 @@ pub struct FlowList {
     pub total: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct TraceQuery {
+    /// What the client would send by SNI or as the Host.
+    pub server_name: Option<String>,
     pub protocol: Protocol,
     pub client: SocketAddr,
     pub vip: SocketAddr,

@@ -16,11 +16,14 @@ mod services;
 mod sys;
 mod tc;
 
-pub use conntrack::{BackendUsage, Conntrack, ConntrackGc, Notice, ProbeAnswer, Readings};
+pub use conntrack::{
+    BackendUsage, Conntrack, ConntrackGc, Notice, ProbeAnswer, Readings, log_connection,
+};
 pub use datapath::{Attachments, Datapath, PreparedPrograms};
 pub use hooks::Forwarding;
 #[cfg(feature = "fake")]
 pub use maps::fake::FakeMaps;
 pub use pins::{is_on_bpf_filesystem, random};
 pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
+pub use sys::sockets::{receive_descriptors, stored_descriptor, unacknowledged_bytes};
 pub use sys::{disconnect, limit_free_memory, program_name, release_free_memory, send_frame};

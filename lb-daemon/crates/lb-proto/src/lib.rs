@@ -8,6 +8,7 @@ pub mod bgp;
 pub mod checksum;
 pub mod dns;
 pub mod ip;
+pub mod server_name;
 pub mod sync;
 #[cfg(test)]
 mod testing;

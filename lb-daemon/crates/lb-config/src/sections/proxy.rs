@@ -48,7 +48,7 @@ pub fn conflicts(config: &Config, root: &Table<'_>, places: &[Table<'_>]) {
     let services: Vec<_> = services.filter(|(service, _)| service.forward.is_proxied()).collect();
     let names = services.iter().map(|(it, _)| it.server_names.len() * it.vips.len()).sum();
     root.at("services").at_most(names, MAX_SERVER_NAMES, "server names, counted for each VIP");
-    let ports = listener::proxy_ports(config);
+    let ports = listener::proxy_ports(&config.services);
     let count = ports.iter().map(|(_, ports)| usize::from(ports.last - ports.first) + 1).sum();
     root.at("services").at_most(count, MAX_PROXY_PORTS, "ports of VIPs with `forward: proxy`");
     if names > MAX_SERVER_NAMES || count > MAX_PROXY_PORTS {

@@ -15,7 +15,7 @@ use lb_common::command::{Command, CommandFlags, Operation};
 use lb_common::conntrack::{ConnectionState, IndexFlags, SLOW_STEP, ticks};
 use lb_common::counters::Counter;
 use lb_common::event::{Cause, DatapathEvent, EventKind};
-use lb_core::flow::FlowEvents;
+use lb_core::flow::{FlowEvents, FlowKey};
 use lb_core::model::Protocol;
 use lb_core::topology::Mac;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -246,7 +246,8 @@ impl Thread {
         }
         if let Some((service, backend)) = names {
             let ended = ending(before, cause, connection.protocol);
-            log_connection(&service, &backend, &connection, ended);
+            let (key, age) = (connection.key(), connection.age());
+            log_connection(&service, &key, (&backend, connection.backend), age, ended);
         }
     }
 
@@ -306,16 +307,23 @@ fn ending(before: ConnectionState, cause: Cause, protocol: Protocol) -> &'static
     }
 }
 
-fn log_connection(service: &str, backend: &str, connection: &TrackedFlow, ended: &str) {
+/// For `log_connections`.
+pub fn log_connection(
+    service: &str,
+    key: &FlowKey,
+    (backend, address): (&str, SocketAddr),
+    age: Duration,
+    ended: &str,
+) {
     tracing::info!(
         target: "connection",
         service,
-        protocol = %connection.protocol,
-        client = %connection.client,
-        vip = %connection.vip,
+        protocol = %key.protocol,
+        client = %key.client,
+        vip = %key.vip,
         backend,
-        backend_address = %connection.backend,
-        duration_ms = connection.age().as_millis() as u64,
+        backend_address = %address,
+        duration_ms = age.as_millis() as u64,
         ended,
         "connection"
     );

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use lb_common::backend::{BackendFlags, BackendLoad, IDS_A_BLOCK, Traffic};
 use lb_common::command::{CommandFlags, CommandOutcome, Operation};
-use lb_common::conntrack::{ConnectionState, IndexEntry, IndexFlags};
+use lb_common::conntrack::{ConnectionState, IndexFlags};
 use lb_common::counters::{COUNTER_SLOTS, Counter, Reason};
 use lb_common::service::ServiceCounts;
 use lb_core::backends::Destination;
@@ -95,52 +95,44 @@ impl Conntrack {
 
     pub fn list(&self, filter: &FlowFilter) -> io::Result<FlowList> {
         let mut list = FlowList { flows: Vec::new(), total: 0 };
-        let in_state = |index: IndexEntry| {
-            filter.state.as_deref().is_none_or(|state| state == state_name(index.state()))
-        };
-        self.each(in_state, |flow| {
-            if filter.client.is_some_and(|net| !net.contains(&flow.client.ip()))
-                || filter.vip.is_some_and(|vip| vip != flow.vip.ip())
-            {
-                return;
-            }
-            let services = self.services.lock();
-            let (service, backend) = flow.names(&services);
-            let node_set =
-                services.service_at(flow.protocol, flow.vip).and_then(|it| it.node_set());
-            let is_service = |wanted: &String| *wanted == service || Some(wanted) == node_set;
-            let is_backend = |wanted: &String| {
-                *wanted == backend
-                    || backend.rsplit_once('@').is_some_and(|(name, _)| name == wanted)
-                    || wanted.parse() == Ok(flow.backend.ip())
-            };
-            if !filter.service.as_ref().is_none_or(is_service)
-                || !filter.backend.as_ref().is_none_or(is_backend)
-            {
-                return;
-            }
-            list.total += 1;
-            if list.flows.len() < filter.limit {
-                list.flows.push(FlowStatus {
-                    service,
-                    protocol: flow.protocol,
-                    client: flow.client,
-                    vip: flow.vip,
-                    backend,
-                    backend_address: flow.backend,
-                    nat_source: flow.nat_source,
-                    state: state_name(flow.index.state()).into(),
-                    age_seconds: flow.age().as_secs(),
-                    // The first sweep may come at once after a packet.
-                    idle_seconds: self.idle(&flow).min(flow.age()).as_secs(),
-                    synced: flow.index.has(IndexFlags::REPLICA),
-                });
-            }
-        })?;
+        self.each(
+            |index| filter.has_state(state_name(index.state())),
+            |flow| {
+                if !filter.has_ends(&flow.key()) {
+                    return;
+                }
+                let services = self.services.lock();
+                let (service, backend) = flow.names(&services);
+                let node_set =
+                    services.service_at(flow.protocol, flow.vip).and_then(|it| it.node_set());
+                let is_service = filter.has_service(&service)
+                    || node_set.is_some_and(|it| filter.has_service(it));
+                if !is_service || !filter.has_backend(&backend, flow.backend.ip()) {
+                    return;
+                }
+                list.total += 1;
+                if list.flows.len() < filter.limit {
+                    list.flows.push(FlowStatus {
+                        service,
+                        protocol: flow.protocol,
+                        client: flow.client,
+                        vip: flow.vip,
+                        backend,
+                        backend_address: flow.backend,
+                        nat_source: flow.nat_source,
+                        state: state_name(flow.index.state()).into(),
+                        age_seconds: flow.age().as_secs(),
+                        // The first sweep may come at once after a packet.
+                        idle_seconds: self.idle(&flow).min(flow.age()).as_secs(),
+                        synced: flow.index.has(IndexFlags::REPLICA),
+                    });
+                }
+            },
+        )?;
         Ok(list)
     }
 
-    pub fn trace(&self, query: TraceQuery, host: &Host) -> io::Result<Trace> {
+    pub fn trace(&self, query: &TraceQuery, host: &Host) -> io::Result<Trace> {
         let client = query.client.ip();
         let local = host.own_addresses().contains(&client)
             || self.services.lock().addresses.slot_of(client).is_some();

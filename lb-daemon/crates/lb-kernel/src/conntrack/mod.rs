@@ -7,6 +7,6 @@ mod inspect;
 mod store;
 mod table;
 
-pub use gc::{ConntrackGc, Notice, ProbeAnswer};
+pub use gc::{ConntrackGc, Notice, ProbeAnswer, log_connection};
 pub use inspect::{BackendUsage, Readings};
 pub use table::Conntrack;

@@ -27,6 +27,11 @@ fn not_found(what: &str) -> io::Error {
 }
 
 impl Conntrack {
+    /// Makes the client of a connection that has no flow send an ACK.
+    pub fn probe(&self, key: &FlowKey) {
+        self.ack_prober.probe(key.vip, key.client, 0);
+    }
+
     fn find(&self, key: &FlowKey) -> io::Result<Option<TrackedFlow>> {
         let mut command = table::command(Operation::Get, key.protocol, key.client, key.vip);
         let found = self.run(&mut command)? == CommandOutcome::Existing;

@@ -3,6 +3,7 @@
 
 pub mod ethtool;
 mod map;
+pub mod sockets;
 
 use std::ffi::CStr;
 use std::io;

@@ -1,0 +1,234 @@
+//! One proxied connection, once it has its backend.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use lb_core::flow::{Flow, FlowKey};
+use nix::sys::epoll::EpollFlags;
+use socket2::Socket;
+
+use super::backend::Place;
+use super::opening::Opening;
+use super::relay::{Buffers, Failure, Stream};
+
+/// How long one end may take to read what the other sent before its reset.
+const RESET_DELAY: Duration = Duration::from_secs(5);
+/// The longest silence once the backend has closed, as in the datapath.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Backend,
+}
+
+/// Why a connection ended, in the words of the connection log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    ClientClosed,
+    BackendClosed,
+    ClientReset,
+    BackendReset,
+    Refused,
+    HandshakeTimeout,
+    IdleTimeout,
+    Cut,
+}
+
+impl Ending {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::ClientClosed => "client_closed",
+            Self::BackendClosed => "backend_closed",
+            Self::ClientReset => "client_reset",
+            Self::BackendReset => "backend_reset",
+            Self::Refused => "refused",
+            Self::HandshakeTimeout => "handshake_timeout",
+            Self::IdleTimeout => "idle_timeout",
+            Self::Cut => "cut",
+        }
+    }
+}
+
+/// A socket, and what comes in by it.
+pub struct End {
+    pub socket: Socket,
+    pub stream: Stream,
+}
+
+impl End {
+    pub fn new(socket: Socket, unsent: Vec<u8>) -> Self {
+        Self { socket, stream: Stream::new(unsent) }
+    }
+
+    /// Makes its close a reset.
+    pub fn abort(&self) {
+        let _ = self.socket.set_linger(Some(Duration::ZERO));
+    }
+}
+
+pub struct Connection {
+    pub key: FlowKey,
+    pub client: End,
+    pub backend: Option<(End, Place)>,
+    /// `None` once the backend has accepted. It is boxed, as most connections are past that.
+    pub opening: Option<Box<Opening>>,
+    pub began: Instant,
+    pub last_active: Instant,
+    first_to_end: Option<Side>,
+    /// The side that has reset, while the other still gets what it had sent.
+    broken: Option<Side>,
+}
+
+impl Connection {
+    pub fn new(key: FlowKey, client: End, now: Instant) -> Self {
+        let (backend, opening, first_to_end, broken) = Default::default();
+        Self { key, client, backend, opening, began: now, last_active: now, first_to_end, broken }
+    }
+
+    pub fn note_event(&mut self, side: Side, flags: EpollFlags) {
+        let end = match (side, &mut self.backend) {
+            (Side::Client, _) => &mut self.client,
+            (Side::Backend, Some((end, _))) => end,
+            (Side::Backend, None) => return,
+        };
+        end.stream.note_event(flags);
+        // The event may be of a socket that had this place before. A failed connect keeps its error.
+        let is_connected = side == Side::Client || self.opening.is_none();
+        if flags.contains(EpollFlags::EPOLLERR)
+            && is_connected
+            && matches!(end.socket.take_error(), Ok(Some(_)))
+        {
+            self.broken.get_or_insert(side);
+        }
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
+    /// For a backend that has accepted, and reset at once.
+    pub fn note_backend_reset(&mut self) {
+        self.broken = Some(Side::Backend);
+    }
+
+    pub fn has_more(&self) -> bool {
+        let has_more = |(end, _): &(End, _)| end.stream.has_more() || self.client.stream.has_more();
+        self.opening.is_none() && self.backend.as_ref().is_some_and(has_more)
+    }
+
+    /// Moves what can be moved both ways. Returns why it has ended, if it has.
+    pub fn relay(&mut self, buffers: &mut Buffers, now: Instant) -> Option<Ending> {
+        let (client, (backend, place)) = (&mut self.client, self.backend.as_mut()?);
+        let sides = [(Side::Client, Side::Backend), (Side::Backend, Side::Client)];
+        for (side, other) in sides {
+            let (from, to) = match side {
+                Side::Client => (&mut *client, &*backend),
+                Side::Backend => (&mut *backend, &*client),
+            };
+            if self.broken == Some(other) {
+                from.stream.may_read = false;
+                continue;
+            }
+            let mut moved = 0;
+            match from.stream.relay((&from.socket, &to.socket), buffers, &mut moved) {
+                Ok(()) => {}
+                Err(Failure::Sender) => (from.stream.has_ended, self.broken) = (true, Some(side)),
+                Err(Failure::Receiver) if self.broken.is_some() => return Some(reset_by(side)),
+                Err(Failure::Receiver) => self.broken = Some(other),
+            }
+            if moved != 0 {
+                place.counts.bytes[side as usize].fetch_add(moved as u64, Relaxed);
+                self.last_active = now;
+            }
+            if from.stream.has_ended {
+                self.first_to_end.get_or_insert(side);
+            }
+        }
+        if let Some(side) = self.broken {
+            let (from, to) =
+                if side == Side::Client { (&*client, &*backend) } else { (&*backend, &*client) };
+            let is_delivered = from.stream.is_finished()
+                && lb_kernel::unacknowledged_bytes(to.socket.as_fd()).unwrap_or(0) == 0;
+            return (is_delivered || now >= self.last_active + RESET_DELAY).then(|| reset_by(side));
+        }
+        if client.stream.is_finished() && backend.stream.is_finished() {
+            let is_clients = self.first_to_end == Some(Side::Client);
+            return Some(if is_clients { Ending::ClientClosed } else { Ending::BackendClosed });
+        }
+        client.stream.pass_end_on(&backend.socket);
+        backend.stream.pass_end_on(&client.socket);
+        None
+    }
+
+    /// Whether its backend's settings end it.
+    pub fn expiry(&self, now: Instant) -> Option<Ending> {
+        let (backend, place) = self.backend.as_ref().filter(|_| self.opening.is_none())?;
+        let settings = place.settings();
+        let mut timeout = settings.idle_timeout;
+        if backend.stream.is_finished() {
+            timeout = timeout.min(CLOSING_TIMEOUT);
+        }
+        let expired = (now >= self.last_active + timeout).then_some(Ending::IdleTimeout);
+        settings.kill_connections.then_some(Ending::Cut).or(expired)
+    }
+
+    /// As `flows` names it.
+    pub fn state(&self) -> &'static str {
+        match self.opening {
+            Some(_) => "half_open",
+            None if self.first_to_end.or(self.broken).is_some() => "closing",
+            None => "established",
+        }
+    }
+
+    /// What a peer is told, so that it can reset the client after a failover.
+    pub fn flow(&self, now: Instant) -> Option<Flow> {
+        let (_, place) = self.backend.as_ref().filter(|_| self.opening.is_none())?;
+        Some(Flow {
+            key: self.key,
+            backend: place.address_for(self.key.vip),
+            nat_source: None,
+            last_hop: [0; 6],
+            vlan: 0,
+            interface: 0,
+            age: now - self.began,
+            idle: now - self.last_active,
+            closing: false,
+        })
+    }
+
+    /// Drops the connection to the backend, and logs it.
+    pub fn leave_backend(&mut self, ended: &str, now: Instant) -> Option<Place> {
+        let (_, place) = self.backend.take()?;
+        let settings = place.settings();
+        if settings.log_connections {
+            let backend = (settings.name.as_str(), place.address_for(self.key.vip));
+            lb_kernel::log_connection(
+                &settings.service,
+                &self.key,
+                backend,
+                now - self.began,
+                ended,
+            );
+        }
+        drop(settings);
+        Some(place)
+    }
+
+    pub fn close(mut self, ending: Ending, buffers: &mut Buffers, now: Instant) {
+        let backend = self.backend.as_mut().map(|(end, _)| end);
+        for end in [&mut self.client].into_iter().chain(backend) {
+            end.stream.take_unsent(buffers);
+            if !matches!(ending, Ending::ClientClosed | Ending::BackendClosed) {
+                end.abort();
+            }
+        }
+        self.leave_backend(ending.word(), now);
+    }
+}
+
+fn reset_by(side: Side) -> Ending {
+    if side == Side::Client { Ending::ClientReset } else { Ending::BackendReset }
+}

@@ -1,0 +1,106 @@
+//! What the proxy's threads share.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{OnceLock, PoisonError, RwLock, mpsc};
+
+use lb_core::flow::{FlowEvents, FlowKey};
+use lb_core::model::Service;
+use nix::sys::eventfd::EventFd;
+
+use super::worker::ProxyWorker;
+
+/// Why a client was reset before it had a service.
+#[derive(Clone, Copy)]
+pub enum Refusal {
+    UnknownName,
+    TooManyWaiting,
+    ProxyFull,
+}
+
+/// As among the reasons for drops.
+const REFUSALS: [&str; 3] = ["unknown_name", "too_many_waiting", "proxy_full"];
+
+pub type Job = Box<dyn FnOnce(&mut ProxyWorker) + Send>;
+
+pub struct WorkerHandle {
+    pub jobs: mpsc::Sender<Job>,
+    pub wake: EventFd,
+    /// Its connections, with those on their way to it.
+    pub load: AtomicUsize,
+    /// How many of them wait for a backend with room.
+    pub queued: AtomicUsize,
+}
+
+impl WorkerHandle {
+    pub fn send(&self, job: impl FnOnce(&mut ProxyWorker) + Send + 'static) {
+        if self.jobs.send(Box::new(job)).is_ok() {
+            self.wake();
+        }
+    }
+
+    pub fn wake(&self) {
+        let _ = self.wake.write(1);
+    }
+}
+
+#[derive(Default)]
+pub struct SharedProxy {
+    /// They start with the first proxy service.
+    pub workers: OnceLock<Vec<WorkerHandle>>,
+    pub peers: OnceLock<Box<dyn FlowEvents + Sync>>,
+    /// The most connections that there are descriptors for.
+    pub capacity: AtomicUsize,
+    pub last_number: AtomicU64,
+    own_addresses: RwLock<BTreeSet<IpAddr>>,
+    refusals: [AtomicU64; REFUSALS.len()],
+}
+
+impl SharedProxy {
+    pub fn workers(&self) -> &[WorkerHandle] {
+        self.workers.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn tell_all(&self, job: impl FnOnce(&mut ProxyWorker) + Clone + Send + 'static) {
+        self.workers().iter().for_each(|worker| worker.send(job.clone()));
+    }
+
+    /// Waits for each worker's answer.
+    pub fn ask_all<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut ProxyWorker) -> T + Clone + Send + 'static,
+    ) -> Vec<T> {
+        let (sender, answers) = mpsc::channel();
+        self.tell_all(move |worker| drop(sender.send(job(worker))));
+        answers.into_iter().collect()
+    }
+
+    pub fn set_own_addresses(&self, addresses: BTreeSet<IpAddr>) {
+        *self.own_addresses.write().unwrap_or_else(PoisonError::into_inner) = addresses;
+    }
+
+    /// As in the datapath, a client on this host is always allowed.
+    pub fn allows(&self, service: &Service, key: &FlowKey) -> bool {
+        let client = key.client.ip();
+        service.allow.as_ref().is_none_or(|networks| {
+            networks.iter().any(|network| network.contains(&client))
+                || client == key.vip.ip()
+                || client.is_loopback()
+                || self
+                    .own_addresses
+                    .read()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .contains(&client)
+        })
+    }
+
+    pub fn count(&self, refusal: Refusal) {
+        self.refusals[refusal as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn refusals(&self) -> impl Iterator<Item = (String, u64)> {
+        REFUSALS.into_iter().map(String::from).zip(self.refusals.iter().map(|it| it.load(Relaxed)))
+    }
+}

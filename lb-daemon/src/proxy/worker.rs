@@ -1,0 +1,331 @@
+//! One thread of the proxy: an epoll loop over the listeners and its own connections.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use lb_core::flow::FlowKey;
+use lb_core::limits::MAX_WAITING_CLIENTS;
+use lb_core::model::Protocol;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use slab::Slab;
+use socket2::Socket;
+
+use super::connection::{Connection, End, Ending, Side};
+use super::opening::{Context, Opening};
+use super::relay::Buffers;
+use super::service::NameTable;
+use super::shared::{Job, Refusal, SharedProxy, WorkerHandle};
+
+const MAX_WORKERS: usize = 16;
+const EVENTS_A_TURN: usize = 256;
+/// How often deadlines are looked at, while a connection is opening or being reset.
+const TICK: Duration = Duration::from_millis(20);
+const SWEEP: Duration = Duration::from_secs(1);
+
+/// The low bits of an event's data. The rest is a position among the connections or the ports.
+const CLIENT: u64 = 0;
+const BACKEND: u64 = 1;
+const LISTENER: u64 = 2;
+const WAKE: u64 = 3;
+
+pub struct Port {
+    pub address: SocketAddr,
+    pub socket: Arc<Socket>,
+    pub names: Arc<NameTable>,
+}
+
+pub struct ProxyWorker {
+    shared: Arc<SharedProxy>,
+    position: usize,
+    epoll: Epoll,
+    ports: Arc<[Port]>,
+    pub connections: Slab<Connection>,
+    pub buffers: Buffers,
+    /// The connections that are opening, oldest first, and those that are being reset.
+    opening: BTreeMap<u64, usize>,
+    resetting: BTreeSet<usize>,
+    /// Those that have stopped with more to read.
+    unfinished: Vec<usize>,
+    /// A place has come free, or a queue has moved.
+    has_made_room: bool,
+    pub now: Instant,
+}
+
+/// Starts the threads, unless they run.
+pub fn start(shared: &Arc<SharedProxy>) -> io::Result<()> {
+    if shared.workers.get().is_some() {
+        return Ok(());
+    }
+    let count = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_WORKERS);
+    let mut handles = Vec::new();
+    for position in 0..count {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        let wake = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        // Each write is an edge, so it is never read.
+        epoll.add(&wake, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, WAKE))?;
+        let (jobs, inbox) = mpsc::channel();
+        let worker = ProxyWorker {
+            shared: shared.clone(),
+            position,
+            epoll,
+            ports: Arc::new([]),
+            connections: Slab::new(),
+            buffers: Buffers::new(),
+            opening: BTreeMap::new(),
+            resetting: BTreeSet::new(),
+            unfinished: Vec::new(),
+            has_made_room: false,
+            now: Instant::now(),
+        };
+        std::thread::Builder::new().name("proxy".into()).spawn(move || worker.run(&inbox))?;
+        handles.push(WorkerHandle { jobs, wake, load: 0.into(), queued: 0.into() });
+    }
+    shared.workers.get_or_init(|| handles);
+    Ok(())
+}
+
+fn watch(epoll: &Epoll, socket: BorrowedFd<'_>, index: usize, side: u64) -> io::Result<()> {
+    let flags = EpollFlags::EPOLLIN
+        | EpollFlags::EPOLLOUT
+        | EpollFlags::EPOLLRDHUP
+        | EpollFlags::EPOLLPRI
+        | EpollFlags::EPOLLET;
+    Ok(epoll.add(socket, EpollEvent::new(flags, (index as u64) << 2 | side))?)
+}
+
+impl ProxyWorker {
+    fn run(mut self, jobs: &mpsc::Receiver<Job>) {
+        let mut events = [EpollEvent::empty(); EVENTS_A_TURN];
+        let (mut next_tick, mut next_sweep) = (self.now, self.now);
+        loop {
+            let count = self.epoll.wait(&mut events, self.timeout()).unwrap_or(0);
+            self.now = Instant::now();
+            let (unfinished, mut is_woken) = (std::mem::take(&mut self.unfinished), false);
+            for event in &events[..count] {
+                let index = (event.data() >> 2) as usize;
+                match event.data() & 3 {
+                    CLIENT => self.note_event(index, Side::Client, event.events()),
+                    BACKEND => self.note_event(index, Side::Backend, event.events()),
+                    // A busy turn takes long, so more clients have come meanwhile.
+                    LISTENER => self.accept(index, 1 + count / 4),
+                    _ => is_woken = true,
+                }
+            }
+            unfinished.into_iter().for_each(|index| self.advance(index));
+            if is_woken {
+                jobs.try_iter().for_each(|job| job(&mut self));
+            }
+            if self.now >= next_tick || is_woken && self.handle().queued.load(Relaxed) != 0 {
+                next_tick = self.now + TICK;
+                self.tick();
+            }
+            if self.now >= next_sweep {
+                next_sweep = self.now + SWEEP;
+                self.sweep();
+            }
+            self.unfinished.sort_unstable();
+            self.unfinished.dedup();
+            if std::mem::take(&mut self.has_made_room) {
+                let waiting =
+                    self.shared.workers().iter().filter(|it| it.queued.load(Relaxed) != 0);
+                waiting.for_each(WorkerHandle::wake);
+            }
+        }
+    }
+
+    fn handle(&self) -> &WorkerHandle {
+        &self.shared.workers()[self.position]
+    }
+
+    fn timeout(&self) -> EpollTimeout {
+        let wait = match () {
+            () if !self.unfinished.is_empty() => Duration::ZERO,
+            () if !self.opening.is_empty() || !self.resetting.is_empty() => TICK,
+            () if !self.connections.is_empty() => SWEEP,
+            () => return EpollTimeout::NONE,
+        };
+        EpollTimeout::from(wait.as_millis() as u16)
+    }
+
+    pub fn set_ports(&mut self, ports: Arc<[Port]>) {
+        for (index, port) in self.ports.clone().iter().enumerate() {
+            if ports.binary_search_by_key(&port.address, |it| it.address).is_err() {
+                // A close would reset the clients that wait to be accepted.
+                self.accept(index, MAX_WAITING_CLIENTS);
+            }
+            let _ = self.epoll.delete(&*port.socket);
+        }
+        self.ports = ports;
+        for (index, port) in self.ports.iter().enumerate() {
+            let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLEXCLUSIVE;
+            let event = EpollEvent::new(flags, (index as u64) << 2 | LISTENER);
+            if let Err(error) = self.epoll.add(&*port.socket, event) {
+                tracing::error!("a thread of the proxy cannot serve {}: {error}", port.address);
+            }
+        }
+    }
+
+    fn accept(&mut self, index: usize, most: usize) {
+        let ports = self.ports.clone();
+        let Some(port) = ports.get(index) else { return };
+        for _ in 0..most {
+            let (socket, client) =
+                match port.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                    Ok(accepted) => accepted,
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                    // Out of descriptors or memory, most likely, and the event would come again at once.
+                    Err(_) => return std::thread::sleep(Duration::from_millis(1)),
+                };
+            let Some(client) = client.as_socket() else { continue };
+            let key = FlowKey { protocol: Protocol::Tcp, client, vip: port.address };
+            self.assign(key, End::new(socket, Vec::new()), port.names.clone());
+        }
+    }
+
+    /// The kernel wakes the same thread for most clients, so that one passes some on.
+    fn assign(&mut self, key: FlowKey, client: End, names: Arc<NameTable>) {
+        let loads =
+            || self.shared.workers().iter().map(|worker| (worker.load.load(Relaxed), worker));
+        if loads().map(|(load, _)| load).sum::<usize>() >= self.shared.capacity.load(Relaxed) {
+            self.shared.count(Refusal::ProxyFull);
+            return client.abort();
+        }
+        let own = self.handle().load.load(Relaxed);
+        match loads().min_by_key(|&(load, _)| load).filter(|(load, _)| own > load + load / 4) {
+            Some((_, other)) => {
+                other.load.fetch_add(1, Relaxed);
+                other.send(move |worker| worker.open(key, client, names, Vec::new()));
+            }
+            None => {
+                self.handle().load.fetch_add(1, Relaxed);
+                self.open(key, client, names, Vec::new());
+            }
+        }
+    }
+
+    /// `start` is what has been read from the client. It must be in this worker's load.
+    pub fn open(&mut self, key: FlowKey, client: End, names: Arc<NameTable>, start: Vec<u8>) {
+        let number = self.shared.last_number.fetch_add(1, Relaxed);
+        let mut connection = Connection::new(key, client, self.now);
+        connection.opening = Some(Opening::new(number, names, start, self.now));
+        if self.opening.len() >= MAX_WAITING_CLIENTS / self.shared.workers().len() {
+            self.shared.count(Refusal::TooManyWaiting);
+            // So clients that say nothing cannot keep others out.
+            let is_naming = |&index: &usize| {
+                self.connections[index].opening.as_ref().is_some_and(|it| it.is_naming())
+            };
+            match self.opening.values().copied().find(is_naming) {
+                Some(oldest) => self.close(oldest, Ending::Refused),
+                None => {
+                    self.handle().load.fetch_sub(1, Relaxed);
+                    return connection.close(Ending::Refused, &mut self.buffers, self.now);
+                }
+            }
+        }
+        self.opening.insert(number, self.connections.vacant_key());
+        self.insert(connection);
+    }
+
+    /// It must be in this worker's load.
+    pub fn insert(&mut self, connection: Connection) {
+        let index = self.connections.insert(connection);
+        let connection = &self.connections[index];
+        let backend = connection.backend.iter().map(|(end, _)| (end, BACKEND));
+        // Each socket's first event says how it stands.
+        let watched = (backend.chain([(&connection.client, CLIENT)]))
+            .try_for_each(|(end, side)| watch(&self.epoll, end.socket.as_fd(), index, side));
+        if watched.is_err() {
+            self.shared.count(Refusal::ProxyFull);
+            self.close(index, Ending::Cut);
+        }
+    }
+
+    fn note_event(&mut self, index: usize, side: Side, flags: EpollFlags) {
+        if let Some(connection) = self.connections.get_mut(index) {
+            connection.note_event(side, flags);
+            self.advance(index);
+        }
+    }
+
+    fn advance(&mut self, index: usize) {
+        let Some(connection) = self.connections.get_mut(index) else { return };
+        if let Some(mut opening) = connection.opening.take() {
+            let (shared, buffers, now) = (&*self.shared, &mut self.buffers, self.now);
+            let watch = &|socket: BorrowedFd<'_>| watch(&self.epoll, socket, index, BACKEND);
+            let was_queued = opening.is_queued();
+            let outcome = opening.advance(connection, &mut Context { shared, buffers, watch, now });
+            let queued = &shared.workers()[self.position].queued;
+            match (was_queued, opening.is_queued()) {
+                (false, true) => drop(queued.fetch_add(1, Relaxed)),
+                (true, false) => self.has_made_room |= queued.fetch_sub(1, Relaxed) != 0,
+                _ => {}
+            }
+            if outcome != Ok(true) {
+                connection.opening = Some(opening);
+                return outcome.map(drop).unwrap_or_else(|ending| self.close(index, ending));
+            }
+            self.opening.remove(&opening.number);
+            connection.last_active = now;
+            if let Some((peers, flow)) = shared.peers.get().zip(connection.flow(now)) {
+                peers.opened(flow);
+            }
+        }
+        match connection.relay(&mut self.buffers, self.now) {
+            Some(ending) => self.close(index, ending),
+            None if connection.has_more() => self.unfinished.push(index),
+            None if connection.is_broken() => drop(self.resetting.insert(index)),
+            None => {}
+        }
+    }
+
+    /// Takes it from this worker, and leaves it open.
+    pub fn remove(&mut self, index: usize) -> Connection {
+        let connection = self.connections.remove(index);
+        self.handle().load.fetch_sub(1, Relaxed);
+        self.resetting.remove(&index);
+        if let Some(opening) = &connection.opening {
+            self.handle().queued.fetch_sub(opening.is_queued().into(), Relaxed);
+            self.opening.remove(&opening.number);
+        }
+        self.has_made_room = true;
+        connection
+    }
+
+    fn close(&mut self, index: usize, ending: Ending) {
+        let connection = self.remove(index);
+        if let Some(peers) = self.shared.peers.get().filter(|_| connection.opening.is_none()) {
+            peers.closed(connection.key);
+        }
+        connection.close(ending, &mut self.buffers, self.now);
+    }
+
+    pub fn close_where(&mut self, ending: impl Fn(&Connection) -> Option<Ending>) {
+        let ended = self.connections.iter().filter_map(|(index, it)| Some((index, ending(it)?)));
+        for (index, ending) in ended.collect::<Vec<_>>() {
+            self.close(index, ending);
+        }
+    }
+
+    fn tick(&mut self) {
+        let is_due = |&index: &usize| {
+            self.connections[index].opening.as_ref().is_some_and(|it| it.is_due(self.now))
+        };
+        let due =
+            self.opening.values().copied().filter(is_due).chain(self.resetting.iter().copied());
+        due.collect::<Vec<_>>().into_iter().for_each(|index| self.advance(index));
+    }
+
+    pub fn sweep(&mut self) {
+        let now = self.now;
+        self.close_where(|connection| connection.expiry(now));
+        if self.connections.is_empty() {
+            self.connections.shrink_to_fit();
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Proxied connections through reloads and upgrades.
+
+use std::io::Write;
+
+use lb_tests::{Daemon, Signal, Site, binary, pattern, wait_until};
+
+use super::names::{clusters, request_for, send};
+use super::{PROXY, assert_reset};
+use crate::cases::Case;
+
+#[test]
+fn upgrade_keeps_busy_blocked_and_opening_connections() {
+    let site = Site::new();
+    let mut daemon = site.start(&clusters(&site, ""));
+    let mut idle = site.client.hold(PROXY.web(), 300);
+    let mut busy = site.client.hold(PROXY.web(), 4);
+    // Nobody reads this yet, so the proxy holds some of it.
+    let mut blocked =
+        send(&site, 80, b"GET /bytes/30000000 HTTP/1.1\r\nHost: api.lab.test\r\n\r\n");
+    daemon.wait_status("the download has begun", |it| it.total("one-80", "bytes_out") > 100_000);
+    let request = request_for("exact.apps.lab.test");
+    let mut opening = send(&site, 80, &request[..25]);
+
+    let mut during = busy.busy_during(|| {
+        daemon.process.stop(Signal::SIGUSR2);
+        opening.socket().write_all(&request[25..]).unwrap();
+        let during = send(&site, 80, &request);
+        daemon.restart(Signal::SIGUSR2);
+        daemon.restart(Signal::SIGUSR2);
+        during
+    });
+    assert_eq!([opening.hear().unwrap().backend, during.hear().unwrap().backend], ["b2", "b2"]);
+    assert!(blocked.receive().unwrap().1 == pattern(30_000_000));
+    assert_eq!(idle.survivors(), 300);
+    let status = daemon.status();
+    assert_eq!([status.flows("rest-80"), status.total("rest-80", "connections")], [304, 304]);
+
+    assert!(daemon.stop().success());
+    idle.0.iter().for_each(|(connection, _)| assert_reset(connection));
+}
+
+#[test]
+fn start_that_fails_leaves_the_connections_for_the_next() {
+    let (site, mut daemon) = PROXY.start("");
+    let mut held = site.client.hold(PROXY.web(), 6);
+    daemon.process.stop(Signal::SIGUSR2);
+    let config = PROXY.config(&site, "");
+    let _other = lb_tests::Backend::start(&site.balancer, &[9000]);
+    for broken in [
+        "{".into(),
+        config.replace("eth0", "eth9"),
+        format!("{config}http: {{listen: '127.0.0.1:9000'}}"),
+    ] {
+        let mut failed = Daemon::spawn(&site.balancer, &broken, &binary(), &[]);
+        assert!(!failed.process.wait().success(), "{broken}");
+    }
+    let _daemon = site.start(&config);
+    assert_eq!(held.survivors(), 6);
+}
+
+#[test]
+fn connections_outlast_renames_and_changes_of_mode_but_not_their_port() {
+    let (site, daemon) = Case::NAT.start("");
+    let mut held = site.client.hold(PROXY.web(), 6);
+    let mut reload = |config: String| {
+        daemon.reload(&config);
+        daemon.wait_serving();
+        held.0.extend(site.client.hold(PROXY.web(), 3).0);
+        assert_eq!(held.survivors(), held.count());
+    };
+    reload(PROXY.config(&site, ""));
+    reload(PROXY.config(&site, "").replace("name: web", "name: www"));
+    assert_eq!(daemon.status().flows("www"), 6);
+    reload(clusters(&site, ""));
+    reload(Case::NAT.config(&site, ""));
+
+    daemon.reload(&PROXY.services(&site, &["name: web, port: 81"]));
+    held.0[6..15].iter().for_each(|(connection, _)| assert_reset(connection));
+    wait_until("the port is closed", || site.client.connect(PROXY.web()).is_err());
+}
