@@ -33,7 +33,7 @@ groups:
         annotations:
           summary: "Service {{ $labels.service }} is refusing connections"
       - alert: FairleadDroppingPackets
-        expr: rate(fairlead_dropped_packets_total{reason=~"no_next_hop|no_room|table_full|no_port|internal"}[5m]) > 0
+        expr: rate(fairlead_dropped_packets_total{reason=~"no_next_hop|no_room|table_full|no_port|proxy_full|internal"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

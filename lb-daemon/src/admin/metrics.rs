@@ -28,7 +28,7 @@ const SERVICE: &[Family<ServiceStatus>] = &[
         |s| s.refused,
     ),
     ("service_denied_packets_total", "Packets that the allow list dropped.", |s| s.denied),
-    ("service_error", "1 when the service's last change did not reach the kernel.", |s| {
+    ("service_error", "1 when the service's last change is not in effect.", |s| {
         s.error.is_some().into()
     }),
 ];

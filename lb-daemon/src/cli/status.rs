@@ -119,12 +119,16 @@ fn service(service: &ServiceStatus, sets: &NodeSets<'_>, all: bool) -> String {
         Some(users) => format!("shared by {}", counted(users, "service")),
         None => format!("{} port {port}/{protocol}", joined(&service.vips)),
     };
+    let header = service.send_proxy.map(|it| format!(" with PROXY {it}")).unwrap_or_default();
     let mut out = format!(
-        "{}  {place}  {forward}, {balance}  {}{}\n",
+        "{}  {place}  {forward}{header}, {balance}  {}{}\n",
         paint(&service.name, Tone::Strong),
         paint(&health, tone),
         labelled("  (", &rejected, ")"),
     );
+    if !service.server_names.is_empty() {
+        out += &format!("  names: {}\n", paint(&joined(&service.server_names), Tone::Plain));
+    }
     if let Some(error) = &service.error {
         out += &format!("  {}\n", paint(&format!("error: {error}"), Tone::Bad));
     }

@@ -40,8 +40,10 @@ pub fn examine(
             "`fairlead status` shows the state of all",
         );
     }
-    let remote =
-        addresses.into_iter().filter(|address| !subject.holds(*address)).take(MOST_ADDRESSES);
+    let remote = addresses
+        .into_iter()
+        .filter(|it| !subject.holds(*it) && !it.is_loopback())
+        .take(MOST_ADDRESSES);
     let mut routes = Routes::new();
     for address in remote {
         match host.route_to(address) {
@@ -95,7 +97,8 @@ fn check_routes(
     routes: &Routes,
 ) {
     let mut told = BTreeSet::new();
-    for endpoint in endpoints {
+    // The proxy takes any route.
+    for endpoint in endpoints.iter().filter(|endpoint| !endpoint.service.forward.is_proxied()) {
         let Some((address, route)) =
             endpoint.address.and_then(|address| routes.get_key_value(&address))
         else {

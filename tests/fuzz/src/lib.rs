@@ -11,6 +11,7 @@ mod health;
 mod import;
 mod known_names;
 mod overrides;
+mod server_name;
 #[cfg(test)]
 mod smoke;
 mod sync;
@@ -40,6 +41,8 @@ const TARGETS: &[Target] = &[
     known_names::NAMES,
     admin::REQUEST,
     health::CHECK_REPLY,
+    server_name::CLIENT_HELLO,
+    server_name::HOST,
     vrrp::VRRP,
     bfd::BFD,
     bgp::BGP,

@@ -8,12 +8,15 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
-use lb_tests::{Family, Site, Status, wait_until};
+use lb_tests::{Family, Opening, Site, Status, wait_until};
 
 use crate::site::{self, MODES, on_guest, try_on_guest};
 
 const CONFIG: &str = "/etc/fairlead/fairlead.yaml";
 const INSTALL: &str = "dpkg --force-depends --install /root/fairlead.deb";
+
+/// Two more services, each with its mode and its port.
+const WITH_HEADER: [(&str, u16); 2] = [("nat", 81), ("proxy", 82)];
 
 /// Shows the journal if the test fails.
 struct Journal;
@@ -62,7 +65,16 @@ fn install_and_start(site: &Site) {
         on_guest(&format!("ip route add default via {gateway}"));
     }
     on_guest(INSTALL);
-    fs::write(CONFIG, site::config(site, "uplink")).unwrap();
+    site.backends[0].serve_opening(8080, Opening { needs_header: true, speaks_first: false });
+    let with_header = WITH_HEADER.map(|(mode, port)| {
+        format!(
+            "  - {{name: {mode}-header, forward: {mode}, send_proxy: v1, port: {port}, backend_port: 8080, \
+             vips: '{}', backends: '{}'}}\n",
+            Site::vip(Family::V6),
+            site.backends[0].host.v6()
+        )
+    });
+    fs::write(CONFIG, site::config(site, "uplink") + &with_header.concat()).unwrap();
     let drop_ins = Path::new("/etc/systemd/system/fairlead-receiver.service.d");
     let backend = site.backends[0].host.namespace();
     fs::create_dir(drop_ins).unwrap();
@@ -135,8 +147,20 @@ fn units_lose_no_connection_to_a_reload_restart_upgrade_crash_or_hang() {
                 rounds.fetch_add(1, Ordering::Relaxed);
             }
         });
+        let open = |port| site.client.hold((Site::vip(Family::V6), port), 1);
+        let [mut forwarded, mut proxied] = WITH_HEADER.map(|(_, port)| open(port));
         for (name, step) in steps {
             step();
+            if ["a hang", "a crash"].contains(&name) {
+                proxied = open(WITH_HEADER[1].1);
+            }
+            for held in [&mut forwarded, &mut proxied] {
+                assert_eq!(
+                    (held.survivors(), held.0[0].1.peer.ip()),
+                    (1, site.client.v6()),
+                    "{name}"
+                );
+            }
             let before = rounds.load(Ordering::Relaxed);
             wait_until("the client goes on", || {
                 assert!(!traffic.is_finished(), "{name} broke a connection");

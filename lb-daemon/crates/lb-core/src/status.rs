@@ -102,7 +102,7 @@ pub struct ServiceStatus {
     /// The service whose backends it uses, in a large cluster. Its own list is then empty.
     #[serde(default)]
     pub shares_backends: Option<String>,
-    /// Why this service's last change did not reach the kernel. Null when it did.
+    /// Why this service's last change is not in effect. Null when it is.
     #[serde(default)]
     pub error: Option<String>,
 }

@@ -253,17 +253,20 @@ function drawService(card, service, backends) {
     service.removed.length ? `Removed at run time: ${service.removed.join(", ")}` : "",
     vacant ? `${count(vacant)} of its subnets' addresses never answered` : "",
   ].filter(Boolean);
+  const header = service.send_proxy ? [`PROXY ${service.send_proxy}`] : [];
+  const [first, ...more] = service.server_names ?? [];
+  const names = first ? [more.length ? `${first} and ${count(more.length)} more` : first] : [];
   fill(card, {
     name: service.name,
     health: `${count(service.up)} of ${count(total)} up${service.min_backends > 1 ? `, needs ${service.min_backends}` : ""}`,
     where: set ? `shared by ${counted(set.users, "service")}` : service.vips.map((vip) => endpoint(vip, service.port)).join("  "),
-    how: `· ${service.protocol} · ${service.forward} · ${service.balance}`,
+    how: ["", service.protocol, service.forward, ...header, service.balance, ...names].join(" · ").trim(),
     rate: bitRate(now(`${service.name}\n`)).join(" "),
     open: `${count(sum(service.backends, (backend) => backend.flows))} open`,
     note: notes.join(" · "),
   });
   card.classList.toggle("shares", Boolean(shares));
-  offer(part(card, "error"), service.error ? `The last change did not reach the kernel: ${service.error}` : "");
+  offer(part(card, "error"), service.error ? `The last change is not in effect: ${service.error}` : "");
   part(card, "health").dataset.tone = isServing(service) ? (service.up < total ? "notice" : "good") : "bad";
   drawGraph(card, `${service.name}\n`);
 

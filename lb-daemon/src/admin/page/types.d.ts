@@ -131,6 +131,8 @@ declare namespace Api {
     port: string;
     protocol: "tcp" | "udp";
     forward: "nat" | "dsr" | "ipip" | "gue" | "proxy";
+    send_proxy: "v1" | "v2" | null;
+    server_names: Array<string>;
     balance: "hash" | "source" | "roundrobin" | "leastconn";
     check: "tcp" | "tls" | "http" | "https" | "none";
     up: number;

@@ -269,7 +269,7 @@ fn lint_vips(
         }
         let (family, served, allowed) = if vip.is_ipv4() { ipv4 } else { ipv6 };
         if !served {
-            let help = "add the backends' addresses of that family, or use `forward: dsr`, `ipip` or `gue`, which can mix them";
+            let help = "add the backends' addresses of that family, or use `forward: proxy`, `dsr`, `ipip` or `gue`, which can mix them";
             warn("backends", format!("VIP {vip} has no {family} backend"), help);
         }
         if !allowed {

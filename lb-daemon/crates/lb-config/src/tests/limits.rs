@@ -73,6 +73,12 @@ fn figure(what: &str) -> usize {
 fn manual_has_the_other_figures_right() {
     for (what, limit) in [
         ("Size of a file", MAX_FILE_BYTES),
+        ("Ports under `forward: proxy`", MAX_PROXY_PORTS),
+        ("Server names", MAX_SERVER_NAMES),
+        ("Bytes that are searched for the name", MAX_NAME_SEARCH_BYTES),
+        ("Wait for the name", MAX_NAME_WAIT.as_secs() as usize),
+        ("Wait for a backend with room", MAX_QUEUE_WAIT.as_secs() as usize),
+        ("Clients that have no backend yet", MAX_WAITING_CLIENTS),
         ("Size of a key, token or password file", MAX_SECRET_BYTES),
         ("Depth of nesting", MAX_DEPTH),
         ("Keys and values", MAX_VALUES),

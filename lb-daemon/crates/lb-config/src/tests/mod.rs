@@ -1,6 +1,7 @@
 mod kubernetes;
 mod limits;
 mod properties;
+mod proxy;
 mod reading;
 mod references;
 mod refusals;

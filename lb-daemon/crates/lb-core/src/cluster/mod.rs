@@ -108,7 +108,7 @@ pub fn plan(
     let mut assigned: Vec<_> = requests.iter().zip(&assignments).collect();
     assigned.sort_by_key(|(request, _)| request.ports.len() > FEW_PORTS);
     for (request, assignment) in assigned {
-        let mode = mode::choose(request, kubernetes.defaults.forward, &nodes, &mut warnings);
+        let mode = mode::choose(request, &kubernetes.defaults, &nodes, &mut warnings);
         let (service, addresses) = (request.service.clone(), assignment.wanted.clone());
         let update = StatusUpdate { service, addresses, is_proxied: mode.is_proxied };
         updates.extend(update.changes_anything(class).then_some(update));
@@ -116,7 +116,7 @@ pub fn plan(
             // In a group, one Service's want of pods would take every address off the master.
             let may_withdraw =
                 assignment.served.iter().all(|&it| group_of(kubernetes, it).is_none());
-            builder.add(request, &assignment.served, mode.forward, may_withdraw, &mut warnings);
+            builder.add(request, &assignment.served, &mode, may_withdraw, &mut warnings);
         }
         if !assignment.held.is_empty() {
             records.insert(request.service.uid.clone(), record(request, assignment, mode.request));

@@ -1,34 +1,45 @@
-//! Chooses between `nat` and the direct modes. The choice is written to the status as `ipMode`, which
+//! Chooses between node ports and the direct modes. The choice is written to the status as `ipMode`, which
 //! both kube-proxy and every balancer then follow.
 
 use super::nodes::Nodes;
 use super::request::Request;
 use super::warning::Reason::NoNodePort;
 use super::warning::Warnings;
-use crate::model::Forward;
+use crate::model::{ClusterDefaults, Forward, SendProxy};
 
 pub struct ModeChoice {
     /// What the status should say.
     pub is_proxied: bool,
     /// What the status says now leads to this.
     pub forward: Forward,
+    pub send_proxy: Option<SendProxy>,
     /// For [`super::Record::mode_request`].
     pub request: String,
 }
 
-/// The choice stands until the Service or `default` changes. Otherwise one node that comes or goes, or
+/// The choice stands until the Service or `defaults` changes. Otherwise one node that comes or goes, or
 /// two balancers on different segments, could change the mode of every Service.
 pub fn choose(
     request: &Request<'_>,
-    default: Option<Forward>,
+    defaults: &ClusterDefaults,
     nodes: &Nodes<'_>,
     warnings: &mut Warnings,
 ) -> ModeChoice {
-    let (service, asked) = (request.service, request.forward.or(default));
+    let (service, send_proxy) =
+        (request.service, request.send_proxy.unwrap_or(defaults.service.send_proxy));
+    // Only a Service's own word keeps it from a mode that can send the header.
+    let default = match defaults.forward.filter(|it| !it.is_direct()) {
+        None if send_proxy.is_some() => Some(Forward::Nat),
+        _ => defaults.forward,
+    };
+    let asked = request.forward.or(default);
     let (has_node_ports, has_nodes) = (request.has_node_ports(), nodes.eligible > 0);
-    if asked == Some(Forward::Nat) && !has_node_ports {
-        let message =
-            "`nat` needs node ports, and the Service has none, so it is served by a direct mode.";
+    let by_node_port = asked.filter(|forward| !forward.is_direct());
+    if let Some(forward) = by_node_port.filter(|_| !has_node_ports) {
+        let loss = if send_proxy.is_some() { ", with no PROXY header" } else { "" };
+        let message = format!(
+            "`{forward}` needs node ports, and the Service has none, so it is served by a direct mode{loss}."
+        );
         warnings.add(service, NoNodePort.because(message));
     }
     let policy = if service.is_local { "Local" } else { "Cluster" };
@@ -36,6 +47,7 @@ pub fn choose(
     let text = format!("{mode} {policy} {has_node_ports} {has_nodes}");
     let earlier = request.record.map(|record| &record.mode_request);
     let is_open = request.forward.is_some()
+        || send_proxy.is_some()
         || !service.has_finalizer()
         || earlier.is_some_and(|it| *it != text);
     let is_proxied = has_node_ports
@@ -45,9 +57,14 @@ pub fn choose(
             None => has_nodes && !nodes.any_is_near && !service.is_local,
         };
     let direct = asked.filter(|forward| forward.is_direct()).unwrap_or(Forward::Dsr);
+    let forward = match service.is_proxied && has_node_ports {
+        true => by_node_port.unwrap_or(Forward::Nat),
+        false => direct,
+    };
     ModeChoice {
         is_proxied,
-        forward: if service.is_proxied && has_node_ports { Forward::Nat } else { direct },
+        forward,
+        send_proxy: send_proxy.filter(|_| !forward.is_direct()),
         request: earlier.filter(|_| is_proxied != service.is_proxied).cloned().unwrap_or(text),
     }
 }

@@ -10,7 +10,7 @@ use super::warning::Reason::{InvalidAnnotation, LimitReached, UnsupportedProtoco
 use super::warning::{Problem, Warnings, quote};
 use crate::backends::Family;
 use crate::limits::{MAX_PORTS_OF_SERVICE, MAX_PORTS_TIMES_RANGES, MAX_SOURCE_RANGES};
-use crate::model::{Balance, Choice, Forward, Protocol};
+use crate::model::{Balance, Choice, Forward, Protocol, SendProxy};
 
 /// Each in its order of precedence.
 type Annotation = &'static [&'static str];
@@ -56,6 +56,8 @@ pub struct Request<'a> {
     pub share: Option<&'a str>,
     pub forward: Option<Forward>,
     pub balance: Option<Balance>,
+    /// `Some(None)` turns off the header of `defaults`.
+    pub send_proxy: Option<Option<SendProxy>>,
     pub allow: Option<Vec<IpNet>>,
     pub ports: Vec<(Protocol, &'a ServicePort)>,
     /// Otherwise it keeps the addresses that it has, and gets no other.
@@ -68,7 +70,7 @@ impl<'a> Request<'a> {
         records: &'a Records,
         warnings: &mut Warnings,
     ) -> Self {
-        let mut problems = unsupported_annotations(service);
+        let mut problems = Vec::from_iter(unknown_annotation(service));
         let mut request = Self {
             service,
             record: records.get(&service.uid),
@@ -77,11 +79,20 @@ impl<'a> Request<'a> {
             share: find(service, SHARE).map(|(_, key)| key),
             forward: choice(service, FORWARD).map_err(|it| problems.push(it)).unwrap_or_default(),
             balance: choice(service, BALANCE).map_err(|it| problems.push(it)).unwrap_or_default(),
+            send_proxy: send_proxy(service).map_err(|it| problems.push(it)).unwrap_or_default(),
             // A list that cannot be read lets nobody in.
             allow: source_ranges(service).map_err(|it| problems.push(it)).unwrap_or(Some(vec![])),
             ports: Vec::new(),
             is_valid: false,
         };
+        if let Some(forward) = request.forward.filter(|forward| forward.is_direct())
+            && request.send_proxy.flatten().is_some()
+        {
+            problems.push(InvalidAnnotation.because(format!(
+                "{} is {forward}, which cannot send the PROXY header that {} asks for.",
+                FORWARD[0], SEND_PROXY[0]
+            )));
+        }
         request.is_valid = problems.is_empty();
         // Each port has a copy of the source ranges.
         let ranges = request.allow.as_ref().map_or(0, Vec::len).max(1);
@@ -119,16 +130,22 @@ impl<'a> Request<'a> {
     }
 }
 
-fn unsupported_annotations(service: &ServiceObject) -> Vec<Problem> {
+fn unknown_annotation(service: &ServiceObject) -> Option<Problem> {
     let is_known = |name: &&String| ALL.iter().any(|names| names.contains(&name.as_str()));
-    let unknown = service.annotations.keys().find(|name| !is_known(name)).map(|name| {
-        let known = [POOL, ADDRESSES, SHARE, FORWARD, BALANCE].map(|names| names[0]).join(", ");
-        format!("The annotation {} is unknown. Fairlead reads {known}.", quote(name))
-    });
-    let header = find(service, SEND_PROXY).map(|(name, _)| {
-        format!("This release cannot send the PROXY header that {name} asks for.")
-    });
-    unknown.into_iter().chain(header).map(|message| InvalidAnnotation.because(message)).collect()
+    let name = service.annotations.keys().find(|name| !is_known(name))?;
+    let known =
+        [POOL, ADDRESSES, SHARE, FORWARD, BALANCE, SEND_PROXY].map(|names| names[0]).join(", ");
+    let message = format!("The annotation {} is unknown. Fairlead reads {known}.", quote(name));
+    Some(InvalidAnnotation.because(message))
+}
+
+fn send_proxy(service: &ServiceObject) -> Result<Option<Option<SendProxy>>, Problem> {
+    match find(service, SEND_PROXY) {
+        Some((_, value)) if ["off", "none"].iter().any(|it| it.eq_ignore_ascii_case(value)) => {
+            Ok(Some(None))
+        }
+        _ => Ok(choice(service, SEND_PROXY)?.map(Some)),
+    }
 }
 
 fn choice<T: Choice>(service: &ServiceObject, names: Annotation) -> Result<Option<T>, Problem> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::mode::ModeChoice;
 use super::nodes::{KUBE_PROXY_PORT, Nodes};
 use super::objects::{ClusterState, LocalEndpoints, ServicePort};
 use super::request::Request;
@@ -73,7 +74,7 @@ impl<'a> ServiceBuilder<'a> {
         &mut self,
         request: &Request<'_>,
         vips: &[IpAddr],
-        forward: Forward,
+        mode: &ModeChoice,
         may_withdraw: bool,
         warnings: &mut Warnings,
     ) {
@@ -82,11 +83,16 @@ impl<'a> ServiceBuilder<'a> {
         let balance = request.balance.or(affinity).unwrap_or(defaults.balance);
         let (mut problems, mut allowance) = (Vec::new(), MAX_BACKENDS_OF_SERVICE);
         for &(protocol, port) in &request.ports {
-            let suffix = if protocol == Protocol::Udp { "/udp" } else { "" };
+            let (suffix, forward, send_proxy) = match protocol {
+                Protocol::Tcp => ("", mode.forward, mode.send_proxy),
+                Protocol::Udp if mode.forward.is_proxied() => ("/udp", Forward::Nat, None),
+                Protocol::Udp => ("/udp", mode.forward, None),
+            };
             let mut service = Service {
                 name: format!("{}/{}:{}{suffix}", object.namespace, object.name, port.port),
                 vips: vips.to_vec(),
                 ports: PortRange { first: port.port, last: port.port },
+                send_proxy,
                 allow: request.allow.clone().or_else(|| defaults.allow.clone()),
                 min_backends: if may_withdraw { defaults.min_backends } else { Some(0) },
                 ..self.template(forward, protocol, balance)

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use rustls::crypto::ring::default_provider;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::Search::{self, Absent, Found, Incomplete};
@@ -7,7 +8,9 @@ use super::find;
 
 /// One record, from a real client. An address as the name sends no SNI.
 fn hello(name: &'static str) -> Vec<u8> {
-    let config = ClientConfig::builder()
+    let config = ClientConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
         .with_root_certificates(RootCertStore::empty())
         .with_no_client_auth();
     let mut client = ClientConnection::new(Arc::new(config), name.try_into().unwrap()).unwrap();

@@ -143,13 +143,39 @@ fn defaults_apply_unless_the_service_says_otherwise() {
 }
 
 #[test]
+fn header_and_proxy_take_a_services_tcp_ports_by_their_node_ports() {
+    use lb_core::model::SendProxy::{V1, V2};
+    let mut cluster = FakeCluster::new(POOL, "defaults: {send_proxy: v1}");
+    let ports = json!([{"port": 80, "nodePort": 30080}, {"port": 53, "protocol": "UDP", "nodePort": 30053}]);
+    cluster.apply("a/web", json!({"spec": {"ports": ports}}));
+    for (header, forward, tcp, udp) in [
+        (None, None, (Forward::Nat, Some(V1)), Forward::Nat),
+        (Some("off"), None, (Forward::Dsr, None), Forward::Dsr),
+        (Some("V2"), None, (Forward::Nat, Some(V2)), Forward::Nat),
+        (Some("v2"), Some("proxy"), (Forward::Proxy, Some(V2)), Forward::Nat),
+        (None, Some("gue"), (Forward::Gue, None), Forward::Gue),
+    ] {
+        cluster.apply(
+            "a/web",
+            annotated(json!({"fairlead/send-proxy": header, "fairlead/forward": forward})),
+        );
+        let modes = ["a/web:80", "a/web:53/udp"]
+            .map(|name| cluster.service(name).map(|it| (it.forward, it.send_proxy)).unwrap());
+        assert_eq!((modes, cluster.reasons("a/web")), ([tcp, (udp, None)], vec![]));
+        assert_eq!(cluster.state.services["a/web"].is_proxied, !udp.is_direct());
+    }
+    cluster.apply("a/web", annotated(json!({"fairlead/send-proxy": "v2"})));
+    assert_eq!(cluster.reasons("a/web"), [InvalidAnnotation]);
+}
+
+#[test]
 fn bad_annotation_gets_no_address_and_takes_none_away() {
     let ranges = "service.beta.kubernetes.io/load-balancer-source-ranges";
     for (name, value) in [
         ("fairlead/forward", "tunnel"),
         ("fairlead/balance", "a\nb"),
         ("fairlead/pol", "default"),
-        ("fairlead/send-proxy", "v2"),
+        ("fairlead/send-proxy", "v3"),
         ("fairlead/addresses", "198.18.0.201,198.18.0.202"),
         ("fairlead/addresses", "2001:db8::200"),
         ("metallb.io/loadBalancerIPs", "none"),
