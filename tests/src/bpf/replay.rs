@@ -37,9 +37,19 @@ pub enum Step {
     Data,
     /// The backend's answer to the SYN that NAT has just forwarded.
     SynAck,
+    /// The same under `send_proxy: v2`, where NAT has lowered the SYN's sequence number.
+    LoweredSynAck,
+    /// A client's ACK with no data, which NAT turns into the PROXY header.
+    BareAck,
+    /// The backend's answer to the header that NAT has just sent, with as many bytes of data.
+    HeaderAck,
 }
 
 impl Step {
+    /// What it takes to put a flow on the fast path under `send_proxy: v2`.
+    pub const HANDSHAKE_WITH_HEADER: &[Self] =
+        &[Self::Tcp(SYN), Self::LoweredSynAck, Self::BareAck, Self::HeaderAck];
+
     /// What the balancer sees of a handshake.
     pub fn handshake(nat: bool) -> &'static [Self] {
         if nat {
@@ -74,6 +84,11 @@ impl Traffic {
         if self.vip.is_ipv4() { 4 } else { 16 }
     }
 
+    /// Of version 2: a fixed part, two addresses and two ports.
+    fn proxy_header_size(&self) -> u32 {
+        16 + 2 * self.address_size() as u32 + 4
+    }
+
     /// Where the ports start. The two addresses come just before.
     fn transport(&self) -> usize {
         if self.vip.is_ipv4() { 34 } else { 54 }
@@ -84,7 +99,10 @@ impl Traffic {
         const TIMESTAMPS: [u8; 10] = [8, 10, 0, 0, 0, 1, 0, 0, 0, 0];
         let (client, vip) = self.ends(0);
         let flags = if let Step::Tcp(flags) = step { flags } else { ACK };
-        let options = if flags & SYN == 0 {
+        let options = if matches!(step, Step::BareAck) {
+            // Padding takes the place of the data.
+            [&[1, 1][..], &TIMESTAMPS, &[0; 8]].concat()
+        } else if flags & SYN == 0 {
             [&[1, 1][..], &TIMESTAMPS].concat()
         } else {
             let [high, low] = if vip.is_ipv4() { 1460_u16 } else { 1440 }.to_be_bytes();
@@ -117,6 +135,7 @@ pub struct Replay {
     /// The kernel empties a program array that nobody holds open.
     _target: Map,
     first_frame: Vec<u8>,
+    ends_with_reply: bool,
 }
 
 pub struct Run {
@@ -149,19 +168,7 @@ impl Replay {
         asm.count(FORWARDED);
         asm.land(elsewhere);
 
-        // Takes off any tunnel header. It is always called, so that it costs every target alike.
-        asm.op(Op::Sub, R2, PACKET);
-        asm.op(Op::Move, R1, CONTEXT);
-        let is_reset = asm.jump_if(R2, If::Below, length as i32);
-        asm.op(Op::Sub, R2, length as i32);
-        asm.call(Helper::AdjustHead);
-        let resized = asm.jump();
-        asm.land([is_reset]);
-        asm.op(Op::Move, R3, R2);
-        asm.op(Op::Move, R2, length as i32);
-        asm.op(Op::Sub, R2, R3);
-        asm.call(Helper::AdjustTail);
-        asm.land([resized]);
+        restore_length(&mut asm, length as i32, steps);
         failures.push(asm.open_packet(length));
 
         let mut written = Vec::new();
@@ -170,7 +177,11 @@ impl Replay {
             let later =
                 (number + 1 < steps.len()).then(|| asm.jump_if(R2, If::Differs, number as i32));
             match step {
-                Step::SynAck => turn_round(&mut asm, traffic),
+                Step::SynAck => answer_syn(&mut asm, traffic, CLIENT_ISN),
+                Step::LoweredSynAck => {
+                    answer_syn(&mut asm, traffic, CLIENT_ISN - traffic.proxy_header_size());
+                }
+                Step::HeaderAck => turn_round(&mut asm, traffic, SERVER_ISN + 1, CLIENT_ISN + 1),
                 _ => write_packet(&mut asm, traffic, &traffic.template(step)),
             }
             if matches!(step, Step::Data) {
@@ -193,7 +204,9 @@ impl Replay {
         asm.call(Helper::TailCall);
         asm.land(failures);
         asm.exit(Verdict::Aborted);
-        Ok(Self { harness: asm.finish("lab_replay", frags)?, state, _target: targets, first_frame })
+        let harness = asm.finish("lab_replay", frags)?;
+        let ends_with_reply = matches!(steps, [.., Step::HeaderAck]);
+        Ok(Self { harness, state, _target: targets, first_frame, ends_with_reply })
     }
 
     /// A run of a program that is attached nowhere begins and ends with a pause of some milliseconds,
@@ -216,9 +229,34 @@ impl Replay {
         let last_verdict = self.harness.repeat(ifindex, &self.first_frame, packets)?;
         let cpu = now()? - start;
         // The harness sees each packet's fate on its next turn, which the last one lacks.
-        let last = u64::from(matches!(last_verdict, Verdict::Tx | Verdict::Redirect));
+        let is_sent = matches!(last_verdict, Verdict::Tx | Verdict::Redirect);
+        let last = u64::from(is_sent && !self.ends_with_reply);
         Ok(Run { cpu, forwarded: self.state.words(0)?[FORWARDED / 8] + last, last_verdict })
     }
+}
+
+/// Takes off any tunnel header or PROXY header, given the packet's end in `R2`. A helper is called
+/// even if there is none, so that it costs every target alike.
+fn restore_length(asm: &mut Asm, length: i32, steps: &[Step]) {
+    asm.op(Op::Sub, R2, PACKET);
+    asm.op(Op::Move, R1, CONTEXT);
+    let resized = if let Some(answer) = steps.iter().position(|it| matches!(it, Step::HeaderAck)) {
+        // The PROXY header is at the tail, and stays for its answer, whose IP length includes it.
+        asm.load(8, R3, STATE, STEP);
+        asm.jump_if(R3, If::Equal, answer as i32)
+    } else {
+        let is_reset = asm.jump_if(R2, If::Below, length);
+        asm.op(Op::Sub, R2, length);
+        asm.call(Helper::AdjustHead);
+        let resized = asm.jump();
+        asm.land([is_reset]);
+        resized
+    };
+    asm.op(Op::Move, R3, R2);
+    asm.op(Op::Move, R2, length);
+    asm.op(Op::Sub, R2, R3);
+    asm.call(Helper::AdjustTail);
+    asm.land([resized]);
 }
 
 /// Writes the current flow's packet. Each word is stored once and whole, since a load that spans
@@ -265,8 +303,14 @@ fn write_packet(asm: &mut Asm, traffic: &Traffic, template: &[u8]) {
     }
 }
 
-/// Turns the SYN that has just been forwarded into its answer.
-fn turn_round(asm: &mut Asm, traffic: &Traffic) {
+/// Turns the SYN that has just been forwarded, numbered `sequence`, into its answer.
+fn answer_syn(asm: &mut Asm, traffic: &Traffic, sequence: u32) {
+    turn_round(asm, traffic, SERVER_ISN, sequence + 1);
+    asm.write(traffic.transport() + 12, &[0xa0, SYN | ACK]);
+}
+
+/// Turns the segment that has just been forwarded into one from the backend.
+fn turn_round(asm: &mut Asm, traffic: &Traffic, sequence: u32, acknowledged: u32) {
     let (ports, size) = (traffic.transport(), traffic.address_size());
     for (start, length, word) in [(0, 6, 2), (ports - 2 * size, size, 4), (ports, 2, 2)] {
         for at in (start..start + length).step_by(word) {
@@ -276,8 +320,7 @@ fn turn_round(asm: &mut Asm, traffic: &Traffic) {
             asm.store(word, PACKET, at + length, R1);
         }
     }
-    asm.write(ports + 4, [SERVER_ISN, CLIENT_ISN + 1].map(u32::to_be_bytes).as_flattened());
-    asm.write(ports + 12, &[0xa0, SYN | ACK]);
+    asm.write(ports + 4, [sequence, acknowledged].map(u32::to_be_bytes).as_flattened());
 }
 
 fn next_flow(asm: &mut Asm) {

@@ -16,13 +16,15 @@ use super::katran::{self, Katran};
 use super::testbed::Testbed;
 
 pub const BASELINE: &str = "harness and XDP_TX";
+/// A mode, as it follows `forward:`.
+pub const NAT_WITH_HEADER: &str = "nat, send_proxy: v2";
 
 /// Lets Katran's count of new flows start afresh.
 const KATRAN_PAUSE: Duration = Duration::from_millis(1050);
 
 enum Kind {
-    Baseline { program: Program, nat: bool },
-    Fairlead { daemon: Daemon, nat: bool },
+    Baseline { program: Program },
+    Fairlead { daemon: Daemon },
     Katran(Katran),
 }
 
@@ -40,33 +42,51 @@ pub struct Contestant {
     /// How many CPUs run it at once, each with flows of its own.
     pub cores: usize,
     kind: Kind,
+    handshake: &'static [Step],
     traffic: Traffic,
     testbed: Testbed,
 }
 
 impl Contestant {
-    fn new(name: &str, size: Size, kind: impl FnOnce(&Testbed) -> Result<Kind>) -> Result<Self> {
+    fn new(
+        name: &str,
+        mode: &str,
+        size: Size,
+        kind: impl FnOnce(&Testbed) -> Result<Kind>,
+    ) -> Result<Self> {
+        let handshake = match mode {
+            NAT_WITH_HEADER => Step::HANDSHAKE_WITH_HEADER,
+            _ => Step::handshake(mode == "nat"),
+        };
         let testbed = Testbed::new();
         let traffic = testbed.traffic(size.family, size.services);
-        Ok(Self { name: name.to_owned(), size, cores: 1, kind: kind(&testbed)?, traffic, testbed })
+        Ok(Self {
+            name: name.to_owned(),
+            size,
+            cores: 1,
+            kind: kind(&testbed)?,
+            handshake,
+            traffic,
+            testbed,
+        })
     }
 
     /// It gets the packets that a balancer in this mode would.
     pub fn baseline(mode: &str, size: Size) -> Result<Self> {
         let program = verdict_only(Verdict::Tx)?;
-        Self::new(BASELINE, size, |_| Ok(Kind::Baseline { program, nat: mode == "nat" }))
+        Self::new(BASELINE, mode, size, |_| Ok(Kind::Baseline { program }))
     }
 
     pub fn fairlead(build: &Build, name: &str, mode: &str, size: Size) -> Result<Self> {
-        Self::new(&build.name(name), size, |testbed| {
+        Self::new(&build.name(name), mode, size, |testbed| {
             let (keys, backends) = (format!("forward: {mode}"), size.backends.into());
             let daemon = testbed.start(build, size.family, &keys, size.services, backends);
-            Ok(Kind::Fairlead { daemon, nat: mode == "nat" })
+            Ok(Kind::Fairlead { daemon })
         })
     }
 
     pub fn katran(object: &Path, size: Size) -> Result<Self> {
-        Self::new(katran::NAME, size, |testbed| {
+        Self::new(katran::NAME, "ipip", size, |testbed| {
             Katran::load(object, testbed, size.family, size.backends, cpus()?[0]).map(Kind::Katran)
         })
     }
@@ -75,16 +95,12 @@ impl Contestant {
         matches!(self.kind, Kind::Baseline { .. })
     }
 
-    fn is_nat(&self) -> bool {
-        matches!(self.kind, Kind::Fairlead { nat: true, .. } | Kind::Baseline { nat: true, .. })
-    }
-
     fn harness(&self, traffic: &Traffic, steps: &[Step]) -> Result<Replay> {
         Ok(match &self.kind {
-            Kind::Baseline { program, .. } | Kind::Katran(Katran { program, .. }) => {
+            Kind::Baseline { program } | Kind::Katran(Katran { program, .. }) => {
                 Replay::new(program, traffic, steps)
             }
-            Kind::Fairlead { daemon, .. } => Replay::new(&daemon.xdp_entry(), traffic, steps),
+            Kind::Fairlead { daemon } => Replay::new(&daemon.xdp_entry(), traffic, steps),
         }?)
     }
 
@@ -124,7 +140,7 @@ impl Contestant {
 
     fn counted(&self, counter: impl Fn(&Status) -> u64) -> u64 {
         match &self.kind {
-            Kind::Fairlead { daemon, .. } => counter(&daemon.status()),
+            Kind::Fairlead { daemon } => counter(&daemon.status()),
             _ => 0,
         }
     }
@@ -136,7 +152,7 @@ impl Contestant {
             self.is_baseline() || forwarded == u64::from(expected),
             "{name} forwarded {forwarded} of {expected} packets{}",
             match &self.kind {
-                Kind::Fairlead { daemon, .. } => format!("; drops: {}", daemon.status()["drops"]),
+                Kind::Fairlead { daemon } => format!("; drops: {}", daemon.status()["drops"]),
                 _ => String::new(),
             }
         );
@@ -148,9 +164,8 @@ impl Contestant {
         if matches!(self.kind, Kind::Katran(_)) {
             thread::sleep(KATRAN_PAUSE);
         }
-        let steps = Step::handshake(self.is_nat());
         let count = flows.len() as u32;
-        let run = self.run(&self.traffic, steps, flows, 1)?;
+        let run = self.run(&self.traffic, self.handshake, flows, 1)?;
         self.check_forwarded(&run, 2 * count)?;
         Ok(nanoseconds(&run, count))
     }

@@ -190,7 +190,7 @@ fn sample(
     // A whole number of check intervals.
     let idle_time = Duration::from_secs(options.size(4, 2));
     let idle = usage::cpu_time(&daemon, || thread::sleep(idle_time))?;
-    let memory = usage::resident_bytes(&daemon)?;
+    let memory = usage::resident_bytes(&daemon.process)?;
     let memory_with_maps = memory + usage::map_bytes(&daemon)?;
 
     let failures = options.size(3, 1).min(backends - 1);

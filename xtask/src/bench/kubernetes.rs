@@ -314,7 +314,7 @@ impl Bench {
         add(WRITES, "writes", (control_plane.writes().len() - writes) as f64);
         add(IDLE, "% of a core", 100.0 * cpu.div_duration_f64(rest));
         let maps = usage::map_bytes(daemon)? + usage::flow_table_bytes(daemon)?;
-        add(MEMORY, "MiB", (usage::resident_bytes(daemon)? + maps) / MEBIBYTE);
+        add(MEMORY, "MiB", (usage::resident_bytes(&daemon.process)? + maps) / MEBIBYTE);
 
         let host = daemon.host.clone();
         self.daemons[0].stop();

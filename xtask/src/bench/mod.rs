@@ -12,6 +12,7 @@ mod flood;
 mod katran;
 mod kubernetes;
 mod packet;
+mod proxy;
 mod rate;
 mod report;
 mod stress;
@@ -76,6 +77,8 @@ pub enum Section {
     Rate,
     /// wrk and nginx
     EndToEnd,
+    /// The PROXY header under `nat`, and `forward: proxy` by SNI, beside HAProxy
+    Proxy,
     /// Start, reloads, a failed check, memory, idle CPU and shared checks
     Control,
     /// The CPU that starting and checking 10,000 backends take, beside HAProxy
@@ -138,6 +141,7 @@ pub fn run(options: &Options) -> Result<()> {
             Section::Flood => flood::measure(options, &mut report),
             Section::Rate => rate::measure(options, &mut report),
             Section::EndToEnd => end_to_end::measure(options, &mut report),
+            Section::Proxy => proxy::measure(options, &mut report),
             Section::Control => control::measure(options, &mut report),
             Section::Checks => checks::measure(options, &mut report),
             Section::Stress => stress::measure(options, &mut report),

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use lb_tests::{Family, cpus};
 
 use super::builds::Build;
-use super::contestant::{Contestant, Size};
+use super::contestant::{Contestant, NAT_WITH_HEADER, Size};
 use super::report::{FAIRLEAD, Report, alternate, progress, thousands};
 use super::testbed::Testbed;
 use super::{MODES, Options, control};
@@ -23,6 +23,9 @@ pub const FLOOD: &str = "SYN flood";
 pub const SPREAD_FLOWS: [u32; 2] = [1 << 10, 1 << 14];
 pub const SERVICES: [u16; 4] = [10, 100, 1000, control::MOST_SERVICES];
 pub const CORES: [&str; 2] = ["one core", "two cores"];
+/// Starts the names of the figures that compare [`HEADER_MODES`].
+pub const HEADER: &str = "header";
+pub const HEADER_MODES: [&str; 2] = ["nat", NAT_WITH_HEADER];
 
 /// For each family: the baseline, each build of Fairlead, and Katran if it is at hand.
 fn start_contestants(options: &Options, mode: &str, backends: u8) -> Result<Vec<Contestant>> {
@@ -138,14 +141,7 @@ fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> 
         compare_established((options, report), &contestants, work, 1024, packets)?;
     }
     let contestants = start_contestants(options, mode, Testbed::BACKENDS)?;
-    let mut held = 0;
-    for &count in options.size(&[1 << 10, 1 << 16, 1 << 20][..], &[1 << 10]) {
-        let work = flows(count);
-        progress(&format!("{mode}: opening {work}"));
-        contestants.iter().try_for_each(|it| it.establish(held..count))?;
-        held = count;
-        compare_established((options, report), &contestants, named(mode, &work), count, packets)?;
-    }
+    grow((options, report), &contestants, mode, &[1 << 10, 1 << 16, 1 << 20], packets)?;
     if mode != "ipip" {
         return Ok(());
     }
@@ -153,20 +149,43 @@ fn open_flows(options: &Options, report: &mut Report, mode: &str) -> Result<()> 
     compare((options, report), &contestants, work, UNIT, |it, _| it.passed(packets / 1024))
 }
 
+/// Times established packets with each of `counts` flows open. A short run stops at the first.
+fn grow(
+    (options, report): (&Options, &mut Report),
+    contestants: &[Contestant],
+    mode: &str,
+    counts: &[u32],
+    packets: u32,
+) -> Result<()> {
+    let mut held = 0;
+    for &count in options.size(counts, &counts[..1]) {
+        let work = flows(count);
+        progress(&format!("{mode}: opening {work}"));
+        contestants.iter().try_for_each(|it| it.establish(held..count))?;
+        held = count;
+        compare_established((options, report), contestants, named(mode, &work), count, packets)?;
+    }
+    Ok(())
+}
+
+fn handshakes(
+    (options, report): (&Options, &mut Report),
+    contestants: &[Contestant],
+    work: impl Fn(&Contestant) -> String,
+) -> Result<()> {
+    // Past the flows that any section has established.
+    let (start, count) = (1 << 20, options.size(100_000, 2000));
+    compare((options, report), contestants, work, UNIT, |it, round| {
+        it.handshakes(start + round * count..start + (round + 1) * count)
+    })
+}
+
 fn new_flows(
     (options, report): (&Options, &mut Report),
     contestants: &[Contestant],
     name: impl Fn(&str, &Contestant) -> String,
 ) -> Result<()> {
-    // Past the flows that any section has established.
-    let (start, count) = (1 << 20, options.size(100_000, 2000));
-    compare(
-        (options, report),
-        contestants,
-        |it| name(HANDSHAKE, it),
-        UNIT,
-        |it, round| it.handshakes(start + round * count..start + (round + 1) * count),
-    )?;
+    handshakes((options, report), contestants, |it| name(HANDSHAKE, it))?;
     // Long enough that Katran's allowance of stored flows weighs about as in a lasting flood.
     let (start, count) = (1 << 21, options.size(1 << 22, 1 << 16));
     compare(
@@ -176,6 +195,32 @@ fn new_flows(
         UNIT,
         |it, round| it.flood(start + round * count..start + (round + 1) * count),
     )
+}
+
+/// `nat` with and without the PROXY header. Each has its own baseline, as their handshakes differ.
+pub fn by_header(options: &Options, report: &mut Report) -> Result<()> {
+    let start = || -> Result<Vec<Contestant>> {
+        let mut contestants = Vec::new();
+        for family in Family::BOTH {
+            let size = Size { family, services: 1, backends: options.size(Testbed::BACKENDS, 3) };
+            // A short run leaves plain `nat` to the `packet` section.
+            for &mode in options.size(&HEADER_MODES[..], &HEADER_MODES[1..]) {
+                progress(&format!("{mode}: starting"));
+                let name = format!("{FAIRLEAD} {mode}");
+                contestants.push(Contestant::baseline(mode, size)?);
+                contestants.push(Contestant::fairlead(&Build::measured(), &name, mode, size)?);
+            }
+        }
+        Ok(contestants)
+    };
+    let (mut contestants, packets) = (start()?, options.size(1 << 21, 1 << 16));
+    grow((options, report), &contestants, HEADER, &[1 << 10, 1 << 20], packets)?;
+    if !options.short {
+        // The million flows leave the tables no room.
+        contestants.clear();
+        contestants = start()?;
+    }
+    handshakes((options, report), &contestants, named(HEADER, HANDSHAKE))
 }
 
 pub fn by_services(options: &Options, report: &mut Report) -> Result<()> {

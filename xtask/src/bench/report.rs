@@ -157,6 +157,11 @@ impl Report {
         self.figures.iter().find(|it| it.work == work && it.contestant == contestant)
     }
 
+    /// One contestant's median over another's.
+    pub fn ratio(&self, work: &str, one: &str, other: &str) -> Option<f64> {
+        Some(self.find(work, one)?.median / self.find(work, other)?.median)
+    }
+
     pub fn print_targets(&self) {
         println!("\nTargets");
         for Target { name, rule, measured, met } in &self.targets {

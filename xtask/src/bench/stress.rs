@@ -106,7 +106,7 @@ fn sample(options: &Options, build: &Build, backends: u16) -> Result<Result<Samp
     let busy = usage::cpu_time(&daemon, || change_routes(&testbed, seconds))?;
 
     let limit = Duration::from_secs(options.size(60, 10));
-    let idle_memory = usage::resident_bytes(&daemon)?;
+    let idle_memory = usage::resident_bytes(&daemon.process)?;
     let peak_memory =
         usage::peak_resident_bytes(&daemon, || stall_scrapes(&testbed.balancer, limit))?;
     Ok(Ok(Sample { idle_cpu: share(idle), busy_cpu: share(busy), idle_memory, peak_memory }))

@@ -7,8 +7,8 @@ use super::builds::of_other_build;
 use super::report::{FAIRLEAD, Report, number};
 use super::usage::MEBIBYTE;
 use super::{
-    MODES, Section, checks, control, end_to_end, failover, flood, katran, kubernetes, packet, rate,
-    stress,
+    MODES, Section, checks, control, end_to_end, failover, flood, katran, kubernetes, packet,
+    proxy, rate, stress,
 };
 
 #[derive(Serialize)]
@@ -72,9 +72,7 @@ fn of_cluster(report: &Report) -> Vec<Target> {
 fn per_packet(report: &Report) -> Vec<Target> {
     use packet::{CORES, FEW_BACKENDS, FLOOD, HANDSHAKE, SERVICES, SPREAD_FLOWS};
     let (few, many) = (packet::flows(1 << 10), packet::flows(1 << 20));
-    let over = |work: &str, one: &str, other: &str| {
-        Some(report.find(work, one)?.median / report.find(work, other)?.median)
-    };
+    let over = |work: &str, one: &str, other: &str| report.ratio(work, one, other);
     let mut targets = Vec::new();
     let mut times_katran = |mode, family, work: &str, least| {
         let work = packet::name(mode, family, work);
@@ -106,6 +104,38 @@ fn per_packet(report: &Report) -> Vec<Target> {
             targets.push(at_most(&name, over(&work, CORES[1], CORES[0]), 1.1));
         }
     }
+    targets
+}
+
+fn of_proxy(report: &Report) -> Vec<Target> {
+    use end_to_end::{HAPROXY, IN_TC};
+    let [without, with] = packet::HEADER_MODES.map(|mode| format!("{FAIRLEAD} {mode}"));
+    let mut targets = Vec::new();
+    for family in Family::BOTH {
+        for flows in [1 << 10, 1 << 20].map(packet::flows) {
+            let work = packet::name(packet::HEADER, family, &flows);
+            let measured = report.ratio(&work, &with, &without);
+            targets.push(at_most(
+                &format!("{work}: time with send_proxy over without"),
+                measured,
+                1.05,
+            ));
+        }
+    }
+    let proxy = format!("{FAIRLEAD} proxy");
+    for (work, ours, least) in [
+        (proxy::HEADER_KEPT_ALIVE, &without, 1.4),
+        (proxy::KEPT_ALIVE, &proxy, 1.0),
+        (proxy::NEW, &proxy, 1.0),
+        (proxy::BULK, &proxy, 1.0),
+        (proxy::BULK_OFFLOADED, &format!("{proxy}{IN_TC}"), 1.0),
+    ] {
+        let measured = report.ratio(work, ours, HAPROXY);
+        targets.push(at_least(&format!("{work}: over HAProxy"), measured, least));
+    }
+    let work = proxy::memory::resident(proxy::memory::CONNECTIONS);
+    let measured = report.ratio(&work, &proxy, HAPROXY);
+    targets.push(at_most(&format!("{work}: over HAProxy's"), measured, 1.0));
     targets
 }
 
@@ -203,6 +233,7 @@ pub fn evaluate(report: &Report) -> Vec<Target> {
         targets.push(at_most(&format!("{work}: over HAProxy's"), measured, 1.0));
     }
 
+    targets.extend(of_proxy(report));
     targets.extend(at_scale(report));
     targets.extend(of_cluster(report));
     targets.extend(against_other_build(report));

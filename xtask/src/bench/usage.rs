@@ -20,13 +20,13 @@ fn number_after(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
-fn status_bytes(daemon: &Daemon, key: &str) -> Result<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", daemon.process.pid()))?;
+fn status_bytes(process: &Process, key: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
     Ok(number_after(&status, key).with_context(|| format!("no {key}"))? as f64 * 1024.0)
 }
 
-pub fn resident_bytes(daemon: &Daemon) -> Result<f64> {
-    status_bytes(daemon, "VmRSS:")
+pub fn resident_bytes(process: &Process) -> Result<f64> {
+    status_bytes(process, "VmRSS:")
 }
 
 /// The most that was resident at any moment of `work`.
@@ -34,15 +34,19 @@ pub fn peak_resident_bytes(daemon: &Daemon, work: impl FnOnce() -> Result<()>) -
     const RESET_PEAK: &str = "5";
     fs::write(format!("/proc/{}/clear_refs", daemon.process.pid()), RESET_PEAK)?;
     work()?;
-    status_bytes(daemon, "VmHWM:")
+    status_bytes(&daemon.process, "VmHWM:")
 }
 
 /// The CPU time that all of the daemon's threads use during `work`.
 pub fn cpu_time(daemon: &Daemon, work: impl FnOnce()) -> Result<Duration> {
-    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(daemon.process.pid().cast_signed()))?;
-    let before = clock.now()?;
+    let before = cpu_time_so_far(daemon.process.pid())?;
     work();
-    Ok(Duration::from(clock.now()? - before))
+    Ok(cpu_time_so_far(daemon.process.pid())?.saturating_sub(before))
+}
+
+/// Of all of a process's threads.
+pub fn cpu_time_so_far(pid: u32) -> Result<Duration> {
+    Ok(ClockId::pid_cpu_clock_id(Pid::from_raw(pid.cast_signed()))?.now()?.into())
 }
 
 /// The CPU time so far of every thread of a process and of its descendants, living or reaped.
@@ -61,8 +65,7 @@ pub fn cpu_time_with_descendants(process: &Process) -> Result<Duration> {
     ensure!(!family.is_empty(), "the process has ended:\n{}", process.log());
     let mut total = Duration::ZERO;
     while let Some(&(pid, _, reaped)) = family.pop() {
-        let own = ClockId::pid_cpu_clock_id(Pid::from_raw(pid.cast_signed()))?.now()?;
-        total += Duration::from(own) + Duration::from_secs(reaped.into()) / ticks_a_second;
+        total += cpu_time_so_far(pid)? + Duration::from_secs(reaped.into()) / ticks_a_second;
         family.extend(all.iter().filter(|(_, parent, _)| *parent == pid));
     }
     Ok(total)

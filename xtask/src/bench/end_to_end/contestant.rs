@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Result, bail};
 use lb_tests::bpf::{Addresses, address_rewriter, mac_rewriter};
-use lb_tests::{Daemon, Family, Host, Lab, Site, wait_until};
+use lb_tests::{Daemon, Family, Host, Lab, Process, Site, wait_until};
 
+use super::service::Service;
 use super::{ADDRESS_ONLY, HAPROXY, IN_TC, MAC_ONLY, NFTABLES};
 use crate::bench::report::FAIRLEAD;
 use crate::bench::testbed::nftables_nat;
@@ -36,14 +37,19 @@ pub enum Offloads {
 
 pub struct Contestant {
     pub kind: Balancer,
+    pub service: Service,
     pub name: String,
     pub target: IpAddr,
+    /// What a URL starts with.
+    pub origin: String,
+    daemon: Option<Daemon>,
+    haproxy: Option<Process>,
     _running: Vec<Box<dyn Any>>,
     pub client: Host,
 }
 
 impl Contestant {
-    pub fn new(kind: Balancer, offloads: Offloads) -> Result<Self> {
+    pub fn new(kind: Balancer, service: Service, offloads: Offloads) -> Result<Self> {
         let lan = Lab::new().segment(0);
         let [balancer, backend, client] =
             [("balancer", 2), ("backend", 11), ("client", 20)].map(|(name, n)| lan.host(name, n));
@@ -54,15 +60,15 @@ impl Contestant {
         }
         for host in [&balancer, &client] {
             host.sysctl("net.ipv4.tcp_tw_reuse", "1");
+            if matches!(service, Service::Sni { .. }) {
+                // The default range has too few ports for the idle connections.
+                host.sysctl("net.ipv4.ip_local_port_range", "10000 65535");
+            }
         }
         let (vip, server) = (Site::vip(Family::V4), backend.v4());
-        let mut running: Vec<Box<dyn Any>> = vec![Box::new(backend.nginx(2))];
-        let config = |mode: &str| {
-            format!(
-                "interface: eth0\nservices:\n  \
-                 - {{name: web, vips: [{vip}], port: 80, forward: {mode}, backends: [{server}]}}\n"
-            )
-        };
+        let mut running: Vec<Box<dyn Any>> = vec![Box::new(service.start_nginx(&backend))];
+        let (mut daemon, mut haproxy) = (None, None);
+        let config = |mode| service.fairlead_config(mode, vip, server);
         let hold_vip = || balancer.ip(&format!("address add {vip}/32 dev eth0"));
         let mac = |host: &Host| host.interface(0).mac;
         let name = match kind {
@@ -84,17 +90,17 @@ impl Contestant {
                 ADDRESS_ONLY.to_owned()
             }
             Balancer::Fairlead(mode) | Balancer::FairleadTc(mode) => {
-                if mode != "nat" {
+                if !matches!(mode, "nat" | "proxy") {
                     backend.receiver_up(&config(mode));
                 }
                 let is_tc = matches!(kind, Balancer::FairleadTc(_));
                 let (xdp, suffix) = if is_tc { ("xdp: off\n", IN_TC) } else { ("", "") };
-                running.push(Box::new(Daemon::start(&balancer, &(config(mode) + xdp))));
+                daemon = Some(Daemon::start(&balancer, &(config(mode) + xdp)));
                 format!("{FAIRLEAD} {mode}{suffix}")
             }
             Balancer::FairleadTextbookDsr => {
                 backend.hold_on_loopback(vip);
-                running.push(Box::new(Daemon::start(&balancer, &config("dsr"))));
+                daemon = Some(Daemon::start(&balancer, &config("dsr")));
                 format!("{FAIRLEAD} dsr, VIP on lo")
             }
             Balancer::Nftables => {
@@ -103,16 +109,19 @@ impl Contestant {
             }
             Balancer::Haproxy => {
                 hold_vip();
-                let section = format!(
-                    "listen web\n bind {vip}:80\n option splice-auto\n server b {server}:80"
-                );
-                running.push(Box::new(balancer.haproxy(&section)));
+                haproxy = Some(service.start_haproxy(&balancer, vip, server));
                 HAPROXY.to_owned()
             }
         };
         let target = if matches!(kind, Balancer::None) { server } else { vip };
-        wait_until(&format!("{name} reaches nginx"), || client.ask((target, 80)).is_ok());
-        Ok(Self { kind, name, target, _running: running, client })
+        wait_until(&format!("{name} reaches nginx"), || service.ask(&client, target).is_ok());
+        let origin = service.publish(&client, target);
+        Ok(Self { kind, service, name, target, origin, daemon, haproxy, _running: running, client })
+    }
+
+    /// The balancer's, if it has one.
+    pub fn process(&self) -> Option<&Process> {
+        self.daemon.as_ref().map(|it| &it.process).or(self.haproxy.as_ref())
     }
 }
 

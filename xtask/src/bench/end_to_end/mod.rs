@@ -2,6 +2,7 @@
 
 mod contestant;
 mod paced;
+mod service;
 mod wrk;
 
 use std::time::Duration;
@@ -10,8 +11,9 @@ use anyhow::{Context, Result};
 
 use super::Options;
 use super::report::{Reading, Report, alternate, median, number, progress};
-use contestant::{Balancer, Contestant, Offloads};
+pub use contestant::{Balancer, Contestant, Offloads};
 use paced::Summary;
+pub use service::Service;
 use wrk::Load;
 
 pub const KEPT_ALIVE: &str = "kept-alive requests";
@@ -63,14 +65,10 @@ const WITHOUT_XDP: [Balancer; 4] =
     [Balancer::None, Balancer::Haproxy, Balancer::FairleadTc("nat"), Balancer::Nftables];
 
 pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
-    let mut bench =
-        Bench { rounds: options.rounds(), turns: options.size(BRIEF, SHORT_RUN), report };
-    let contestants = start(&EVERY_BALANCER, Offloads::Off)?;
-    let connections = format!("-c{CONNECTIONS}");
-    bench.saturate(
+    let mut bench = Bench::new(options, report);
+    let contestants = start(&EVERY_BALANCER, Service::Http, Offloads::Off)?;
+    bench.keep_alive(
         &contestants,
-        "/",
-        &[&connections],
         &[
             (KEPT_ALIVE, "a second", |load| load.per_second),
             ("machine CPU a request", "µs", |load| load.cpu),
@@ -80,49 +78,90 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     )?;
     let top = bench.report.find(KEPT_ALIVE, HAPROXY).context("HAProxy has no rate")?.median;
     bench.pace(&contestants, top / 2.0)?;
-    bench.download(BULK, &contestants)?;
-    bench.download(BULK_OFFLOADED, &start(&WITHOUT_XDP, Offloads::Default)?)?;
+    bench.download(&contestants, &[(BULK, "Gbit/s", |load| load.gigabits)])?;
+    bench.download(
+        &start(&WITHOUT_XDP, Service::Http, Offloads::Default)?,
+        &[(BULK_OFFLOADED, "Gbit/s", |load| load.gigabits)],
+    )?;
 
     // Last, since its closed connections linger.
-    bench.turns = options.size(LONG, SHORT_RUN);
-    let closing = [&connections, "-H", "Connection: close"];
-    bench.saturate(&contestants, "/", &closing, &[(NEW, "a second", |load| load.per_second)])
+    bench.reconnect(&contestants, &[(NEW, "a second", |load| load.per_second)])
 }
 
-fn start(balancers: &[Balancer], offloads: Offloads) -> Result<Vec<Contestant>> {
+pub fn start(
+    balancers: &[Balancer],
+    service: Service,
+    offloads: Offloads,
+) -> Result<Vec<Contestant>> {
     progress("starting the contestants");
-    balancers.iter().map(|&kind| Contestant::new(kind, offloads)).collect()
+    balancers.iter().map(|&kind| Contestant::new(kind, service, offloads)).collect()
 }
 
-struct Bench<'a> {
+/// The loads, each of which adds its readings to the report.
+pub struct Bench<'a> {
     rounds: u32,
-    turns: Turns,
+    brief: Turns,
+    long: Turns,
+    connections: usize,
     report: &'a mut Report,
 }
 
-impl Bench<'_> {
-    fn download(&mut self, work: &'static str, contestants: &[Contestant]) -> Result<()> {
-        self.saturate(contestants, "/bulk", &["-c4"], &[(work, "Gbit/s", |load| load.gigabits)])
+impl<'a> Bench<'a> {
+    pub fn new(options: &Options, report: &'a mut Report) -> Self {
+        let [brief, long] = [BRIEF, LONG].map(|turns| options.size(turns, SHORT_RUN));
+        // On a slow machine, more TLS handshakes could take the whole of a short run's turn.
+        let connections = options.size(CONNECTIONS, 4);
+        Self { rounds: options.rounds(), brief, long, connections, report }
+    }
+
+    pub fn keep_alive(
+        &mut self,
+        contestants: &[Contestant],
+        readings: &[Reading<Load>],
+    ) -> Result<()> {
+        // The first TLS handshakes would take much of a brief turn.
+        let has_tls = contestants.iter().any(|it| matches!(it.service, Service::Sni { .. }));
+        let turns = if has_tls { self.long } else { self.brief };
+        self.saturate(contestants, turns, "/", &[&format!("-c{}", self.connections)], readings)
+    }
+
+    /// Each request has a connection of its own.
+    pub fn reconnect(
+        &mut self,
+        contestants: &[Contestant],
+        readings: &[Reading<Load>],
+    ) -> Result<()> {
+        let closing = [&format!("-c{}", self.connections), "-H", "Connection: close"];
+        self.saturate(contestants, self.long, "/", &closing, readings)
+    }
+
+    pub fn download(
+        &mut self,
+        contestants: &[Contestant],
+        readings: &[Reading<Load>],
+    ) -> Result<()> {
+        self.saturate(contestants, self.brief, "/bulk", &["-c4"], readings)
     }
 
     /// A round's figure is the median of its turns.
     fn saturate(
         &mut self,
         contestants: &[Contestant],
+        turns: Turns,
         path: &str,
         arguments: &[&str],
         readings: &[Reading<Load>],
     ) -> Result<()> {
-        let loads = alternate(readings[0].0, self.passes(), contestants, |it, _| {
-            wrk::run(it, self.turns.length, path, arguments)
+        let loads = alternate(readings[0].0, self.passes(turns), contestants, |it, _| {
+            wrk::run(it, turns.length, path, arguments)
         })?;
         for (work, unit, read) in readings {
             for (contestant, loads) in contestants.iter().zip(&loads) {
                 let errors: f64 = loads.iter().map(|load| load.errors).sum();
                 let note =
                     if errors > 0.0 { format!("{errors} requests failed") } else { String::new() };
-                let turns: Vec<_> = loads.iter().map(read).collect();
-                let rounds = turns.chunks(self.turns.count).map(median).collect();
+                let samples: Vec<_> = loads.iter().map(read).collect();
+                let rounds = samples.chunks(turns.count).map(median).collect();
                 self.report.add_noted(work, &contestant.name, unit, rounds, note);
             }
         }
@@ -136,12 +175,12 @@ impl Bench<'_> {
             matches!(it.kind, None | AddressOnly | Fairlead("nat") | Haproxy)
         };
         let contestants: Vec<_> = contestants.iter().filter(is_paced).collect();
-        let turns = alternate(PACED_P99, self.passes(), &contestants, |it, _| {
-            let run = || paced::run((it.target, 80).into(), per_second, self.turns.length);
+        let turns = alternate(PACED_P99, self.passes(self.brief), &contestants, |it, _| {
+            let run = || paced::run((it.target, 80).into(), per_second, self.brief.length);
             it.client.enter(run).with_context(|| format!("{}: paced requests", it.name))
         })?;
         let rounds: Vec<Vec<_>> =
-            turns.iter().map(|it| it.chunks(self.turns.count).map(Summary::of).collect()).collect();
+            turns.iter().map(|it| it.chunks(self.brief.count).map(Summary::of).collect()).collect();
         let mut add = |work, unit, note: &str, read: &dyn Fn(&Summary) -> f64| {
             for (contestant, rounds) in contestants.iter().zip(&rounds) {
                 let samples = rounds.iter().map(read).collect();
@@ -156,7 +195,7 @@ impl Bench<'_> {
     }
 
     /// How many turns each contestant has in all.
-    fn passes(&self) -> u32 {
-        self.rounds * self.turns.count as u32
+    fn passes(&self, turns: Turns) -> u32 {
+        self.rounds * turns.count as u32
     }
 }

@@ -8,6 +8,7 @@ use lb_tests::{Signal, wait_until};
 
 use super::THREADS;
 use super::contestant::Contestant;
+use crate::bench::usage::cpu_time_so_far;
 
 /// wrk's threads look this often whether they should stop.
 const STOP_CHECK: Duration = Duration::from_millis(100);
@@ -21,11 +22,26 @@ done = function(summary, latency)
 end
 "#;
 
+/// A client that offers TLS 1.3 makes a key share for every connection, even one that resumes a
+/// session of 1.2. That would take most of the machine.
+const OPENSSL_CONFIG: &str = "
+openssl_conf = init
+[init]
+ssl_conf = ssl
+[ssl]
+system_default = tls
+[tls]
+MaxProtocol = TLSv1.2
+";
+
 pub struct Load {
     pub per_second: f64,
     pub gigabits: f64,
     /// The whole machine's microseconds for each request.
     pub cpu: f64,
+    /// The microseconds of the balancer's process for each request, and its nanoseconds for each byte.
+    pub process_cpu: f64,
+    pub process_cpu_a_byte: f64,
     pub p50: f64,
     pub p99: f64,
     pub errors: f64,
@@ -38,17 +54,22 @@ pub fn run(
     path: &str,
     arguments: &[&str],
 ) -> Result<Load> {
-    let Contestant { name, target, client, .. } = contestant;
+    let Contestant { name, origin, client, .. } = contestant;
+    let process_time =
+        || contestant.process().map_or(Ok(Duration::ZERO), |it| cpu_time_so_far(it.pid()));
     let mut command = client.command("wrk");
     command.args([format!("-t{THREADS}"), format!("-d{}s", turn.as_secs() + 1)]).args(arguments);
     command.arg("-s").arg(client.write("summary.lua", SUMMARY));
-    let mut wrk = client.spawn(command.arg(format!("http://{target}{path}")));
+    command.env("OPENSSL_CONF", client.write("openssl.cnf", OPENSSL_CONFIG));
+    let process_before = process_time()?;
+    let mut wrk = client.spawn(command.arg(format!("{origin}{path}")));
     wait_until("wrk has started its threads", || catches_sigint(wrk.pid()) || !wrk.is_running());
     ensure!(wrk.is_running(), "{name}: wrk did not start:\n{}", wrk.log());
     let busy = busy_microseconds()?;
     thread::sleep(turn.saturating_sub(STOP_CHECK / 2));
     let status = wrk.stop(Signal::SIGINT);
     let busy = busy_microseconds()? - busy;
+    let process_seconds = process_time()?.saturating_sub(process_before).as_secs_f64();
 
     let output = wrk.log();
     ensure!(status.success(), "{name}: wrk ended with {status}:\n{output}");
@@ -60,6 +81,8 @@ pub fn run(
         per_second: requests / microseconds * 1e6,
         gigabits: bytes * 8.0 / microseconds / 1e3,
         cpu: busy / requests,
+        process_cpu: process_seconds * 1e6 / requests,
+        process_cpu_a_byte: process_seconds * 1e9 / bytes,
         p50,
         p99,
         errors,
