@@ -68,6 +68,26 @@ fn single_node_serves_ingress_too_and_only_the_api_decides_a_routed_vip() {
 }
 
 #[test]
+fn proxy_header_goes_to_ingress_alone_and_comes_with_the_routers_setting() {
+    let start = "openshift --vip 198.18.0.100 --master 198.18.0.11";
+    let (config, warnings) = init(&format!("{start} --ingress-send-proxy v2"));
+    assert_eq!(warnings, "");
+    let versions = services(&config, "/send_proxy");
+    let sends: Vec<_> = versions.as_array().unwrap().iter().map(|it| it == "v2").collect();
+    assert_eq!(sends, [false, false, true, true]);
+
+    let text = |flags| fairlead(&format!("init {start} --interface eth0 {flags}"), "").1;
+    let with_header = text("--ingress-send-proxy v1");
+    let patch: Value =
+        serde_json::from_str(with_header.split("# '").nth(1).unwrap().split('\'').next().unwrap())
+            .unwrap();
+    assert_eq!(patch["spec"]["endpointPublishingStrategy"]["hostNetwork"]["protocol"], "PROXY");
+    assert_eq!(text("").matches("--ingress-send-proxy").count(), 1);
+    assert!(!text("--ingress-forward dsr").contains("--ingress-send-proxy"));
+    assert!(!text("--ingress-forward proxy").contains("receiver"));
+}
+
+#[test]
 fn bfd_comes_without_graceful_restart() {
     let routed =
         "kubeadm --vip 198.19.0.100 --master 198.18.0.11 --bgp-asn 64512 --bgp-neighbor 198.18.0.1";
@@ -133,6 +153,12 @@ fn init_asks_for_what_it_lacks_by_flag() {
         ),
         ("--master 198.18.0.11 --kubeconfig k", 2, "--service-pool"),
         ("--master 198.18.0.11 --service-pool 198.18.0.200-220", 2, "both addresses in full"),
+        ("--master 198.18.0.11 --ingress-send-proxy v3", 2, "v2"),
+        (
+            "--master 198.18.0.11 --ingress-send-proxy v2 --ingress-forward dsr",
+            1,
+            "remove `--ingress-send-proxy`",
+        ),
         ("--master 198.18.0.0/8", 2, "could be a network"),
     ];
     for (flags, status, part) in cases {
@@ -147,7 +173,8 @@ fn init_asks_for_what_it_lacks_by_flag() {
 
 #[test]
 fn import_prints_the_rest_and_exits_with_1_when_a_service_is_left_out() {
-    let file = "listen a\nbind :80\nserver a 198.18.0.11 send-proxy\nlisten b\nbind :81\nserver a 198.18.0.11\n";
+    let file =
+        "listen a\nbind :80\nserver a 198.18.0.11 ssl\nlisten b\nbind :81\nserver a 198.18.0.11\n";
     let (code, text, notes) = fairlead("import f --vip 198.18.0.100 --interface eth0", file);
     assert!(code == 1 && notes.starts_with("f:3: left out: port 80: "), "{notes}");
     assert!(fairlead("check -c f", &text).1.contains("b (81/tcp, nat)"));

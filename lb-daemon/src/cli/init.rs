@@ -11,7 +11,7 @@ use lb_config::dns;
 use lb_config::init::{self, Cluster, Kubeadm, Node, Openshift};
 use lb_config::values::{self, Problem};
 use lb_config::writer::{self, Printed};
-use lb_core::model::{AddressRange, Bgp, Dns, Forward, Neighbor, Speaker, VrrpGroup};
+use lb_core::model::{AddressRange, Bgp, Dns, Forward, Neighbor, SendProxy, Speaker, VrrpGroup};
 
 /// Makes a flag's parser of one of the configuration's.
 pub fn flag<T>(
@@ -33,6 +33,10 @@ pub enum Kind {
         /// How ingress is forwarded; dsr, ipip and gue need the receiver on the routers [default: nat]
         #[arg(long, value_name = "MODE", value_parser = flag(values::choice::<Forward>))]
         ingress_forward: Option<Forward>,
+        /// Tell the routers each client's address with the PROXY header, v1 or v2; the
+        /// IngressController must be set to expect it, as the file explains
+        #[arg(long, value_name = "VERSION", value_parser = flag(values::choice::<SendProxy>))]
+        ingress_send_proxy: Option<SendProxy>,
         /// The bootstrap machine, which serves only while no master does
         #[arg(long, value_name = "NODE", value_delimiter = ',', value_parser = flag(Node::parse))]
         bootstrap: Vec<Node>,
@@ -150,6 +154,7 @@ pub fn run(kind: Kind) -> anyhow::Result<()> {
             extras,
             ingress_vip,
             ingress_forward,
+            ingress_send_proxy,
             bootstrap,
             machine_network,
         } => {
@@ -157,6 +162,7 @@ pub fn run(kind: Kind) -> anyhow::Result<()> {
                 cluster: cluster(shared, extras),
                 ingress_vips: ingress_vip,
                 ingress_forward,
+                ingress_send_proxy,
                 bootstrap,
                 machine_networks: machine_network,
             };

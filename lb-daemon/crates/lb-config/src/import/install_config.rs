@@ -177,8 +177,13 @@ impl Cluster {
             let text = "no bootstrap address is given: add it to the first two services with `backup: true`";
             import.report.note(&self.place, text);
         }
-        let plan =
-            Openshift { cluster, ingress_vips, bootstrap, machine_networks, ingress_forward: None };
+        let plan = Openshift {
+            cluster,
+            ingress_vips,
+            bootstrap,
+            machine_networks,
+            ..Openshift::default()
+        };
         let Some(mut writer) = import.report.take(&self.place, init::openshift(plan)) else {
             return;
         };

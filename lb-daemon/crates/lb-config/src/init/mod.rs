@@ -15,8 +15,15 @@ use crate::values::Problem;
 use crate::writer::{self, ConfigWriter};
 use lb_core::model::{
     AddressPool, AddressRange, Balance, Bgp, Check, CheckKind, Dns, Forward, Kubernetes, Location,
-    Service, VrrpGroup,
+    SendProxy, Service, VrrpGroup,
 };
+
+const ROUTER_SETTING: [&str; 4] = [
+    "Ports 80 and 443 fail until the IngressController expects the PROXY header:",
+    r"oc -n openshift-ingress-operator patch ingresscontroller/default --type=merge -p \",
+    r#"'{"spec":{"endpointPublishingStrategy":{"type":"HostNetwork","hostNetwork":{"protocol":"PROXY"}}}}'"#,
+    "Every client of the routers' 80 and 443 must then send it. The check of 1936 sends none.",
+];
 
 /// What every kind of cluster has.
 #[derive(Default)]
@@ -41,6 +48,7 @@ pub struct Openshift {
     /// Empty to share the API's.
     pub ingress_vips: Vec<IpAddr>,
     pub ingress_forward: Option<Forward>,
+    pub ingress_send_proxy: Option<SendProxy>,
     pub bootstrap: Vec<Node>,
     /// Empty to let in the nodes alone.
     pub machine_networks: Vec<IpNet>,
@@ -97,9 +105,11 @@ pub fn openshift(plan: Openshift) -> Result<ConfigWriter, Problem> {
 
     let routers = if cluster.workers.is_empty() { &masters } else { &workers };
     let shares_vip = ingress_vips.iter().any(|vip| cluster.api_vips.contains(vip));
+    let forward = plan.ingress_forward.unwrap_or(Forward::Nat);
     for (name, port) in [("ingress-http", 80), ("ingress-https", 443)] {
         writer.config.services.push(Service {
-            forward: plan.ingress_forward.unwrap_or(Forward::Nat),
+            forward,
+            send_proxy: plan.ingress_send_proxy,
             balance: Balance::Source,
             min_backends: (shares_vip && cluster.bgp.is_some()).then_some(0),
             check: probe(CheckKind::Http, Some(1936), "/healthz/ready"),
@@ -113,12 +123,36 @@ pub fn openshift(plan: Openshift) -> Result<ConfigWriter, Problem> {
     writer.comment_on("ingress-http", "name", place);
     let text = "The API alone decides whether the shared VIP is announced.";
     writer.comment_on("ingress-http", "min_backends", text);
-    let text = "Run `fairlead receiver up` with this file on each router node.";
-    writer.comment_on("ingress-http", "forward", text);
+    explain_client_address(&mut writer, forward, plan.ingress_send_proxy)?;
 
     let mut records = openshift_records(&cluster.api_vips, ingress_vips);
     records.extend([bootstrap, masters, workers].into_iter().flat_map(|pool| pool.records));
     finish(writer, plan.cluster, records)
+}
+
+/// Says what the routers need in order to learn the client's address.
+fn explain_client_address(
+    writer: &mut ConfigWriter,
+    forward: Forward,
+    send_proxy: Option<SendProxy>,
+) -> Result<(), Problem> {
+    let mut comment = |key, text: &str| writer.comment_on("ingress-http", key, text);
+    match (forward.is_direct(), send_proxy) {
+        (true, Some(_)) => {
+            let message = format!("`--ingress-forward {forward}` cannot send the PROXY header");
+            let help = "remove `--ingress-send-proxy`: this mode keeps the client's address";
+            return Err(Problem::new(message, help));
+        }
+        (true, None) => {
+            comment("forward", "Run `fairlead receiver up` with this file on each router node.")
+        }
+        (false, None) => comment(
+            "name",
+            "To tell the routers each client's address, see `init openshift --ingress-send-proxy`.",
+        ),
+        (false, Some(_)) => ROUTER_SETTING.iter().for_each(|text| comment("send_proxy", text)),
+    }
+    Ok(())
 }
 
 pub fn openshift_records(api: &[IpAddr], ingress: &[IpAddr]) -> Vec<(String, Vec<IpAddr>)> {
