@@ -5,25 +5,32 @@ use lb_config::Files;
 use lb_config::import::{self, Input, Options};
 
 macro_rules! target {
-    ($name:literal, $fixture:literal $(, $small:literal)?) => {
+    ($name:literal, $fixture:literal $(, $small:expr)*) => {
         Target {
             name: $name,
             run: import,
-            seeds: || texts(&[include_str!(concat!("../../../lb-daemon/tests/fixtures/", $fixture)) $(, $small)?]),
+            seeds: || texts(&[include_str!(concat!("../../../lb-daemon/tests/fixtures/", $fixture)) $(, $small)*]),
         }
     };
 }
 
+const HAPROXY_NAMES: &str = include_str!("../../../lb-daemon/tests/fixtures/haproxy-names.cfg");
+const NGINX_NAMES: &str = include_str!("../../../lb-daemon/tests/fixtures/nginx-names.conf");
+
 /// The fixture's several services make it slow, so this has a short seed too.
-pub const HAPROXY: Target =
-    target!("haproxy", "haproxy.cfg", "listen a\nbind :80\nserver s 198.18.0.11 check\n");
+pub const HAPROXY: Target = target!(
+    "haproxy",
+    "haproxy.cfg",
+    "listen a\nbind :80\nserver s 198.18.0.11 check\n",
+    HAPROXY_NAMES
+);
 pub const KEEPALIVED: Target = target!("keepalived", "keepalived.conf");
 pub const IPVS: Target = target!(
     "ipvs",
     "keepalived-ipvs.conf",
     "-A -t 198.18.0.100:80 -s rr\n-a -t 198.18.0.100:80 -r 198.18.0.11:80 -g -w 2\n"
 );
-pub const NGINX: Target = target!("nginx", "nginx.conf");
+pub const NGINX: Target = target!("nginx", "nginx.conf", NGINX_NAMES);
 pub const ROUTED_LB: Target = target!("routed_lb", "routed-lb.yml");
 pub const INSTALL_CONFIG: Target = target!("install_config", "install-config.yaml");
 pub const METALLB: Target = target!("metallb", "metallb.yaml");

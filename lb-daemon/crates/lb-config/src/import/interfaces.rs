@@ -82,7 +82,9 @@ fn towards_backends<'a>(config: &Config, networks: &'a [(String, IpNet)]) -> BTr
         return BTreeSet::new();
     }
     let is_own = |address: &IpAddr| networks.iter().any(|(_, own)| own.addr() == *address);
-    let backends = config.services.iter().flat_map(|service| &service.backends);
+    // The connections of `forward: proxy` follow the host's routes.
+    let forwarded = config.services.iter().filter(|service| !service.forward.is_proxied());
+    let backends = forwarded.flat_map(|service| &service.backends);
     let addresses = backends.filter_map(|backend| match backend.location {
         Location::Address(address) => Some(address),
         _ => None,

@@ -4,6 +4,7 @@ mod addresses;
 mod clients;
 mod cluster;
 mod document;
+mod forward;
 mod haproxy;
 mod input;
 mod install_config;
@@ -13,6 +14,7 @@ mod keepalived;
 mod nginx;
 mod report;
 mod routed_lb;
+mod server_names;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -145,6 +147,7 @@ fn build<'a>(given: &[Input], options: &'a Options) -> Import<'a> {
         Some(cluster) => cluster.complete(&mut import),
         None => {}
     }
+    import.yield_to_listeners();
     keepalived.add_scripts(&mut import);
     cluster::import(&inputs, &mut import);
 

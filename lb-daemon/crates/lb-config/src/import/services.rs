@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use super::Import;
 use super::report::{Place, lost};
 use crate::writer;
-use lb_core::limits::{MAX_BACKENDS, MAX_SERVICES, MAX_VIPS};
+use lb_core::limits::{MAX_BACKENDS, MAX_PROXY_PORTS, MAX_SERVER_NAMES, MAX_SERVICES, MAX_VIPS};
 use lb_core::model::{Location, Protocol, Service};
 
 /// VIPs and `allow` entries, once for each service. Each is written out and read back.
@@ -38,23 +38,55 @@ pub struct ServiceIndex {
     vips: HashSet<IpAddr>,
     backends: usize,
     listed: usize,
+    services: usize,
+    /// Both are counted for each VIP.
+    server_names: usize,
+    proxy_ports: usize,
+    /// Where each service with `forward: proxy` comes from.
+    pub proxied: HashMap<String, Place>,
 }
 
 impl Import<'_> {
     /// Adds the service under a name of its own, which it returns, or says why it cannot work.
-    pub fn add_service(&mut self, place: &Place, mut service: Service) -> Option<String> {
-        self.count(place, &service)?;
-        let fault = self.clash(&service).or_else(|| self.cross_families(place, &service));
-        let fault = fault.or_else(|| {
-            // The importers have parsed every address, so one VIP stands for them all.
-            let vips = service.vips.iter().copied().take(1).collect();
-            let allow = service.allow.clone().filter(Vec::is_empty);
-            writer::fault(|config| config.services.push(Service { vips, allow, ..service.clone() }))
+    pub fn add_service(&mut self, place: &Place, service: Service) -> Option<String> {
+        self.add_together(place, vec![service])?.pop()
+    }
+
+    /// Adds all the services of one port, or none: one that was missing would leave its names to
+    /// another, and the old proxy could not keep the port for it.
+    pub fn add_together(&mut self, place: &Place, services: Vec<Service>) -> Option<Vec<String>> {
+        let ports = services.first()?.ports;
+        self.index.services = self.writer.config.services.len();
+        services.iter().try_for_each(|service| self.count(place, service))?;
+        let proxied = services.iter().filter(|service| service.forward.is_proxied());
+        let vips: HashSet<_> = proxied.flat_map(|service| &service.vips).collect();
+        let proxy_ports =
+            self.index.proxy_ports + vips.len() * (usize::from(ports.last - ports.first) + 1);
+        let too_many = (proxy_ports > MAX_PROXY_PORTS).then(|| {
+            format!("it needs `forward: proxy`, which takes at most {MAX_PROXY_PORTS} ports, counted for each VIP")
         });
-        if let Some(fault) = fault {
-            self.report.leave_port(place, service.ports, &fault);
+        if let Some(fault) =
+            too_many.or_else(|| services.iter().find_map(|it| self.fault(place, it)))
+        {
+            self.report.leave_port(place, ports, &fault);
             return None;
         }
+        self.index.proxy_ports = proxy_ports;
+        Some(services.into_iter().map(|service| self.push(place, service)).collect())
+    }
+
+    fn fault(&mut self, place: &Place, service: &Service) -> Option<String> {
+        self.clash(service).or_else(|| self.cross_families(place, service)).or_else(|| {
+            // The importers have parsed every address, so one VIP stands for them all, except
+            // that the proxy must not have any of them as a backend.
+            let count = if service.forward.is_proxied() { service.vips.len() } else { 1 };
+            let vips = service.vips.iter().copied().take(count).collect();
+            let allow = service.allow.clone().filter(Vec::is_empty);
+            writer::fault(|config| config.services.push(Service { vips, allow, ..service.clone() }))
+        })
+    }
+
+    fn push(&mut self, place: &Place, mut service: Service) -> String {
         service.name = self.index.names.unique(&service.name);
         self.writer.comment_on(&service.name, "name", format!("From {place}."));
         let (name, services) = (service.name.clone(), &mut self.writer.config.services);
@@ -62,8 +94,11 @@ impl Import<'_> {
             let ports = self.index.taken.entry((*vip, service.protocol)).or_default();
             ports.insert(service.ports.first, services.len());
         }
+        if service.forward.is_proxied() {
+            self.index.proxied.insert(name.clone(), place.clone());
+        }
         services.push(service);
-        Some(name)
+        name
     }
 
     /// Counts a service towards the limits, whether or not it turns out to work.
@@ -72,13 +107,17 @@ impl Import<'_> {
         let texts =
             [Some(&check.path), Some(&check.send), Some(&check.expect), check.expect_body.as_ref()];
         let names = service.backends.iter().map(|backend| &backend.name);
+        let names = names.chain(&service.server_names);
         let bytes: usize = texts.into_iter().flatten().chain(names).map(String::len).sum();
+        index.services += 1;
+        index.server_names += service.server_names.len() * service.vips.len();
         index.vips.extend(&service.vips);
         index.backends += service.backends.len();
         index.listed += service.vips.len() + service.allow.as_ref().map_or(0, Vec::len);
         index.listed += check.expect_status.len() + bytes / 64;
         for (count, limit, things) in [
-            (self.writer.config.services.len() + 1, MAX_SERVICES, "services"),
+            (index.services, MAX_SERVICES, "services"),
+            (index.server_names, MAX_SERVER_NAMES, "server names, counted for each VIP"),
             (index.backends, MAX_BACKENDS, "backends in all, counted once for each port"),
             (index.vips.len(), MAX_VIPS, "VIPs"),
             (index.listed, MAX_LISTED, "VIPs and allowed networks, counted once for each port"),
@@ -103,7 +142,7 @@ impl Import<'_> {
     /// A proxy joins a client of one family to a server of the other, and `nat` cannot.
     fn cross_families(&mut self, place: &Place, service: &Service) -> Option<String> {
         const CAUSE: &str = "`nat` cannot join a VIP of one family to backends of the other";
-        if service.forward.is_direct() || service.backends.is_empty() {
+        if !service.forward.is_translated() || service.backends.is_empty() {
             return None;
         }
         let family = |location: &Location| match location {

@@ -76,7 +76,7 @@ impl<'a> Access<'a> {
     }
 
     /// In each stage the first rule that holds decides. The error is a rule that cannot be judged.
-    pub fn admits(&self, connection: Connection) -> Result<bool, &Condition<'a>> {
+    pub fn admits(&self, connection: Connection<'_>) -> Result<bool, &Condition<'a>> {
         for stage in ["connection", "session", "content", "block", "http"] {
             let mut may_have_accepted = None;
             for (_, accepts, condition) in self.0.iter().filter(|(other, ..)| *other == stage) {

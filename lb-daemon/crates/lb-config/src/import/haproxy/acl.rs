@@ -1,4 +1,4 @@
-//! Conditions, as far as a connection's addresses and port decide them (the manual, section 7).
+//! Conditions, as far as a connection's addresses, port and name decide them (the manual, section 7).
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use ipnet::IpNet;
 
+use super::name_acl::{self, Fetch, Name, NameTest};
 use super::sections::Proxy;
 use super::syntax::Line;
 use crate::import::report::Report;
@@ -23,6 +24,9 @@ pub enum Test {
     Servers(String, Vec<RangeInclusive<u32>>),
     /// A client's counter in a stick table; taken to be under its limit.
     Rate,
+    Name(NameTest),
+    /// The connection starts with a TLS ClientHello.
+    ClientHello,
     /// Needs the payload, or a file of patterns.
     Other(String),
 }
@@ -39,6 +43,7 @@ impl Test {
         match self {
             Self::Source(nets) | Self::Destination(nets) => nets.len(),
             Self::Port(ranges) => ranges.len(),
+            Self::Name(test) => test.patterns.len(),
             _ => 0,
         }
     }
@@ -47,12 +52,14 @@ impl Test {
 /// The same tests in a few items, however many lines an ACL has.
 pub fn merge(tests: Vec<Test>) -> Rc<[Test]> {
     let (mut sources, mut destinations, mut ports, mut rest) = (vec![], vec![], vec![], vec![]);
+    let mut names = Vec::new();
     for test in tests {
         let alike = |other: &&Test| std::mem::discriminant(*other) == std::mem::discriminant(&test);
         match test {
             Test::Source(nets) => sources.extend(nets),
             Test::Destination(nets) => destinations.extend(nets),
             Test::Port(ranges) => ports.extend(ranges),
+            Test::Name(_) => names.push(test),
             Test::Always(false) => {}
             // Two of a kind are enough to show that there is more than one.
             _ if rest.iter().filter(alike).count() < 2 => rest.push(test),
@@ -64,7 +71,7 @@ pub fn merge(tests: Vec<Test>) -> Rc<[Test]> {
         Test::Destination(IpNet::aggregate(&destinations)),
         Test::Port(ports),
     ];
-    lists.into_iter().filter(|test| test.entries() > 0).chain(rest).collect()
+    lists.into_iter().filter(|test| test.entries() > 0).chain(names).chain(rest).collect()
 }
 
 /// The named ACLs of one proxy.
@@ -104,10 +111,11 @@ pub struct Condition<'a> {
 
 /// What is known of a connection.
 #[derive(Clone, Copy, Default)]
-pub struct Connection {
+pub struct Connection<'a> {
     pub source: Option<IpAddr>,
     pub vip: Option<IpAddr>,
     pub port: Option<u16>,
+    pub name: Option<Name<'a>>,
 }
 
 fn networks(values: &[&str]) -> Option<Vec<IpNet>> {
@@ -146,6 +154,9 @@ fn numbers(values: &[&str]) -> Option<Vec<RangeInclusive<u32>>> {
 
 fn test(words: &[&str], proxy: &Proxy) -> Test {
     let Some((fetch, mut values)) = words.split_first() else { return Test::Other("{ }".into()) };
+    if let Some(test) = name_acl::read(fetch, values, proxy) {
+        return test.map_or_else(Test::Other, Test::Name);
+    }
     while let ["-m", "ip" | "int", rest @ ..] | ["-i" | "-n" | "--", rest @ ..] = values {
         values = rest;
     }
@@ -153,6 +164,11 @@ fn test(words: &[&str], proxy: &Proxy) -> Test {
     let known = match (name, argument.strip_suffix(')')) {
         ("always_true", _) => Some(Test::Always(true)),
         ("always_false", _) => Some(Test::Always(false)),
+        ("req.ssl_hello_type" | "req_ssl_hello_type", _)
+            if matches!(values, ["1"] | ["eq", "1"]) =>
+        {
+            Some(Test::ClientHello)
+        }
         ("src", _) => networks(values).map(Test::Source),
         ("dst", _) => networks(values).map(Test::Destination),
         ("dst_port", _) => numbers(values).map(Test::Port),
@@ -214,9 +230,15 @@ impl<'a> Condition<'a> {
         self.alternatives.iter().flatten().flat_map(|term| &*term.tests)
     }
 
+    pub fn name_tests(&self) -> impl Iterator<Item = &NameTest> {
+        self.tests().filter_map(|test| if let Test::Name(test) = test { Some(test) } else { None })
+    }
+
     /// The steps of one call of [`Self::holds`].
     pub fn cost(&self) -> usize {
-        let cost = |test: &Test| if matches!(test, Test::Port(_)) { 1 + test.entries() } else { 2 };
+        let cost = |test: &Test| {
+            if matches!(test, Test::Port(_) | Test::Name(_)) { 1 + test.entries() } else { 2 }
+        };
         self.alternatives.iter().flatten().count() + self.tests().map(cost).sum::<usize>() + 1
     }
 
@@ -234,7 +256,7 @@ impl<'a> Condition<'a> {
     }
 
     /// `None` if that depends on more than is known.
-    pub fn holds(&self, connection: Connection) -> Option<bool> {
+    pub fn holds(&self, connection: Connection<'_>) -> Option<bool> {
         let inside = |nets: &[IpNet], address: IpAddr| {
             let before = &nets[..nets.partition_point(|net| net.network() <= address)];
             before.last().is_some_and(|net| net.contains(&address))
@@ -247,6 +269,11 @@ impl<'a> Condition<'a> {
             Test::Port(ranges) => {
                 connection.port.map(|port| ranges.iter().any(|range| range.contains(&port.into())))
             }
+            Test::Name(test) => connection.name.map(|name| test.matches(name)),
+            Test::ClientHello => connection
+                .name
+                .filter(|name| name.fetch == Fetch::Sni && !name.host.is_empty())
+                .map(|_| true),
             Test::Servers(..) | Test::Other(_) => None,
         };
         let fails = |term: &Term| any(term.tests.iter().map(test)).map(|met| met == term.negated);
@@ -260,6 +287,12 @@ impl<'a> Condition<'a> {
         match self.tests().find(|test| subject(test)) {
             Some(Test::Other(fetch)) => fetch,
             Some(_) => "nbsrv",
+            // The rules that accept or refuse are told the client's address, and the others are not.
+            None if self.line.words[0].starts_with("use") && self.networks() > 0 => "src",
+            None if self.tests().any(|test| matches!(test, Test::ClientHello)) => {
+                "req.ssl_hello_type"
+            }
+            None if self.name_tests().next().is_some() => "the Host of each request",
             None => "src",
         }
     }

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::time::Duration;
 
-use super::File;
 use super::access::Access;
 use super::acl::Acls;
 use super::check::{self, Rules};
 use super::sections::Proxy;
 use super::server::{self, Port, Server, Settings};
 use super::syntax::Host;
+use super::use_server::UseServer;
+use super::{File, header};
 use crate::import::report::{Findings, Loss, Report, lost};
 use crate::import::services::Names;
 use crate::import::tidy_name;
@@ -23,6 +24,7 @@ pub struct Backend<'a> {
     pub proxy: &'a Proxy,
     pub access: Access<'a>,
     pub servers: Vec<Server>,
+    pub use_server: UseServer<'a>,
     pub server_timeout: Option<Duration>,
     pub tunnel_timeout: Option<Duration>,
     pub rules: Rules,
@@ -43,9 +45,11 @@ impl<'a> Backend<'a> {
         }
         let (servers, rules) =
             (server::read_all(proxy, global, report), Rules::read(proxy, report));
+        let acls = Acls::read(proxy);
         Self {
             proxy,
-            access: Access::read(&Acls::read(proxy), report),
+            access: Access::read(&acls, report),
+            use_server: UseServer::read(&acls, &servers, report),
             cost: 2 * proxy.cost()
                 + servers.iter().map(|it| rules.cost() + it.cost()).sum::<usize>(),
             is_page: servers.is_empty() && super::listeners::is_one(proxy),
@@ -56,8 +60,15 @@ impl<'a> Backend<'a> {
         }
     }
 
-    /// Fills in all of `service` that is the backend's to say.
-    pub fn fill(&self, service: &mut Service, file: &File<'_>, found: &mut Findings) {
+    /// Fills in all of `service` that is the backend's to say. `chosen` is the server that a
+    /// `use-server` rule gives its clients.
+    pub fn fill(
+        &self,
+        service: &mut Service,
+        chosen: Option<usize>,
+        file: &File<'_>,
+        found: &mut Findings,
+    ) {
         service.balance = self.balance(found);
         service.all_backups = self.proxy.last(&["option", "allbackups"]).is_some();
         service.weight = 1;
@@ -70,7 +81,9 @@ impl<'a> Backend<'a> {
         let mut servers = Vec::new();
         let (mut names, mut targets) = (Names::default(), HashMap::new());
         let speaks_http = self.proxy.mode() == "http";
-        for server in &self.servers {
+        let mut pool = self.use_server.pool(&self.servers, chosen, service, found);
+        service.send_proxy = header::agree(&mut pool, found);
+        for server in &pool {
             let Some(mut backend) = pool_entry(server, service.ports, found) else { continue };
             for flaw in server.settings.flaws(self.rules.uses_tls(&server.settings)) {
                 found.add(flaw.loss, &flaw.place, &*flaw.text);
@@ -220,6 +233,7 @@ fn pool_entry(server: &Server, ports: PortRange, found: &mut Findings) -> Option
         }
         Host::Name(name) => Ok(Location::Host(name.clone())),
         Host::NotTcp => Err("the server is not reached by TCP".into()),
+        Host::Address(address) if address.is_loopback() => Ok(Location::Address(*address)),
         Host::Address(address) => values::routable(&address.to_string())
             .map(Location::Address)
             .map_err(|problem| format!("server {}", String::from(problem))),

@@ -64,8 +64,8 @@ pub struct Frontend<'a> {
     pub other_binds: Vec<&'a Line>,
     /// The steps of one call of [`Self::route`].
     pub route_cost: usize,
-    default_backend: Option<&'a Line>,
-    /// Each port that a `dst_port` test can tell from the one below it, in order.
+    pub default_backend: Option<&'a Line>,
+    /// Each port that a test of `dst_port` or Host can tell from the one below it, in order.
     port_edges: Vec<u16>,
 }
 
@@ -112,8 +112,8 @@ impl<'a> Frontend<'a> {
     }
 
     /// The line that names the backend, with `None` for a `listen` section's own servers.
-    /// The error is a rule that needs more than the VIP and the port.
-    pub fn route(&self, connection: Connection) -> Result<Option<&'a Line>, &Condition<'a>> {
+    /// The error is a rule that needs more than is known of the connection.
+    pub fn route(&self, connection: Connection<'_>) -> Result<Option<&'a Line>, &Condition<'a>> {
         let mut undecided: Vec<&Condition<'a>> = Vec::new();
         let mut chosen = self.default_backend;
         for rule in &self.routes {
@@ -151,9 +151,11 @@ impl<'a> Frontend<'a> {
 }
 
 fn port_edges<'a, 'b: 'a>(conditions: impl Iterator<Item = &'a Condition<'b>>) -> Vec<u16> {
-    let tests = conditions.flat_map(Condition::tests);
-    let ranges =
-        tests.flat_map(|test| if let Test::Port(ranges) = test { &ranges[..] } else { &[] });
+    let ranges = conditions.flat_map(Condition::tests).flat_map(|test| match test {
+        Test::Port(ranges) => ranges.clone(),
+        Test::Name(test) => test.ports().map(|port| port.into()..=port.into()).collect(),
+        _ => Vec::new(),
+    });
     let edges = ranges.flat_map(|range| [*range.start(), range.end().saturating_add(1)]);
     let mut edges: Vec<_> = edges.filter_map(|edge| edge.try_into().ok()).collect();
     edges.sort_unstable();

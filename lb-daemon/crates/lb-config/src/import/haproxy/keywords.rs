@@ -15,7 +15,7 @@ pub const WITHOUT_VALUE: &str =
 /// Read by the other files of this module.
 const CARRIED: &str = "acl balance bind block clitimeout contimeout cookie default-server \
     default_backend disabled dispatch enabled http-check log mode monitor server server-template \
-    srvtimeout stick tcp-check use_backend";
+    srvtimeout stick tcp-check use-server use_backend";
 /// With no effect on traffic, or none of their own.
 const HARMLESS: &str = "backlog bind-process clitcpka-cnt clitcpka-idle clitcpka-intvl crt declare \
     default description error-log-format external-check filter-sequence force-persist fullconn \
@@ -32,8 +32,7 @@ const HTTP_ROUTING: &str = "appsession redirect reqallow reqiallow reqdeny reqid
 const JUDGED_BELOW: &str = "be-unpublished email-alert filter force-be-switch hash-balance-factor \
     hash-preserve-affinity hash-type http-after-response http-request http-response \
     load-server-state-from-file log-format log-format-sd maxconn monitor-net monitor-uri option \
-    persist rate-limit retries retry-on source stats tcp-request tcp-response timeout transparent \
-    use-server";
+    persist rate-limit retries retry-on source stats tcp-request tcp-response timeout transparent";
 
 const SETTLED_OPTIONS: &str = "allbackups httpchk httplog httpslog tcplog ssl-hello-chk tcp-check \
     external-check ldap-check mysql-check pgsql-check redis-check smtpchk spop-check redispatch \
@@ -208,7 +207,7 @@ fn fate(parts: &[&str]) -> Fate {
         ["filter", ..] => {
             Some((Loss::Port, "`filter` needs a proxy that reads the connection".into()))
         }
-        ["use-server" | "persist", ..] => Some((
+        ["persist", ..] => Some((
             Loss::Port,
             format!("`{}` picks a server by what a connection carries", parts[0]),
         )),

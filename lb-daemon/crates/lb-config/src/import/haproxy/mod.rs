@@ -5,13 +5,18 @@ mod acl;
 mod backend;
 mod check;
 mod frontend;
+mod header;
 mod keywords;
 mod listeners;
 mod monitor;
+mod name_acl;
 mod ports;
+mod routing;
 mod sections;
 mod server;
+mod server_options;
 mod syntax;
+mod use_server;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -23,9 +28,12 @@ use backend::Backend;
 use frontend::Frontend;
 use sections::{Kind, Proxy, Sections};
 use server::Server;
+use syntax::Host;
 pub use syntax::Line;
 
+use super::forward::LoopbackListeners;
 use super::report::Report;
+use super::server_names::Pattern;
 use super::{Import, Input};
 use crate::Files;
 use crate::values::{Problem, quote};
@@ -79,6 +87,7 @@ pub struct File<'a> {
     servers: HashMap<(usize, String), usize>,
     /// The ports that are bound on each address by name.
     bound: HashMap<IpAddr, Vec<PortRange>>,
+    on_loopback: LoopbackListeners,
     own_resolvers: &'a HashSet<String>,
     has_log: bool,
     /// The steps of the costliest check, which any server may track.
@@ -96,6 +105,7 @@ impl<'a> File<'a> {
             by_proxy: HashMap::new(),
             servers: HashMap::new(),
             bound: HashMap::new(),
+            on_loopback: LoopbackListeners::default(),
             own_resolvers: &sections.own_resolvers,
             has_log: sections.global.iter().any(|line| line.words[0] == "log"),
             check_cost: 0,
@@ -105,7 +115,9 @@ impl<'a> File<'a> {
         let global = server::global_settings(&sections.global, report);
         let mut servers = 0;
         for proxy in &sections.proxies {
-            if !report.spend(&proxy.place, proxy.cost()) {
+            let lines = proxy.lines().chain(&proxy.acls);
+            let choices: usize = lines.map(|line| Pattern::cost_of_choices(&line.words)).sum();
+            if !report.spend(&proxy.place, proxy.cost() + choices) {
                 break;
             } else if proxy.is_disabled() {
                 report.note(&proxy.place, "this section is disabled, so it is not imported");
@@ -117,6 +129,15 @@ impl<'a> File<'a> {
                     frontend.binds.iter().filter_map(|it| Some((it.address()?, it.ports)))
                 {
                     file.bound.entry(address).or_default().push(ports);
+                }
+                // A stats page stays on loopback, as `http.listen`.
+                let is_page = !frontend.forwards() && listeners::is_one(proxy);
+                for bind in frontend
+                    .binds
+                    .iter()
+                    .filter(|it| !is_page && matches!(it.host, Host::Address(_)))
+                {
+                    file.on_loopback.add(bind.address(), bind.ports, &bind.line.place);
                 }
                 file.frontends.push(frontend);
             }

@@ -1,29 +1,29 @@
-//! Follows each port of a frontend to its backend, and makes a service of the pair.
+//! Follows each port of a frontend to its backends, and makes a service of each pair.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use ipnet::IpNet;
-
 use super::acl::{Condition, Connection, Test};
 use super::backend::Backend;
 use super::frontend::{Bind, Frontend};
+use super::routing::{Obstacle, Router, Target};
 use super::sections::Proxy;
 use super::syntax::{Host, Line};
-use super::{File, access, keywords, server};
+use super::{File, keywords, listeners, server};
 use crate::import::addresses::Role;
-use crate::import::report::{Findings, Report, lost};
+use crate::import::report::{Findings, Loss, lost};
+use crate::import::server_names::Route;
 use crate::import::{Import, clients, tidy_name};
 use crate::{values, writer};
 use lb_core::limits::{MAX_IDLE_TIMEOUT, MAX_SERVICES};
 use lb_core::model::{PortRange, Service};
 
-/// The VIPs on which some ports lead the same clients to the same backend.
+/// The VIPs on which some ports lead the same clients to the same backends.
 struct Group<'a> {
     ports: PortRange,
-    backend: &'a Backend<'a>,
-    allow: Vec<IpNet>,
+    routes: Vec<Route<Target>>,
+    found: Findings,
     vips: Vec<IpAddr>,
     binds: Vec<&'a Bind<'a>>,
 }
@@ -31,7 +31,7 @@ struct Group<'a> {
 #[derive(Default)]
 struct Groups<'a> {
     all: Vec<Group<'a>>,
-    index: HashMap<(PortRange, *const Proxy, Vec<IpNet>), usize>,
+    index: HashMap<(PortRange, Vec<Route<Target>>), usize>,
     members: HashSet<(usize, IpAddr)>,
 }
 
@@ -39,14 +39,13 @@ impl<'a> Groups<'a> {
     fn add(
         &mut self,
         ports: PortRange,
-        (backend, allow): Outcome<'a>,
+        (routes, found): (Vec<Route<Target>>, Findings),
         vip: Option<IpAddr>,
         bind: &'a Bind<'a>,
     ) {
-        let index =
-            *self.index.entry((ports, backend.proxy, allow.clone())).or_insert(self.all.len());
+        let index = *self.index.entry((ports, routes.clone())).or_insert(self.all.len());
         if index == self.all.len() {
-            self.all.push(Group { ports, backend, allow, vips: Vec::new(), binds: Vec::new() });
+            self.all.push(Group { ports, routes, found, vips: Vec::new(), binds: Vec::new() });
         }
         let group = &mut self.all[index];
         group.vips.extend(vip.filter(|vip| self.members.insert((index, *vip))));
@@ -55,9 +54,6 @@ impl<'a> Groups<'a> {
         }
     }
 }
-
-/// A backend, and the clients that get as far as its servers.
-type Outcome<'a> = (&'a Backend<'a>, Vec<IpNet>);
 
 /// What a frontend says of all its ports.
 struct Common<'a> {
@@ -78,6 +74,7 @@ impl<'a> File<'a> {
             import.report.ports_left += 1;
             import.report.leave_out(&line.place, lost("bind", "only TCP ports are imported"));
         }
+        let router = Router::new(self, frontend, &mut import.report);
         for bind in &frontend.binds {
             for ports in frontend.split(bind.ports) {
                 if groups.all.len() > MAX_SERVICES {
@@ -86,7 +83,7 @@ impl<'a> File<'a> {
                 if !import.report.spend(&bind.line.place, 50 + frontend.route_cost) {
                     return Vec::new();
                 }
-                self.group(frontend, bind, ports, &mut groups, import);
+                self.group(&router, bind, ports, &mut groups, import);
             }
         }
         let common = Common {
@@ -100,26 +97,45 @@ impl<'a> File<'a> {
         let several = groups.all.iter().any(|group| group.ports != groups.all[0].ports);
         let mut served = Vec::new();
         for group in groups.all {
-            let tracking = group.backend.servers.iter().filter(|it| it.settings.track.is_some());
-            let cost =
-                group.backend.cost + tracking.count() * self.check_cost + 20 * common.found.0.len();
-            if !import.report.spend(&proxy.place, cost) {
-                break;
-            }
             let name = tidy_name(&proxy.name);
             let name = if several { format!("{name}-{}", group.ports) } else { name };
-            let (service, found) = self.service(frontend, &common, &group, &name);
+            let (mut services, mut found) = (Vec::new(), common.found.clone());
+            let mut keeps_haproxy = false;
+            for route in &group.routes {
+                let backend = &self.backends[route.target.backend];
+                let tracking = backend.servers.iter().filter(|it| it.settings.track.is_some());
+                let cost =
+                    backend.cost + tracking.count() * self.check_cost + 20 * common.found.0.len();
+                if !import.report.spend(&proxy.place, cost) {
+                    return served;
+                }
+                let service = self.service(frontend, &common, &group, route, &name, &mut found);
+                keeps_haproxy |= self.on_loopback.find_chains(
+                    &service,
+                    "HAProxy",
+                    &backend.proxy.place,
+                    &mut found,
+                    &mut import.report,
+                );
+                services.push(service);
+            }
+            found.extend(&group.found);
+            group.binds.iter().for_each(|bind| found.extend(&bind.found));
+            note_rates(frontend.access.conditions().chain(&frontend.routes), &mut found);
             if !import.report.tell(group.ports, found) {
                 continue;
             }
+            import.report.ports_left += usize::from(keeps_haproxy);
             if let Some(bind) = group.binds.iter().find(|bind| bind.is_wildcard()) {
                 import.vips.note_wildcard(&bind.line.place, group.ports, &mut import.report);
             }
-            if service.vips.is_empty() {
+            if group.vips.is_empty() {
                 import.vips.ask(&group.binds[0].line.place, group.ports);
-            } else if let Some(name) = import.add_service(&proxy.place, service) {
-                served.push((group.backend.proxy.name.clone(), name));
+                continue;
             }
+            let backends = group.routes.iter().map(|it| &self.backends[it.target.backend]);
+            let names = import.replace_port(&proxy.place, services);
+            served.extend(backends.map(|backend| backend.proxy.name.clone()).zip(names));
         }
         served
     }
@@ -164,13 +180,13 @@ impl<'a> File<'a> {
 
     fn group(
         &'a self,
-        frontend: &'a Frontend<'a>,
+        router: &Router<'a>,
         bind: &'a Bind<'a>,
         ports: PortRange,
         groups: &mut Groups<'a>,
         import: &mut Import<'_>,
     ) {
-        let vips = self.vips(frontend, bind, ports, import);
+        let vips = self.vips(router.frontend, bind, ports, import);
         let (place, report) = (&bind.line.place, &mut import.report);
         if let Some(cause) = bind.breaks() {
             return report.leave_port(place, ports, cause);
@@ -184,21 +200,26 @@ impl<'a> File<'a> {
         }
         // With no VIP yet, go on all the same: there is no need to ask for one that would be left out.
         for vip in vips.iter().copied().map(Some).chain(vips.is_empty().then_some(None)) {
-            let connection = Connection { source: None, vip, port: Some(ports.first) };
+            let connection = Connection { vip, port: Some(ports.first), ..Connection::default() };
             let by_address = |rule: &Condition<'_>| {
                 vip.is_none() && rule.tests().any(|test| matches!(test, Test::Destination(_)))
             };
-            match self.outcome(frontend, connection, report) {
+            match router.routes(connection, ports, report) {
                 _ if report.has_given_up() => return,
-                Ok(Some(outcome)) => groups.add(ports, outcome, vip, bind),
-                Ok(None) => {
+                Ok((routes, _)) if routes.is_empty() => {
                     let text = format!(
                         "port {ports} leads to no server for any client, so it is not imported"
                     );
                     report.note(place, text);
                 }
-                Err(rule) if by_address(rule) => return import.vips.ask(place, ports),
-                Err(rule) => {
+                Ok(routes) => groups.add(ports, routes, vip, bind),
+                Err(Obstacle::Other(place, cause)) => {
+                    return report.leave_port(&place, ports, &cause);
+                }
+                Err(Obstacle::Rule(rule)) if by_address(rule) => {
+                    return import.vips.ask(place, ports);
+                }
+                Err(Obstacle::Rule(rule)) => {
                     let built = rule.line.words[1].contains('%');
                     let subject =
                         if built { "a name built from the request" } else { rule.subject() };
@@ -211,48 +232,34 @@ impl<'a> File<'a> {
         }
     }
 
-    /// The error is a rule that needs more than addresses and ports.
-    fn outcome(
-        &'a self,
-        frontend: &'a Frontend<'a>,
-        connection: Connection,
-        report: &mut Report,
-    ) -> Result<Option<Outcome<'a>>, &'a Condition<'a>> {
-        let Some(backend) = self.backend(frontend, frontend.route(connection)?) else {
-            return Ok(None);
-        };
-        let conditions = || frontend.access.conditions().chain(backend.access.conditions());
-        let place = &frontend.proxy.place;
-        if !report.spend(place, frontend.route_cost.saturating_add(access::cost(conditions()))) {
-            return Ok(None);
-        }
-        let admits = |source| {
-            let connection = Connection { source: Some(source), ..connection };
-            Ok(frontend.access.admits(connection)? && backend.access.admits(connection)?)
-        };
-        let allow = access::sources(conditions(), admits)?;
-        report.spend(place, 30 * allow.len());
-        let reaches =
-            |net: &IpNet| connection.vip.is_none_or(|vip| vip.is_ipv4() == net.addr().is_ipv4());
-        Ok(allow.iter().any(reaches).then_some((backend, allow)))
-    }
-
     fn service(
         &self,
         frontend: &Frontend<'a>,
         common: &Common<'_>,
         group: &Group<'a>,
+        Route { names, target }: &Route<Target>,
         name: &str,
-    ) -> (Service, Findings) {
-        let Group { ports, backend, vips, .. } = group;
-        let mut found = common.found.clone();
-        let mut service = Service { ports: *ports, vips: vips.clone(), ..writer::service(name, 0) };
-        backend.fill(&mut service, self, &mut found);
+        found: &mut Findings,
+    ) -> Service {
+        let (Group { ports, vips, .. }, backend) = (group, &self.backends[target.backend]);
+        let label = target.server.map_or(&backend.proxy.name, |index| &backend.servers[index].name);
+        let name =
+            if names.is_empty() { name.into() } else { tidy_name(&format!("{name}-{label}")) };
+        let mut service = Service {
+            ports: *ports,
+            vips: vips.clone(),
+            server_names: names.clone(),
+            ..writer::service(&name, 0)
+        };
+        backend.fill(&mut service, target.server, self, found);
+        if backend.is_page && group.routes.iter().any(|route| !route.names.is_empty()) {
+            found.add(Loss::Port, &backend.proxy.place, listeners::OWN_PAGE);
+        }
         if !std::ptr::eq(frontend.proxy, backend.proxy) {
             found.extend(&keywords::judge(backend.proxy));
         }
 
-        service.allow = clients::allow_list(&group.allow, vips);
+        service.allow = clients::allow_list(&target.allow, vips);
         service.log_connections = common.logs;
 
         let http = common.http.or_else(|| http_mode(backend.proxy));
@@ -263,17 +270,14 @@ impl<'a> File<'a> {
             );
             found.note(&line.place, text);
         }
-        group.binds.iter().for_each(|bind| found.extend(&bind.found));
-        let rules = frontend.access.conditions().chain(backend.access.conditions());
-        for rule in rules.chain(&frontend.routes) {
-            if rule.tests().any(|test| matches!(test, Test::Rate)) {
-                found.note(
-                    &rule.line.place,
-                    lost(&rule.line.words[0], "no client's rate is limited"),
-                );
-            }
-        }
-        (service, found)
+        note_rates(backend.access.conditions().chain(backend.use_server.conditions()), found);
+        service
+    }
+}
+
+fn note_rates<'a, 'b: 'a>(rules: impl Iterator<Item = &'a Condition<'b>>, found: &mut Findings) {
+    for rule in rules.filter(|rule| rule.tests().any(|test| matches!(test, Test::Rate))) {
+        found.note(&rule.line.place, lost(&rule.line.words[0], "no client's rate is limited"));
     }
 }
 

@@ -3,25 +3,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::keywords::OTHER_SOURCE;
+use super::header::{self, Header};
 use super::sections::Proxy;
+use super::server_options::{HARMLESS_FLAGS, OLD_TLS, flaw};
 use super::syntax::{self, Host, Line, malformed};
 use crate::import::among;
 use crate::import::report::{Loss, Place, Report, lost};
-use crate::values::{Problem, quote};
+use crate::values::Problem;
 use lb_core::limits::MAX_SERVICE_BACKENDS;
-
-/// Only of use with a setting that is reported, or about HAProxy's own connections.
-const HARMLESS_VALUES: &str = "agent-addr agent-inter agent-port agent-send alpn cc \
-    check-pool-conn-name ciphersuites client-sigalgs crl-file curves error-limit guid id \
-    idle-ping init-state ktls log-bufsize log-proto max-reuse npn on-error pool-conn-name \
-    pool-low-conn pool-max-conn pool-purge-delay proxy-v2-options quic-cc-algo resolve-opts shard \
-    sigalgs sni ssl-min-ver ws";
-/// Each may have `no-` before it.
-const HARMLESS_FLAGS: &str = "allow-0rtt check-reuse-pool force-tlsv12 force-tlsv13 \
-    non-stick renegotiate sni-auto ssl-reuse sslv3 stick strict-maxconn tfo tls-tickets tlsv10 \
-    tlsv11 tlsv13";
-const OLD_TLS: &str = "checks speak TLS 1.2 and 1.3, so this one only connects";
+use lb_core::model::SendProxy;
 
 /// When a setting has any effect.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +19,7 @@ pub enum Scope {
     Always,
     Check,
     TlsCheck,
+    HeaderV2,
 }
 
 /// A setting that is not carried over.
@@ -74,6 +65,7 @@ pub struct Settings {
     pub disabled: bool,
     pub shutdown_sessions: bool,
     pub cookie: bool,
+    pub header: Header,
     pub flaws: Vec<Flaw>,
 }
 
@@ -176,7 +168,7 @@ fn server(
             "`server-template` becomes one entry, with a backend for every address of the name";
         settings.set("template", &line.place, Some((Scope::Always, Loss::Harmless, text.into())));
     }
-    if let Some((place, _)) = settings.check_address.take().filter(|(_, other)| *other != host) {
+    if let Some((place, _)) = settings.check_address.clone().filter(|(_, other)| *other != host) {
         let text = lost("addr", "the check only connects, to the server's own address");
         settings.set("addr", &place, Some((Scope::Check, Loss::Setting, text)));
     }
@@ -199,12 +191,15 @@ impl Settings {
             Scope::Always => true,
             Scope::Check => self.check,
             Scope::TlsCheck => self.check && tls,
+            Scope::HeaderV2 => self.header.version() == Some(SendProxy::V2),
         })
     }
 
     /// Whether Fairlead's form of the check would fail on a sound server.
     pub fn cannot_be_checked(&self, tls: bool) -> bool {
-        self.flaws(tls).any(|flaw| flaw.scope != Scope::Always && flaw.loss == Loss::Setting)
+        self.flaws(tls).any(|flaw| {
+            matches!(flaw.scope, Scope::Check | Scope::TlsCheck) && flaw.loss == Loss::Setting
+        })
     }
 
     fn set(&mut self, kind: &str, place: &Place, flaw: Option<(Scope, Loss, String)>) {
@@ -227,13 +222,14 @@ impl Settings {
                 let cause = "`ssl` makes HAProxy start TLS to the servers, and Fairlead cannot";
                 set(flag, Scope::Always, Loss::Port, cause.into());
             }
-            "send-proxy" | "send-proxy-v2" | "send-proxy-v2-ssl" | "send-proxy-v2-ssl-cn" => {
-                let cause = format!(
-                    "the servers expect the PROXY header of `{flag}`; `forward: dsr` keeps the client's address without one"
-                );
-                set("proxy", Scope::Always, Loss::Port, cause);
+            "send-proxy" => self.header.v1 = on,
+            "send-proxy-v2" => self.header.v2 = on,
+            "send-proxy-v2-ssl" | "send-proxy-v2-ssl-cn" => {
+                set("ssl-tlv", Scope::HeaderV2, Loss::Harmless, header::without_tls_fields(word));
+                self.header.v2 = on;
             }
-            "check-send-proxy" | "check-via-socks4" => {
+            "check-send-proxy" => self.header.in_checks = on,
+            "check-via-socks4" => {
                 set(flag, Scope::Check, Loss::Setting, lost(word, "the check only connects"));
             }
             "agent-check" => {
@@ -295,7 +291,9 @@ impl Settings {
             _ => {
                 let flaw = flaw(word, value().unwrap_or_default())?;
                 value()?;
-                self.set(word, place, flaw);
+                // HAProxy adds up the lists of `proxy-v2-options`.
+                let adds_up = matches!(flaw, Some((Scope::HeaderV2, Loss::Setting, _)));
+                self.set(if adds_up { "tlv" } else { word }, place, flaw);
             }
         }
         Ok(())
@@ -305,62 +303,4 @@ impl Settings {
 /// A bare IPv6 address has no port here.
 fn check_host(text: &str) -> Result<Host, Problem> {
     text.parse().map(Host::Address).or_else(|_| Ok(syntax::address(text)?.0))
-}
-
-/// For an option with a value that nothing in a service stands for.
-fn flaw(word: &str, value: &str) -> Result<Option<(Scope, Loss, String)>, Problem> {
-    const HTTP_1: &str = "checks speak HTTP/1.1, so this one only connects";
-    let is_modern = |list: &str| {
-        ["GCM", "CHACHA", "HIGH", "ALL", "DEFAULT", "PROFILE"].iter().any(|it| list.contains(it))
-    };
-    let (scope, loss, consequence) = match word {
-        "proto" | "redir" | "socks4" | "namespace" | "tcp-md5sig" => {
-            let cause = format!("a server's `{word}` needs a proxy that makes its own connections");
-            return Ok(Some((Scope::Always, Loss::Port, cause)));
-        }
-        "check-proto" if value != "h1" => (Scope::Check, Loss::Setting, HTTP_1),
-        "check-alpn" if !value.contains("http/1") => (Scope::TlsCheck, Loss::Setting, HTTP_1),
-        "ssl-max-ver" if !among(value, "TLSv1.2 TLSv1.3") => {
-            (Scope::TlsCheck, Loss::Setting, OLD_TLS)
-        }
-        "ciphers" if is_modern(value) => {
-            (Scope::TlsCheck, Loss::Harmless, "checks offer ECDHE with AES-GCM or ChaCha20")
-        }
-        "ciphers" => (
-            Scope::TlsCheck,
-            Loss::Setting,
-            "checks offer none of these, so this one only connects",
-        ),
-        "crt" => (
-            Scope::TlsCheck,
-            Loss::Setting,
-            "checks have no certificate, so this one only connects",
-        ),
-        "healthcheck" => (Scope::Check, Loss::Setting, "the check only connects"),
-        "from" => (Scope::Always, Loss::Port, "write the settings that it inherits out in a copy"),
-        "on-marked-up" => {
-            (Scope::Always, Loss::Setting, "a backup keeps its connections when the others return")
-        }
-        "source" | "usesrc" | "interface" => (Scope::Always, Loss::Setting, OTHER_SOURCE),
-        "init-addr" if value.contains(['.', ':']) => {
-            (Scope::Always, Loss::Harmless, "the server is down until its name resolves")
-        }
-        "minconn" | "maxqueue" => {
-            (Scope::Always, Loss::Harmless, "`maxconn` is fixed, and there is no queue")
-        }
-        "observe" => (Scope::Always, Loss::Harmless, "only checks mark a server down"),
-        "resolve-prefer" | "resolve-net" => {
-            (Scope::Always, Loss::Harmless, "every address of the name is a backend")
-        }
-        "tcp-ut" | "hash-key" => (Scope::Always, Loss::Harmless, "Fairlead has nothing like it"),
-        "check-proto" | "check-alpn" | "ssl-max-ver" | "init-addr" => return Ok(None),
-        _ if among(word, HARMLESS_VALUES) || word.starts_with("set-proxy-v2-tlv-fmt(") => {
-            return Ok(None);
-        }
-        _ => {
-            let help = "correct it, or remove it in a copy of the file";
-            return Err(Problem::new(format!("{} is not a server option", quote(word)), help));
-        }
-    };
-    Ok(Some((scope, loss, lost(word, consequence))))
 }

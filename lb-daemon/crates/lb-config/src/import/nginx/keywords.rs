@@ -18,7 +18,7 @@ const SETTLED: &str = "access_log allow deny error_log geo geoip_city geoip_coun
     proxy_next_upstream_tries proxy_pass proxy_protocol_timeout proxy_responses \
     proxy_socket_keepalive proxy_socket_rcvbuf proxy_socket_sndbuf proxy_timeout resolver_timeout \
     server_names_hash_bucket_size server_names_hash_max_size set set_real_ip_from split_clients \
-    status_zone tcp_nodelay variables_hash_bucket_size variables_hash_max_size";
+    ssl_preread status_zone tcp_nodelay variables_hash_bucket_size variables_hash_max_size";
 
 pub fn is_known(keyword: &str) -> bool {
     fate(keyword, "").is_ok()
@@ -37,13 +37,16 @@ pub fn judge(line: &Statement, found: &mut Findings) {
 /// Fails for a directive that is not known.
 fn fate(keyword: &str, value: &str) -> Result<Option<(Loss, &'static str)>, ()> {
     Ok(Some(match (keyword, value) {
-        ("proxy_protocol" | "proxy_ssl" | "ssl_preread" | "proxy_bind", "off")
+        ("proxy_protocol" | "proxy_ssl" | "proxy_bind", "off")
+        | ("proxy_protocol", "on")
         | ("proxy_requests", "0") => {
             return Ok(None);
         }
-        ("proxy_protocol", _) => (Loss::Port, "the servers expect the PROXY header"),
+        ("proxy_protocol", _) => (Loss::Port, "only `on` and `off` are known"),
         ("proxy_ssl", _) => (Loss::Port, "Fairlead cannot start TLS to the servers"),
-        ("ssl_preread" | "server_name", _) => (Loss::Port, "Fairlead does not route by SNI"),
+        ("server_name", _) => {
+            (Loss::Port, "list the names in a `map` of $ssl_preread_server_name, in a copy")
+        }
         ("return" | "pass" | "js_access" | "js_filter" | "js_preread", _) => {
             (Loss::Port, "it needs a proxy that reads the connection")
         }

@@ -2,6 +2,7 @@
 
 mod keywords;
 mod listen;
+mod map;
 mod syntax;
 mod upstream;
 
@@ -13,14 +14,16 @@ use ipnet::IpNet;
 use listen::Listen;
 
 use super::addresses::Role;
+use super::forward::LoopbackListeners;
 use super::input::{Format, Includes};
-use super::report::{Findings, Loss, Report, unknown};
+use super::report::{Findings, Loss, Place, Report, unknown};
+use super::server_names::Route;
 use super::tree::Statement;
 use super::{Import, among, clients, tidy_name};
 use crate::values::{self, Problem};
 use crate::writer;
 use lb_core::limits::MAX_IDLE_TIMEOUT;
-use lb_core::model::{PortRange, Protocol, Service};
+use lb_core::model::{PortRange, Protocol, SendProxy, Service};
 
 /// Each file that no other includes, as one block.
 pub fn read(includes: &mut Includes<'_>, report: &mut Report) -> Vec<Statement> {
@@ -31,10 +34,13 @@ pub fn read(includes: &mut Includes<'_>, report: &mut Report) -> Vec<Statement> 
 #[derive(Default)]
 struct Stream<'a> {
     upstreams: HashMap<&'a str, &'a Statement>,
+    /// By the variable that each sets, without its `$`.
+    maps: HashMap<String, &'a Statement>,
     /// The directives that a server inherits.
     directives: Vec<&'a Statement>,
     /// The sockets that name their address, and so win over a wildcard.
     bound: HashSet<(IpAddr, PortRange, Protocol)>,
+    on_loopback: LoopbackListeners,
 }
 
 pub fn import(files: &[Statement], import: &mut Import<'_>) {
@@ -58,12 +64,19 @@ pub fn import(files: &[Statement], import: &mut Import<'_>) {
     for line in lines {
         match line.keyword() {
             "upstream" => _ = stream.upstreams.insert(line.value(), line),
+            "map" => {
+                let variable = line.words.get(2).and_then(|word| map::variable(word));
+                stream.maps.extend(variable.map(|(name, _)| (name, line)));
+            }
             "server" => servers.push((line, listen::read(line, report))),
             _ => stream.directives.push(line),
         }
     }
     let listens = servers.iter().flat_map(|(_, listens)| listens);
     import.proxy_ports.extend(listens.clone().map(|it| it.ports));
+    for listen in listens.clone().filter(|it| it.protocol == Protocol::Tcp) {
+        stream.on_loopback.add(listen.address, listen.ports, &listen.line.place);
+    }
     stream.bound = listens.filter_map(|it| Some((it.address?, it.ports, it.protocol))).collect();
     let inherited_cost: usize = stream.directives.iter().map(|line| line.cost()).sum();
     for (server, listens) in &servers {
@@ -82,44 +95,59 @@ impl<'a> Stream<'a> {
     }
 
     fn import(&self, server: &'a Statement, listens: &[Listen<'_>], import: &mut Import<'_>) {
-        let (template, common) = self.service(server, &mut import.report);
+        let (templates, common) = self.services(server, &mut import.report);
         let mut sockets: BTreeMap<_, Vec<&Listen<'_>>> = BTreeMap::new();
         listens.iter().for_each(|it| sockets.entry((it.ports, it.protocol)).or_default().push(it));
         let several = sockets.len() > 1;
-        let cost = 50
-            * (template.backends.len()
-                + common.0.len()
-                + template.allow.as_ref().map_or(0, Vec::len));
+        let size = |it: &Service| {
+            1 + it.backends.len() + it.server_names.len() + it.allow.as_ref().map_or(0, Vec::len)
+        };
+        let cost = 50 * (templates.iter().map(size).sum::<usize>() + common.0.len());
         for ((ports, protocol), listens) in sockets {
-            let (mut service, mut found) =
-                (Service { ports, protocol, ..template.clone() }, common.clone());
-            if several || service.name.is_empty() {
-                let name =
-                    if service.name.is_empty() { protocol.to_string() } else { service.name };
-                service.name = format!("{name}-{ports}");
-            }
+            let (mut vips, mut found) = (Vec::new(), common.clone());
             for listen in &listens {
                 if !import.report.spend(&listen.line.place, cost + 10 * import.vips.vrrp.len()) {
                     return;
                 }
                 found.extend(&listen.found);
-                service.vips.extend(self.vips(listen, &service, &mut found, import));
+                vips.extend(self.vips(listen, &templates, &mut found, import));
             }
             let mut seen = HashSet::new();
-            service.vips.retain(|vip| seen.insert(*vip));
-            upstream::fit(&mut service, server, &mut found);
+            vips.retain(|vip| seen.insert(*vip));
+            if !import.report.spend(&server.place, vips.len() * templates.len()) {
+                return;
+            }
+            let (mut services, mut keeps_nginx) = (Vec::new(), false);
+            for template in &templates {
+                let mut service =
+                    Service { ports, protocol, vips: vips.clone(), ..template.clone() };
+                if several || service.name.is_empty() {
+                    let name =
+                        if service.name.is_empty() { protocol.to_string() } else { service.name };
+                    service.name = format!("{name}-{ports}");
+                }
+                upstream::fit(&mut service, server, &mut found);
+                keeps_nginx |= self.on_loopback.find_chains(
+                    &service,
+                    "nginx",
+                    &server.place,
+                    &mut found,
+                    &mut import.report,
+                );
+                service.allow = service.allow.and_then(|allow| clients::allow_list(&allow, &vips));
+                services.push(service);
+            }
             if !import.report.tell(ports, found) {
                 continue;
             }
+            import.report.ports_left += usize::from(keeps_nginx);
             if let Some(listen) = listens.iter().find(|it| it.address.is_none()) {
                 import.vips.note_wildcard(&listen.line.place, ports, &mut import.report);
             }
-            if service.vips.is_empty() {
+            if vips.is_empty() {
                 import.vips.ask(&listens[0].line.place, ports);
             } else {
-                service.allow =
-                    service.allow.and_then(|allow| clients::allow_list(&allow, &service.vips));
-                import.add_service(&server.place, service);
+                import.replace_port(&server.place, services);
             }
         }
     }
@@ -127,13 +155,14 @@ impl<'a> Stream<'a> {
     fn vips(
         &self,
         listen: &Listen<'_>,
-        service: &Service,
+        services: &[Service],
         found: &mut Findings,
         import: &mut Import<'_>,
     ) -> Vec<IpAddr> {
         let Listen { ports, protocol, .. } = *listen;
         let Some(address) = listen.address else {
-            let behind = service.backends.first().and_then(|backend| Role::of(backend.port?));
+            let only = services.first().filter(|_| services.len() == 1);
+            let behind = only.and_then(|service| Role::of(service.backends.first()?.port?));
             let mut vips =
                 import.vips.find(ports, behind.or(Role::of(ports.first)), listen.families);
             vips.retain(|vip| !self.bound.contains(&(*vip, ports, protocol)));
@@ -153,30 +182,14 @@ impl<'a> Stream<'a> {
         vips
     }
 
-    /// All that does not depend on the port. Without an upstream it has no name.
-    fn service(&self, server: &'a Statement, report: &mut Report) -> (Service, Findings) {
+    /// All that does not depend on the port, for each upstream that the server passes to. A
+    /// service without an upstream has no name.
+    fn services(&self, server: &'a Statement, report: &mut Report) -> (Vec<Service>, Findings) {
         let (mut service, mut found) = (writer::service("", 0), Findings::default());
         let own: HashSet<_> = server.block.iter().map(Statement::keyword).collect();
         let inherited =
             self.directives.iter().copied().filter(|line| !own.contains(line.keyword()));
         server.block.iter().chain(inherited).for_each(|line| keywords::judge(line, &mut found));
-        match server.get("proxy_pass").map(|line| (line, self.upstreams.get(line.value()))) {
-            Some((line, _)) if line.value().contains('$') => {
-                found.add(
-                    Loss::Port,
-                    &line.place,
-                    "`proxy_pass` decides by a variable, which Fairlead cannot do",
-                );
-            }
-            Some((_, Some(upstream))) if report.spend(&server.place, upstream.cost()) => {
-                service.name = tidy_name(upstream.value());
-                upstream::read(upstream, &mut service, &mut found, report);
-                let inherited = self.directives.iter().rfind(|it| it.keyword() == "resolver");
-                upstream::judge_resolver(upstream, inherited.copied(), &mut found);
-            }
-            Some((line, _)) => upstream::read_one(line, &mut service, &mut found, report),
-            None => found.add(Loss::Port, &server.place, "the server has no `proxy_pass`"),
-        }
         let timeout = self.lines(server, "proxy_timeout").pop();
         let timeout = timeout.and_then(|line| report.take(&line.place, time(line.value())));
         service.idle_timeout = timeout
@@ -185,7 +198,77 @@ impl<'a> Stream<'a> {
         service.log_connections =
             self.lines(server, "access_log").iter().any(|line| line.value() != "off");
         service.allow = allow(&self.lines(server, "allow deny"), report);
-        (service, found)
+        service.send_proxy = self.is_on(server, "proxy_protocol").then_some(SendProxy::V1);
+        let routes = self.routes(server, &mut found, report).unwrap_or_else(|(place, cause)| {
+            found.add(Loss::Port, &place, cause);
+            Vec::new()
+        });
+        let mut services = Vec::new();
+        for Route { names, target } in routes {
+            let upstream = self.upstreams.get(target.as_str());
+            let cost =
+                upstream.map_or(0, |it| it.cost()) + service.allow.as_ref().map_or(0, Vec::len);
+            if !report.spend(&server.place, 1000 + cost + self.directives.len()) {
+                break;
+            }
+            let mut service = Service { server_names: names, ..service.clone() };
+            if let Some(upstream) = upstream {
+                service.name = tidy_name(upstream.value());
+                upstream::read(upstream, &mut service, &mut found, report);
+                let inherited = self.directives.iter().rfind(|it| it.keyword() == "resolver");
+                upstream::judge_resolver(upstream, inherited.copied(), &mut found);
+            } else {
+                let place = &server.get("proxy_pass").unwrap_or(server).place;
+                upstream::read_one(place, &target, &mut service, &mut found, report);
+                let first = service.server_names.first().map(|name| name.trim_start_matches("*."));
+                service.name = first.map(tidy_name).unwrap_or_default();
+            }
+            services.push(service);
+        }
+        (services, found)
+    }
+
+    fn is_on(&self, server: &'a Statement, keyword: &str) -> bool {
+        self.lines(server, keyword).pop().is_some_and(|line| line.value() == "on")
+    }
+
+    /// The upstreams or addresses that `proxy_pass` stands for.
+    fn routes(
+        &self,
+        server: &'a Statement,
+        found: &mut Findings,
+        report: &mut Report,
+    ) -> Result<Vec<Route<String>>, (Place, String)> {
+        let Some(line) = server.get("proxy_pass") else {
+            return Err((server.place.clone(), "the server has no `proxy_pass`".into()));
+        };
+        if !line.value().contains('$') {
+            return Ok(vec![Route { names: Vec::new(), target: line.value().into() }]);
+        }
+        let refuse = |cause: &str| Err((line.place.clone(), cause.into()));
+        let by_name = map::variable(line.value())
+            .and_then(|(name, rest)| Some((*self.maps.get(&name)?, rest)))
+            .filter(|(map, rest)| map::is_by_name(map) && !rest.contains('$'));
+        let Some((map, rest)) = by_name else {
+            return refuse(
+                "`proxy_pass` decides by a variable, and only a `map` of $ssl_preread_server_name is carried over",
+            );
+        };
+        if !self.is_on(server, "ssl_preread") {
+            return refuse(
+                "`proxy_pass` decides by a name that nginx does not read without `ssl_preread on`",
+            );
+        }
+        let routes = map::routes(map, rest, found, report)?;
+        let is_known = |target: &str| target.contains(':') || self.upstreams.contains_key(target);
+        match routes.iter().find(|route| !is_known(&route.target)) {
+            Some(route) => refuse(&format!(
+                "its `map` gives {}, which is no upstream and has no port",
+                values::quote(&route.target)
+            )),
+            None if routes.is_empty() => refuse("its `map` gives no upstream for any name"),
+            None => Ok(routes),
+        }
     }
 }
 

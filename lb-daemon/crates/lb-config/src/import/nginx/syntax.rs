@@ -40,7 +40,13 @@ impl Parser<'_> {
                     start = place.clone();
                 }
                 match (c, quoting, &mut word) {
-                    ('\\', _, word) => word.get_or_insert_default().extend(chars.next()),
+                    ('\\', _, word) => {
+                        // Before anything else it stays, as a regular expression needs it to.
+                        let next = chars.next();
+                        let stays = !matches!(next, Some('"' | '\'' | '\\'));
+                        word.get_or_insert_default()
+                            .extend(stays.then_some(c).into_iter().chain(next));
+                    }
                     (_, Some(mark), _) if c == mark => quoting = None,
                     ('#', None, None) => break,
                     ('"' | '\'', None, None) => (quoting, word) = (Some(c), Some(String::new())),

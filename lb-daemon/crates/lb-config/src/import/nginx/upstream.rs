@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use super::time;
-use crate::import::report::{Findings, Loss, Report, lost, unknown};
+use crate::import::report::{Findings, Loss, Place, Report, lost, unknown};
 use crate::import::tree::Statement;
 use crate::values::{self, Problem, quote, show_location};
 use crate::writer;
@@ -24,8 +24,8 @@ pub fn read(
     let mut weights = Vec::new();
     for line in &upstream.block {
         match line.parts()[..] {
-            ["server", _, ..] => {
-                let read = server(line, service, found);
+            ["server", address, ..] => {
+                let read = server(&line.place, address, &line.words[2..], service, found);
                 weights.extend(report.take(&line.place, read).flatten());
             }
             ["least_conn"] => service.balance = Balance::LeastConn,
@@ -67,30 +67,32 @@ pub fn judge_resolver(upstream: &Statement, inherited: Option<&Statement>, found
     }
 }
 
-/// For a `proxy_pass` that names its server itself.
+/// For a `proxy_pass` or a `map` that names the server itself.
 pub fn read_one(
-    line: &Statement,
+    place: &Place,
+    address: &str,
     service: &mut Service,
     found: &mut Findings,
     report: &mut Report,
 ) {
     (service.balance, service.weight) = (Balance::RoundRobin, 1);
-    let read = if line.value().contains(':') {
-        server(line, service, found)
+    let read = if address.contains(':') {
+        server(place, address, &[], service, found)
     } else {
         let help = "check that the file is whole, and give every file that nginx reads";
-        Err(Problem::new(format!("no upstream is named {}", quote(line.value())), help))
+        Err(Problem::new(format!("no upstream is named {}", quote(address)), help))
     };
-    report.take(&line.place, read);
+    report.take(place, read);
 }
 
 /// Adds the backend and returns its weight, unless it cannot be one.
 fn server(
-    line: &Statement,
+    place: &Place,
+    address: &str,
+    options: &[String],
     service: &mut Service,
     found: &mut Findings,
 ) -> Result<Option<u64>, Problem> {
-    let (place, options) = (&line.place, &line.words[2..]);
     let backup = options.iter().any(|word| word == "backup");
     let mut refuse = |cause: &str| {
         found.add(if backup { Loss::Setting } else { Loss::Port }, place, lost("server", cause));
@@ -99,17 +101,14 @@ fn server(
     if options.iter().any(|word| word == "down" || word == "drain") {
         found.note(place, "this server is down, so it is not listed; add it when it is wanted");
         return Ok(None);
-    } else if line.value().starts_with("unix:")
-        || options.iter().any(|it| it.starts_with("service="))
-    {
+    } else if address.starts_with("unix:") || options.iter().any(|it| it.starts_with("service=")) {
         return refuse("it is a Unix socket, or comes from SRV records");
     }
-    let (host, port) = line.value().rsplit_once(':').ok_or_else(|| {
-        Problem::new(format!("{} has no port", quote(line.value())), "write ADDRESS:PORT")
+    let (host, port) = address.rsplit_once(':').ok_or_else(|| {
+        Problem::new(format!("{} has no port", quote(address)), "write ADDRESS:PORT")
     })?;
     let (host, port) = (host.trim_matches(['[', ']']), values::port(port)?);
-    let location = match values::location(host) {
-        _ if host == "localhost" => return refuse("it is on loopback"),
+    let location = match values::location_or_loopback(host) {
         Err(problem) if host.parse::<std::net::IpAddr>().is_ok() => {
             return refuse(&problem.message);
         }
@@ -135,8 +134,25 @@ fn server(
     Ok(Some(weight.into()))
 }
 
+/// The PROXY header and `forward: proxy` are for TCP.
+fn fit_to_udp(service: &mut Service, place: &Place, found: &mut Findings) {
+    if service.send_proxy.is_some() {
+        found.add(Loss::Port, place, lost("proxy_protocol", "the PROXY header is for TCP only"));
+    }
+    if !service.server_names.is_empty() {
+        found.add(Loss::Port, place, lost("ssl_preread", "routing by name is for TCP only"));
+    }
+    for backend in service.backends.extract_if(.., |it| values::is_loopback(&it.location)) {
+        let loss = if backend.backup { Loss::Setting } else { Loss::Port };
+        found.add(loss, place, lost("server", "only TCP reaches a backend on loopback"));
+    }
+}
+
 /// Sets what depends on the service's port and protocol.
 pub fn fit(service: &mut Service, server: &Statement, found: &mut Findings) {
+    if service.protocol == Protocol::Udp {
+        fit_to_udp(service, &server.place, found);
+    }
     let mut names = HashSet::new();
     let has_twins = !service.backends.iter().all(|backend| names.insert(&backend.name));
     let first = service.backends.first().and_then(|backend| backend.port);

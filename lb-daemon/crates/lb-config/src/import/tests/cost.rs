@@ -25,6 +25,7 @@ fn twice_the_lines_take_twice_the_steps() {
     let shapes = [
         (format!("{web}tcp-request connection reject unless ours\n"), "acl ours src IP"),
         (web.into(), "tcp-request connection reject if { src IP }"),
+        (format!("{web}use-server a if {{ dst_port 80 }}\n"), "server sN 127.0.0.1:N send-proxy"),
         (web.into(), "bind IP:80"),
         (web.into(), "bind 198.18.0.101:N"),
         (web.into(), "server sN IP check inter N"),
@@ -39,6 +40,17 @@ fn twice_the_lines_take_twice_the_steps() {
             [500, 1000].map(|count| work(&(start.clone() + &repeated(count, item))).0);
         assert!(few > 0 && many < few * 21 / 10, "{item}: {few} and {many}");
     }
+}
+
+#[test]
+fn thousands_of_names_stay_within_the_limit() {
+    let rules = repeated(1000, "use_backend b if { req.ssl_sni nN.lab.test }");
+    let haproxy = format!("frontend f\nbind :443\n{rules}backend b\nserver b 198.18.0.11");
+    let names = repeated(20_000, "nN.lab.test 198.18.0.11:443;");
+    let nginx = format!(
+        "stream {{ map $ssl_preread_server_name $to {{ {names} }}\nserver {{ listen 443; ssl_preread on; proxy_pass $to; }} }}"
+    );
+    assert_eq!([work(&haproxy).1, work(&nginx).1], ["", ""]);
 }
 
 #[test]
@@ -68,6 +80,21 @@ fn file_that_multiplies_out_is_refused_at_a_limit() {
                 repeated(5000, "IP/32,").replace('\n', "") + "198.18.0.1/32"
             ),
             "limit of 4096 ranges",
+        ),
+        (
+            format!(
+                "listen a\nbind :443\nserver a 198.18.0.11\n{}",
+                repeated(9000, "use_backend a if { req.ssl_sni nN.lab.test }")
+            ),
+            "too much work",
+        ),
+        (
+            format!(
+                "stream {{ map $ssl_preread_server_name $to {{ {} }}\nserver {{ {} ssl_preread on; proxy_pass $to; }} }}",
+                repeated(1000, "nN.lab.test 198.18.0.11:443;"),
+                repeated(101, "listen IP:443;")
+            ),
+            "limit of 100000 server names",
         ),
         (format!("global\n{}", "daemon\n".repeat(250_000)), "limit of 250000 lines"),
         (

@@ -214,11 +214,9 @@ fn checks_follow_the_manual() {
 #[test]
 fn service_that_would_break_is_left_out_by_port_and_line() {
     let cases = [
-        ("server b 198.18.0.12:80 send-proxy-v2", "PROXY header"),
         ("server b 198.18.0.12:443 ssl verify none", "start TLS"),
-        ("server b 127.0.0.1:8080", "loopback"),
         ("server-template b 3 _http._tcp.lab.test", "SRV records"),
-        ("use_backend other if { req.ssl_sni -i a.test }", "req.ssl_sni"),
+        ("use_backend other if { ssl_fc_sni -i a.test }", "ssl_fc_sni"),
         ("use_backend other if { path_beg /a }; mode http", "path_beg"),
         ("use_backend %[req.hdr(host)]", "built from the request"),
         ("cookie S insert; mode http; server b 198.18.0.12:80 cookie b", "cookie"),

@@ -110,7 +110,7 @@ fn setting_that_traffic_depends_on_is_left_out_and_its_service_is_printed() {
         ("server b 198.18.0.12:80; option httpchk GET /", "had no check"),
         ("server b 198.18.0.12:80 track nobody", "`track`"),
         ("server b 198.18.0.12:80 check agent-check", "no agent"),
-        ("server b 127.0.0.1:80 backup", "backup is not listed"),
+        ("server b /run/sorry.sock backup", "backup is not listed"),
         ("server b [2001:db8::12]:80 check", ""),
         ("source 0.0.0.0 usesrc clientip", "another address"),
         ("http-request set-header Host a.lab.test; mode http", "unchanged"),
@@ -119,7 +119,6 @@ fn setting_that_traffic_depends_on_is_left_out_and_its_service_is_printed() {
         ("monitor-uri /up; mode http", "probes reach"),
         ("bind 198.18.0.101:80 interface eth1", "every listed interface"),
         ("bind quic4@:443", "only TCP ports"),
-        ("bind [2001:db8::100]:80", ""),
         ("balance first; default-server maxconn 5", "every server is used"),
     ];
     for (lines, cause) in cases {

@@ -1,13 +1,17 @@
 mod cost;
 mod forms;
+mod forward;
 mod haproxy;
 mod haproxy_checks;
+mod haproxy_header;
 mod haproxy_monitors;
+mod haproxy_names;
 mod ipvs;
 mod keepalived;
 mod kube_vip;
 mod metallb;
 mod nginx;
+mod nginx_names;
 mod others;
 mod properties;
 mod samples;
@@ -17,8 +21,11 @@ use serde_json::Value;
 
 use super::{Input, Options};
 use lb_core::diagnostic::Diagnostics;
+use lb_core::model::Service;
 
 const HAPROXY: &str = include_str!("../../../../../tests/fixtures/haproxy.cfg");
+const HAPROXY_NAMES: &str = include_str!("../../../../../tests/fixtures/haproxy-names.cfg");
+const NGINX_NAMES: &str = include_str!("../../../../../tests/fixtures/nginx-names.conf");
 const KEEPALIVED: &str = include_str!("../../../../../tests/fixtures/keepalived.conf");
 const ROUTED_LB: &str = include_str!("../../../../../tests/fixtures/routed-lb.yml");
 const NGINX: &str = include_str!("../../../../../tests/fixtures/nginx.conf");
@@ -49,6 +56,14 @@ impl Outcome {
     /// A field of each service.
     fn services(&self, key: &str) -> Value {
         column(&self.json["services"], key)
+    }
+
+    /// For each service, its names and then its first backend's name.
+    fn routes(&self) -> Vec<String> {
+        let config = crate::parse(&self.text, "result").unwrap().config;
+        let route =
+            |it: &Service| format!("{} > {}", it.server_names.join(" "), it.backends[0].name);
+        config.services.iter().map(|service| route(service).trim().into()).collect()
     }
 
     /// A field of each pool.

@@ -67,11 +67,11 @@ fn stream_server_becomes_a_service() {
 #[test]
 fn what_needs_a_proxy_is_left_to_nginx() {
     for (upstream, server, services) in [
-        ("", "proxy_protocol on;", 0),
-        ("", "ssl_preread on;", 0),
+        ("", "server_name a.lab.test;", 0),
+        ("", "listen 443 proxy_protocol;", 1),
         ("", "proxy_ssl on;", 0),
         ("", "proxy_pass $name;", 0),
-        ("server 127.0.0.1:81;", "", 0),
+        ("server unix:/run/a.sock;", "", 0),
         ("hash $ssl_preread_server_name;", "", 0),
         ("", "listen 443 ssl;", 1),
         ("", "proxy_bind $remote_addr transparent;", 1),

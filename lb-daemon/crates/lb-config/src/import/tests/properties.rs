@@ -4,8 +4,10 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-const FIXTURES: [&str; 10] = [
+const FIXTURES: [&str; 12] = [
     HAPROXY,
+    HAPROXY_NAMES,
+    NGINX_NAMES,
     KEEPALIVED,
     ROUTED_LB,
     INSTALL_CONFIG,

@@ -23,6 +23,8 @@ pub struct Rules {
     check: Check,
     /// A `connect` rule that does not say `default` sets the servers' `check-ssl` aside.
     ssl: Option<bool>,
+    /// A `connect` rule decides on the PROXY header too, unless it says `default`.
+    header: Option<bool>,
     connect_timeout: Option<Duration>,
     read_timeout: Option<Duration>,
     /// The line that asks for a method other than GET, and that method.
@@ -45,6 +47,7 @@ impl Rules {
         let mut rules = Self {
             check: writer::check(CheckKind::Tcp),
             ssl: None,
+            header: None,
             connect_timeout: timeout(proxy, "connect", "contimeout", report),
             read_timeout: timeout(proxy, "check", "", report),
             method: None,
@@ -169,13 +172,14 @@ impl Rules {
     fn read_connect(&mut self, line: &Line, mut words: &[&str], report: &mut Report) {
         let asks_ssl = words.contains(&"ssl");
         self.ssl = (asks_ssl || !words.contains(&"default")).then_some(asks_ssl);
+        let asks_header = words.contains(&"send-proxy");
+        self.header = (asks_header || !words.contains(&"default")).then_some(asks_header);
         while let [word, rest @ ..] = words {
             words = rest;
-            if among(word, "ssl default linger") {
+            if among(word, "ssl default linger send-proxy") {
                 continue;
             }
-            let value =
-                if among(word, "send-proxy via-socks4") { None } else { words.split_off_first() };
+            let value = if *word == "via-socks4" { None } else { words.split_off_first() };
             match (*word, value.copied()) {
                 ("port", Some(port)) => {
                     self.check.port = report.take(&line.place, syntax::port(port))
@@ -194,6 +198,14 @@ impl Rules {
 
     pub fn uses_tls(&self, server: &Settings) -> bool {
         self.ssl.unwrap_or(server.check_ssl)
+    }
+
+    /// A server's `port` or `addr` keeps its `send-proxy` out of the check.
+    pub fn sends_header(&self, server: &Settings) -> bool {
+        let follows_traffic = server.check_port.is_none() && server.check_address.is_none();
+        self.header.unwrap_or(
+            server.header.in_checks || follows_traffic && server.header.version().is_some(),
+        )
     }
 
     /// Its `ca_file` is the one that the server names, and may not exist.

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use crate::import::haproxy::File;
 use crate::import::haproxy::backend::{Backend, commonest};
 use crate::import::haproxy::server::{Port, Server};
 use crate::import::haproxy::syntax::Host;
+use crate::import::haproxy::{File, header};
 use crate::import::report::{Findings, Loss, lost};
 use crate::writer;
 use lb_core::model::{Check, CheckKind, PortRange, Sni};
@@ -21,13 +21,15 @@ impl Backend<'_> {
         let (mut checked, mut checks, mut unchecked) = (Vec::new(), Vec::new(), Vec::new());
         let mut told = Vec::new();
         for &server in servers {
-            let (owner, check) = self
+            let (owner, probed, mut check) = self
                 .tracked(server, file)
-                .unwrap_or_else(|| (self, self.rules.for_server(&server.settings)));
+                .unwrap_or_else(|| (self, server, self.rules.for_server(&server.settings)));
             if check.kind == CheckKind::None {
                 unchecked.push(server);
                 continue;
             }
+            let had_header = owner.rules.sends_header(&probed.settings);
+            header::fit_check(&mut check, had_header, server, ports, found);
             if !told.contains(&&owner.proxy.name) {
                 told.push(&owner.proxy.name);
                 found.extend(&owner.rules.found);
@@ -94,8 +96,12 @@ impl Backend<'_> {
         check
     }
 
-    /// The backend of the server that this one tracks, and that server's check.
-    fn tracked<'a>(&self, server: &Server, file: &'a File<'a>) -> Option<(&'a Backend<'a>, Check)> {
+    /// The server that this one tracks, between its backend and its check.
+    fn tracked<'a>(
+        &self,
+        server: &Server,
+        file: &'a File<'a>,
+    ) -> Option<(&'a Backend<'a>, &'a Server, Check)> {
         let target = server.settings.track.as_deref()?;
         let (backend, name) = target.split_once('/').unwrap_or((&self.proxy.name, target));
         let (backend, other) =
@@ -106,7 +112,7 @@ impl Backend<'_> {
         }
         let check = backend.rules.for_server(settings);
         let port = if let Port::Fixed(port) = other.port { Some(port) } else { None };
-        Some((backend, Check { port: check.port.or(port), ..check }))
+        Some((backend, other, Check { port: check.port.or(port), ..check }))
     }
 }
 
