@@ -30,8 +30,8 @@ pub const SHARED_CHECKS: &str = "checks of 3 shared backends";
 /// The limit on services. At this size, the service that is added is the last one allowed.
 pub const MOST_SERVICES: u16 = 10_000;
 
-/// Not the check's port, so that the path probes are measured too.
-const BACKEND_PORT: u16 = 8080;
+/// Not the check's port, so that the path probes are measured too, nor another of nginx's.
+const BACKEND_PORT: u16 = 8000;
 
 /// The kernel answers the path probes, which never finish a handshake.
 fn listen(testbed: &Testbed) -> Result<TcpListener> {
