@@ -1,6 +1,5 @@
 use std::sync::Arc;
 
-use rustls::crypto::ring::default_provider;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use super::Search::{self, Absent, Found, Incomplete};
@@ -8,7 +7,9 @@ use super::find;
 
 /// One record, from a real client. An address as the name sends no SNI.
 fn hello(name: &'static str) -> Vec<u8> {
-    let config = ClientConfig::builder_with_provider(default_provider().into())
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, which a test can spare")]
+    let provider = rustls::crypto::ring::default_provider();
+    let config = ClientConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()
         .unwrap()
         .with_root_certificates(RootCertStore::empty())
