@@ -33,7 +33,7 @@ pub enum Progress {
     HeaderDue = 8,
     /// The same, once the backend has reset a segment that came ahead of the header.
     HeaderMissed = 9,
-    /// The same, once the header has been sent again after that.
+    /// The same, once the client has answered the probe that follows, and so sent the header again.
     HeaderResent = 10,
 }
 

@@ -33,8 +33,10 @@ pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
         let all = served.get(vip).map_or(&[][..], Vec::as_slice);
         let more = (all.len() > most).then(|| format!("and {} more", all.len() - most));
         let services = all.iter().take(most).map(|service| {
+            let header =
+                service.send_proxy.map(|it| format!(" with PROXY {it}")).unwrap_or_default();
             format!(
-                "{} ({}/{}, {})",
+                "{} ({}/{}, {}{header})",
                 service.name, service.ports, service.protocol, service.forward
             )
         });

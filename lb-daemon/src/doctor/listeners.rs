@@ -54,9 +54,15 @@ fn ports(findings: &mut Findings, subject: &Subject<'_>) {
             ErrorKind::AddrInUse => (
                 Level::Fail,
                 format!("another program listens on {address}, which `{key}` needs for {protocol}"),
-                format!(
-                    "stop it before the start, or change `{key}`; `ss -ltunp sport :{port}` names it"
-                ),
+                {
+                    let other = match *key == listener::PROXY {
+                        true => "have it listen on 127.0.0.1 alone".into(),
+                        false => format!("change `{key}`"),
+                    };
+                    format!(
+                        "stop it before the start, or {other}; `ss -ltunp sport :{port}` names it"
+                    )
+                },
             ),
             ErrorKind::PermissionDenied => (
                 Level::Skip,

@@ -87,7 +87,13 @@ async fn connect_and_converse(
             Some(config.into())
         }
     };
-    Ok(converse(stream, connector, target, deadline).await)
+    let mut finding = converse(stream, connector, target, deadline).await;
+    // A server that does not expect the header takes it for a bad request.
+    let is_misread = finding.http_status.map_or(finding.code.ends_with("RSP"), |it| it == 400);
+    if target.send_proxy.is_some() && !finding.passed && is_misread {
+        finding.reason += " (does it expect the PROXY header?)";
+    }
+    Ok(finding)
 }
 
 async fn converse(

@@ -450,3 +450,15 @@ async fn more_checks_than_a_core_can_make_fail_no_healthy_backend() {
     };
     assert!(up, "{:?}", monitor.report(BUSY));
 }
+
+#[tokio::test]
+async fn server_that_misreads_the_proxy_header_is_asked_about() {
+    for (reply, is_asked) in
+        [("HTTP/1.1 400 Bad\r\n\r\n", true), ("HTTP/1.1 503 Busy\r\n\r\n", false)]
+    {
+        let send_proxy = Some(lb_core::model::SendProxy::V1);
+        let verdict =
+            verdict(&CheckTarget { send_proxy, ..target(replying(reply), "type: http") }).await;
+        assert_eq!(verdict.contains("PROXY header?"), is_asked, "{verdict}");
+    }
+}

@@ -8,7 +8,7 @@ use lb_core::flow::{Flow, FlowKey};
 use nix::sys::epoll::EpollFlags;
 use socket2::Socket;
 
-use super::backend::Place;
+use super::backend::{BackendSettings, Place};
 use super::opening::Opening;
 use super::relay::{Buffers, Failure, Stream};
 
@@ -66,6 +66,11 @@ impl End {
     pub fn abort(&self) {
         let _ = self.socket.set_linger(Some(Duration::ZERO));
     }
+
+    /// Undoes `abort`.
+    pub fn resume(&self) {
+        let _ = self.socket.set_linger(None);
+    }
 }
 
 pub struct Connection {
@@ -76,6 +81,8 @@ pub struct Connection {
     pub opening: Option<Box<Opening>>,
     pub began: Instant,
     pub last_active: Instant,
+    /// What its two sockets had yet to deliver when it last seemed idle.
+    undelivered: u32,
     first_to_end: Option<Side>,
     /// The side that has reset, while the other still gets what it had sent.
     broken: Option<Side>,
@@ -83,8 +90,19 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(key: FlowKey, client: End, now: Instant) -> Self {
-        let (backend, opening, first_to_end, broken) = Default::default();
-        Self { key, client, backend, opening, began: now, last_active: now, first_to_end, broken }
+        let (backend, opening, undelivered, first_to_end, broken) = Default::default();
+        let (began, last_active) = (now, now);
+        Self {
+            key,
+            client,
+            backend,
+            opening,
+            began,
+            last_active,
+            undelivered,
+            first_to_end,
+            broken,
+        }
     }
 
     pub fn note_event(&mut self, side: Side, flags: EpollFlags) {
@@ -131,14 +149,14 @@ impl Connection {
                 from.stream.may_read = false;
                 continue;
             }
-            let mut moved = 0;
+            let (mut moved, unsent) = (0, from.stream.unsent_bytes());
             match from.stream.relay((&from.socket, &to.socket), buffers, &mut moved) {
                 Ok(()) => {}
                 Err(Failure::Sender) => (from.stream.has_ended, self.broken) = (true, Some(side)),
                 Err(Failure::Receiver) if self.broken.is_some() => return Some(reset_by(side)),
                 Err(Failure::Receiver) => self.broken = Some(other),
             }
-            if moved != 0 {
+            if moved != 0 || from.stream.unsent_bytes() != unsent {
                 place.counts.bytes[side as usize].fetch_add(moved as u64, Relaxed);
                 self.last_active = now;
             }
@@ -151,7 +169,7 @@ impl Connection {
                 if side == Side::Client { (&*client, &*backend) } else { (&*backend, &*client) };
             let is_delivered = from.stream.is_finished()
                 && lb_kernel::unacknowledged_bytes(to.socket.as_fd()).unwrap_or(0) == 0;
-            return (is_delivered || now >= self.last_active + RESET_DELAY).then(|| reset_by(side));
+            return (is_delivered || self.is_idle_for(RESET_DELAY, now)).then(|| reset_by(side));
         }
         if client.stream.is_finished() && backend.stream.is_finished() {
             let is_clients = self.first_to_end == Some(Side::Client);
@@ -162,16 +180,32 @@ impl Connection {
         None
     }
 
-    /// Whether its backend's settings end it.
-    pub fn expiry(&self, now: Instant) -> Option<Ending> {
-        let (backend, place) = self.backend.as_ref().filter(|_| self.opening.is_none())?;
-        let settings = place.settings();
-        let mut timeout = settings.idle_timeout;
-        if backend.stream.is_finished() {
-            timeout = timeout.min(CLOSING_TIMEOUT);
+    /// A slow receiver may take minutes to empty a socket's queue, and no event tells of that.
+    fn is_idle_for(&mut self, timeout: Duration, now: Instant) -> bool {
+        if now < self.last_active + timeout {
+            return false;
         }
-        let expired = (now >= self.last_active + timeout).then_some(Ending::IdleTimeout);
-        settings.kill_connections.then_some(Ending::Cut).or(expired)
+        let ends = self.backend.iter().map(|(end, _)| end).chain([&self.client]);
+        let queues = ends.flat_map(|end| lb_kernel::unacknowledged_bytes(end.socket.as_fd()));
+        let undelivered = queues.sum::<usize>() as u32;
+        let is_idle = undelivered == 0 || undelivered == self.undelivered;
+        if !is_idle {
+            (self.undelivered, self.last_active) = (undelivered, now);
+        }
+        is_idle
+    }
+
+    /// Whether its backend's settings end it.
+    pub fn expiry(&mut self, now: Instant) -> Option<Ending> {
+        let (backend, place) = self.backend.as_ref().filter(|_| self.opening.is_none())?;
+        let BackendSettings { mut idle_timeout, kill_connections, .. } = *place.settings();
+        if kill_connections {
+            return Some(Ending::Cut);
+        }
+        if backend.stream.is_finished() {
+            idle_timeout = idle_timeout.min(CLOSING_TIMEOUT);
+        }
+        self.is_idle_for(idle_timeout, now).then_some(Ending::IdleTimeout)
     }
 
     /// As `flows` names it.

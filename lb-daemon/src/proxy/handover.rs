@@ -161,6 +161,7 @@ impl Handover {
         Ok(bundle.into())
     }
 
+    /// Until a socket is resumed, its close is a reset.
     pub fn unpack(bundle: OwnedFd, now: Instant) -> Result<Self> {
         let bundle = UnixDatagram::from(bundle);
         bundle.set_nonblocking(true)?;
@@ -183,11 +184,7 @@ impl Handover {
             handover.listeners.push((address, Arc::new(next()?.into())));
         }
         for saved in contents.connections {
-            let mut next_end = || -> Result<End> {
-                let socket = Socket::from(next()?);
-                socket.set_linger(None)?;
-                Ok(End::new(socket, Vec::new()))
-            };
+            let mut next_end = || next().map(|socket| End::new(socket.into(), Vec::new()));
             let key = FlowKey { protocol: Protocol::Tcp, client: saved.client, vip: saved.vip };
             let mut connection = Connection::new(key, next_end()?, now);
             [connection.began, connection.last_active] =

@@ -22,7 +22,7 @@ use super::handover::send_descriptors;
 
 const STORED_NAME: &str = "proxy";
 /// Then the connections are reset, so that their clients stop waiting.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HOLD_TIME: Duration = Duration::from_secs(60);
 
 /// Where the child process listens.
 pub fn path_beside(admin_socket: &Path) -> PathBuf {
@@ -65,7 +65,7 @@ fn is_same_user(peer: &UnixStream) -> bool {
 pub fn run() -> Result<()> {
     let _ = nix::sys::prctl::set_name(c"proxy-holder");
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + HOLD_TIME;
     while let Some(left) = deadline.checked_duration_since(Instant::now()) {
         let mut polled = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
         if poll(&mut polled, PollTimeout::try_from(left)?) == Ok(1) {

@@ -67,7 +67,8 @@ pub struct Proxy {
 
     holder_path: PathBuf,
     /// The last daemon's listeners, and its clients with no backend yet, until there are ports.
-    inherited: (Vec<Arc<Socket>>, Vec<Detached>),
+    inherited_listeners: Vec<Arc<Socket>>,
+    inherited_clients: Vec<Detached>,
     /// When to look whether the VIPs of the last daemon's connections are still here.
     resumed_by: Option<Instant>,
     held: BTreeSet<IpAddr>,
@@ -94,7 +95,8 @@ impl Proxy {
             config: None,
             failures: BTreeMap::new(),
             holder_path: holder::path_beside(admin_socket),
-            inherited: Default::default(),
+            inherited_listeners: Vec::new(),
+            inherited_clients: Vec::new(),
             resumed_by: None,
             held: BTreeSet::new(),
             down_peers: 0,
@@ -146,14 +148,18 @@ impl Proxy {
             .retain(|&id, _| table.get(id).is_some_and(|it| it.service.forward.is_proxied()));
         let mut tables: BTreeMap<_, NameTable> = BTreeMap::new();
         for service in self.registry.services.values() {
-            let Service { vips, ports, server_names, .. } = &*service.state().service;
+            let Service { vips, ports, server_names, cluster, .. } = &*service.state().service;
             for &vip in vips {
-                tables.entry((vip, *ports)).or_default().add(server_names, service);
+                // The file's ports come first, so that a cluster's cannot crowd them out.
+                tables
+                    .entry((cluster.is_some(), vip, *ports))
+                    .or_default()
+                    .add(server_names, service);
             }
         }
         let mut ports = Vec::new();
         self.failures.clear();
-        for ((vip, PortRange { first, last }), names) in tables {
+        for ((_, vip, PortRange { first, last }), names) in tables {
             let names = Arc::new(names);
             for address in (first..=last).map(|port| SocketAddr::new(vip, port)) {
                 let socket = match ports.len() < MAX_PROXY_PORTS {
@@ -171,13 +177,15 @@ impl Proxy {
         if self.shared.workers().is_empty() {
             return;
         }
+        ports.sort_unstable_by_key(|port| port.address);
         self.ports = ports.into();
         self.flows.replicas().proxy_ports = self.ports.iter().map(|port| port.address).collect();
         self.follow_host(table);
-        let ports = self.ports.clone();
+        let (ports, kept) = (self.ports.clone(), Arc::new(KeptPorts::of(&config)));
         self.shared.tell_all(move |worker| {
+            worker.accept_backlog_outside(&ports);
             worker.set_ports(ports);
-            cut_unserved(worker, &config);
+            worker.close_where(|it| (!kept.contains(it.key.vip)).then_some(Ending::Cut));
         });
         self.resume_opening();
     }
@@ -226,7 +234,8 @@ impl Proxy {
         held: &watch::Receiver<BTreeSet<IpAddr>>,
         down_peers: usize,
     ) {
-        if !self.failures.is_empty() {
+        let mut failed = self.failures.keys().filter(|_| self.ports.len() < MAX_PROXY_PORTS);
+        if failed.any(|&address| self.sockets.get(address).is_ok()) {
             self.config = None;
         }
         if self.shared.workers().is_empty() || !table.is_settled() {
@@ -287,12 +296,21 @@ impl Proxy {
     }
 }
 
-/// As in the datapath, a connection lasts for as long as any service has its port.
-fn cut_unserved(worker: &mut worker::ProxyWorker, config: &Config) {
-    let mut served: HashMap<_, _> =
-        worker.connections.iter().map(|(_, it)| (it.key.vip, true)).collect();
-    for (&vip, is_served) in &mut served {
-        *is_served = config.service_at(Protocol::Tcp, vip).is_some();
+/// The ports whose connections outlast a reload. Under a direct mode, packets would miss the host.
+struct KeptPorts(HashMap<IpAddr, Vec<PortRange>>);
+
+impl KeptPorts {
+    fn of(config: &Config) -> Self {
+        let mut ports: HashMap<_, Vec<_>> = HashMap::new();
+        let services = config.services.iter().filter(|it| it.protocol == Protocol::Tcp);
+        for service in services.filter(|it| !it.forward.is_direct()) {
+            service.vips.iter().for_each(|&vip| ports.entry(vip).or_default().push(service.ports));
+        }
+        Self(ports)
     }
-    worker.close_where(|connection| (!served[&connection.key.vip]).then_some(Ending::Cut));
+
+    fn contains(&self, address: SocketAddr) -> bool {
+        let mut ranges = self.0.get(&address.ip()).into_iter().flatten();
+        ranges.any(|range| (range.first..=range.last).contains(&address.port()))
+    }
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use lb_common::TCP;
 use lb_common::address::Tuple;
 use lb_common::proxy_header::ProxyHeader;
-use lb_core::limits::{MAX_NAME_SEARCH_BYTES, MAX_NAME_WAIT, MAX_QUEUE_WAIT};
+use lb_core::flow::FlowKey;
+use lb_core::limits::{MAX_NAME_SEARCH_BYTES, MAX_NAME_WAIT, MAX_QUEUE_WAIT, MAX_WAITING_CLIENTS};
 use lb_proto::server_name::{self, Search};
 
 use super::backend::{Place, ProxyBackend};
@@ -22,8 +23,8 @@ use super::sockets;
 /// As HAProxy's `retries`.
 const RETRIES: usize = 3;
 /// How long a backend may take to answer while there is another, and when it is the last.
-const PATIENCE: Duration = Duration::from_secs(1);
-const LAST_PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const LAST_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Opening {
     /// Numbers rise in the order of arrival.
@@ -33,6 +34,8 @@ pub struct Opening {
     step: Step,
     deadline: Instant,
     tried: Vec<Arc<ProxyBackend>>,
+    /// Counts it among the clients with no service, and then among its service's.
+    waiting: Arc<()>,
 }
 
 enum Step {
@@ -67,48 +70,59 @@ enum Progress {
     Connected,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Waits,
+    Connected,
+    Ended(Ending),
+}
+
 impl Opening {
-    pub fn new(number: u64, names: Arc<NameTable>, start: Vec<u8>, now: Instant) -> Box<Self> {
+    pub fn new(
+        shared: &SharedProxy,
+        names: Arc<NameTable>,
+        start: Vec<u8>,
+        now: Instant,
+    ) -> Box<Self> {
+        let (number, waiting) = (shared.last_number.fetch_add(1, Relaxed), shared.unnamed.clone());
         let (step, deadline) = (Step::Naming(names), now + MAX_NAME_WAIT);
-        Box::new(Self { number, start, step, deadline, tried: Vec::new() })
+        Box::new(Self { number, start, step, deadline, tried: Vec::new(), waiting })
     }
 
     pub fn is_naming(&self) -> bool {
         matches!(self.step, Step::Naming(_))
     }
 
-    pub fn is_queued(&self) -> bool {
-        matches!(self.step, Step::Queued(_))
+    /// The service in whose queue it waits.
+    pub fn queue(&self) -> Option<&Arc<ProxyService>> {
+        match &self.step {
+            Step::Queued(ticket) => Some(&ticket.service),
+            _ => None,
+        }
     }
 
-    /// Whether it can get on with no event of its sockets.
     pub fn is_due(&self, now: Instant) -> bool {
-        now >= self.deadline || self.is_queued()
+        now >= self.deadline
     }
 
-    /// Goes as far as it can, and returns whether the backend has accepted.
-    pub fn advance(
-        &mut self,
-        connection: &mut Connection,
-        context: &mut Context<'_>,
-    ) -> Result<bool, Ending> {
+    /// Goes as far as it can.
+    pub fn advance(&mut self, connection: &mut Connection, context: &mut Context<'_>) -> Outcome {
         if connection.is_broken() {
-            return Err(Ending::ClientReset);
+            return Outcome::Ended(Ending::ClientReset);
         }
         loop {
             let progress = match &self.step {
-                Step::Naming(names) => self.find_service(&names.clone(), connection, context)?,
+                Step::Naming(names) => self.find_service(&names.clone(), connection, context),
                 Step::Placing(service) | Step::Queued(QueueTicket { service, .. }) => {
-                    self.find_place(service.clone(), connection, context)?
+                    self.find_backend(service.clone(), connection, context)
                 }
-                Step::Connecting(service) => {
-                    self.send_start(service.clone(), connection, context)?
-                }
+                Step::Connecting(service) => self.send_start(service.clone(), connection, context),
             };
             match progress {
-                Progress::Next(step) => self.step = step,
-                Progress::Waits => return Ok(false),
-                Progress::Connected => return Ok(true),
+                Ok(Progress::Next(step)) => self.step = step,
+                Ok(Progress::Waits) => return Outcome::Waits,
+                Ok(Progress::Connected) => return Outcome::Connected,
+                Err(ending) => return Outcome::Ended(ending),
             }
         }
     }
@@ -137,6 +151,11 @@ impl Opening {
             }
         }
         let Some(service) = names.find(name.as_deref()) else {
+            let FlowKey { client, vip, .. } = connection.key;
+            match name {
+                Some(name) => tracing::debug!("{client} asked {vip} for the unknown name {name:?}"),
+                None => tracing::debug!("{client} sent no name to {vip}"),
+            }
             context.shared.count(Refusal::UnknownName);
             return Err(Ending::Refused);
         };
@@ -144,18 +163,25 @@ impl Opening {
             service.denied.fetch_add(1, Relaxed);
             return Err(Ending::Refused);
         }
+        // A service whose backends have stalled must leave room for the others.
+        if Arc::strong_count(&service.waiting) > MAX_WAITING_CLIENTS {
+            context.shared.count(Refusal::TooManyWaiting);
+            return Err(Ending::Refused);
+        }
+        self.waiting = service.waiting.clone();
         Ok(Progress::Next(Step::Placing(service.clone())))
     }
 
-    fn find_place(
+    fn find_backend(
         &mut self,
         service: Arc<ProxyService>,
         connection: &mut Connection,
         context: &mut Context<'_>,
     ) -> Result<Progress, Ending> {
         let is_first = service.queue().first().is_none_or(|&first| first >= self.number);
-        let is_late = self.is_queued() && context.now >= self.deadline;
-        if self.is_queued() && !is_first && !is_late {
+        let is_queued = self.queue().is_some();
+        let is_late = is_queued && self.is_due(context.now);
+        if is_queued && !is_first && !is_late {
             return Ok(Progress::Waits);
         }
         let state = service.state();
@@ -176,10 +202,11 @@ impl Opening {
         match is_first.then(take_place).flatten() {
             Some(place) => {
                 let is_last = untried == 1 || self.tried.len() == RETRIES;
-                self.deadline = context.now + if is_last { LAST_PATIENCE } else { PATIENCE };
+                self.deadline =
+                    context.now + if is_last { LAST_CONNECT_TIMEOUT } else { CONNECT_TIMEOUT };
                 self.connect(place, service, connection, context)
             }
-            None if self.is_queued() => Ok(Progress::Waits),
+            None if is_queued => Ok(Progress::Waits),
             None => {
                 service.queue().insert(self.number);
                 self.deadline = context.now + MAX_QUEUE_WAIT;
@@ -198,9 +225,13 @@ impl Opening {
         place.counts.connections.fetch_add(1, Relaxed);
         let address = place.address_for(connection.key.vip);
         // A name or a run-time change may have made the proxy its own backend.
-        let socket =
-            (address != connection.key.vip).then(|| sockets::connect(address).ok()).flatten();
-        match socket.filter(|socket| (context.watch)(socket.as_fd()).is_ok()) {
+        let socket = (address != connection.key.vip).then(|| sockets::connect(address));
+        if let Some(Err(error)) = &socket
+            && error.kind() == ErrorKind::AddrNotAvailable
+        {
+            context.shared.count(Refusal::ProxyNoPort);
+        }
+        match socket.and_then(Result::ok).filter(|socket| (context.watch)(socket.as_fd()).is_ok()) {
             Some(socket) => {
                 connection.backend = Some((End::new(socket, Vec::new()), place));
                 Ok(Progress::Next(Step::Connecting(service)))

@@ -107,8 +107,15 @@ impl Stream {
         self.may_read |= unusual || flags.contains(EpollFlags::EPOLLIN);
     }
 
-    pub fn is_flushed(&self) -> bool {
-        matches!(&self.unsent, Unsent::Bytes(bytes) if bytes.is_empty())
+    pub fn unsent_bytes(&self) -> usize {
+        match &self.unsent {
+            Unsent::Bytes(bytes) => bytes.len(),
+            Unsent::InPipe(_, count) => *count,
+        }
+    }
+
+    fn is_flushed(&self) -> bool {
+        self.unsent_bytes() == 0
     }
 
     pub fn is_finished(&self) -> bool {

@@ -39,7 +39,7 @@ impl Proxy {
         }
         for (address, socket) in listeners {
             self.sockets.add(address, &socket);
-            self.inherited.0.push(socket);
+            self.inherited_listeners.push(socket);
         }
         self.resumed_by = Some(Instant::now() + RESUMING);
         let workers = self.shared.workers().iter().cycle();
@@ -47,10 +47,12 @@ impl Proxy {
             connections.into_iter().zip(workers)
         {
             let Some((backend, _)) = &mut connection.backend else {
-                self.inherited.1.push((connection, [from_client, from_backend]));
+                self.inherited_clients.push((connection, [from_client, from_backend]));
                 continue;
             };
+            backend.resume();
             backend.stream.set_unsent(from_backend);
+            connection.client.resume();
             connection.client.stream.set_unsent(from_client);
             worker.load.fetch_add(1, Relaxed);
             worker.send(move |worker| worker.insert(connection));
@@ -60,15 +62,14 @@ impl Proxy {
 
     /// The last daemon's clients that had no backend begin again, with what they had sent.
     pub(super) fn resume_opening(&mut self) {
-        let (_listeners, opening) = std::mem::take(&mut self.inherited);
+        self.inherited_listeners.clear();
+        let opening = std::mem::take(&mut self.inherited_clients);
         let workers = self.shared.workers().iter().cycle();
         for ((Connection { key, client, .. }, [start, _]), worker) in
             opening.into_iter().zip(workers)
         {
-            let Some(names) = self.names_at(key.vip) else {
-                client.abort();
-                continue;
-            };
+            let Some(names) = self.names_at(key.vip) else { continue };
+            client.resume();
             worker.load.fetch_add(1, Relaxed);
             worker.send(move |worker| worker.open(key, client, names, start));
         }
@@ -86,7 +87,7 @@ impl Proxy {
         // In two rounds, as one worker may be passing a client to another.
         self.shared.ask_all(|worker| worker.set_ports(Arc::new([])));
         handover.connections = self.shared.ask_all(detach_all).into_iter().flatten().collect();
-        handover.connections.append(&mut self.inherited.1);
+        handover.connections.append(&mut self.inherited_clients);
         handover.backends = self.registry.backends.values().cloned().collect();
         if handover.listeners.is_empty() && handover.connections.is_empty() {
             return;

@@ -13,6 +13,8 @@ pub struct ProxyService {
     state: Mutex<Arc<ServiceState>>,
     /// The numbers of the connections that wait for a backend with room.
     queue: Mutex<BTreeSet<u64>>,
+    /// Each of its clients that has no backend yet holds a clone.
+    pub waiting: Arc<()>,
     pub turn: AtomicU64,
     pub refused: AtomicU64,
     pub denied: AtomicU64,
@@ -30,8 +32,8 @@ pub struct ServiceState {
 
 impl ProxyService {
     pub fn new(state: Arc<ServiceState>) -> Self {
-        let (queue, turn, refused, denied) = Default::default();
-        Self { state: Mutex::new(state), queue, turn, refused, denied }
+        let (queue, waiting, turn, refused, denied) = Default::default();
+        Self { state: Mutex::new(state), queue, waiting, turn, refused, denied }
     }
 
     pub fn state(&self) -> Arc<ServiceState> {
@@ -52,13 +54,13 @@ impl ProxyService {
 pub struct NameTable {
     /// A wildcard is here without its star.
     by_name: HashMap<String, Arc<ProxyService>>,
-    rest: Option<Arc<ProxyService>>,
+    default: Option<Arc<ProxyService>>,
 }
 
 impl NameTable {
     pub fn add(&mut self, names: &[String], service: &Arc<ProxyService>) {
         if names.is_empty() {
-            self.rest = Some(service.clone());
+            self.default = Some(service.clone());
         }
         let keys = names.iter().map(|name| name.trim_start_matches('*').to_owned());
         self.by_name.extend(keys.map(|key| (key, service.clone())));
@@ -76,6 +78,6 @@ impl NameTable {
             let endings = name.match_indices('.').map(|(at, _)| &name[at..]);
             [name].into_iter().chain(endings).find_map(|key| self.by_name.get(key))
         });
-        by_name.or(self.rest.as_ref())
+        by_name.or(self.default.as_ref())
     }
 }

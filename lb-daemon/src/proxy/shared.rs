@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{OnceLock, PoisonError, RwLock, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, mpsc};
 
 use lb_core::flow::{FlowEvents, FlowKey};
 use lb_core::model::Service;
@@ -12,16 +12,17 @@ use nix::sys::eventfd::EventFd;
 
 use super::worker::ProxyWorker;
 
-/// Why a client was reset before it had a service.
+/// Why a client was reset, when no service or backend is the cause.
 #[derive(Clone, Copy)]
 pub enum Refusal {
     UnknownName,
     TooManyWaiting,
     ProxyFull,
+    ProxyNoPort,
 }
 
 /// As among the reasons for drops.
-const REFUSALS: [&str; 3] = ["unknown_name", "too_many_waiting", "proxy_full"];
+const REFUSALS: [&str; 4] = ["unknown_name", "too_many_waiting", "proxy_full", "proxy_no_port"];
 
 pub type Job = Box<dyn FnOnce(&mut ProxyWorker) + Send>;
 
@@ -30,8 +31,8 @@ pub struct WorkerHandle {
     pub wake: EventFd,
     /// Its connections, with those on their way to it.
     pub load: AtomicUsize,
-    /// How many of them wait for a backend with room.
-    pub queued: AtomicUsize,
+    /// Whether some may be waiting for a backend with room.
+    pub has_queued: AtomicBool,
 }
 
 impl WorkerHandle {
@@ -54,6 +55,8 @@ pub struct SharedProxy {
     /// The most connections that there are descriptors for.
     pub capacity: AtomicUsize,
     pub last_number: AtomicU64,
+    /// Each client that has no service yet holds a clone.
+    pub unnamed: Arc<()>,
     own_addresses: RwLock<BTreeSet<IpAddr>>,
     refusals: [AtomicU64; REFUSALS.len()],
 }

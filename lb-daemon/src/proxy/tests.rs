@@ -53,7 +53,10 @@ fn every_release_gives_a_client_the_same_backend() {
         choices(&pool(Balance::Source, &[100, 200, 100]), 12),
         [1, 1, 1, 0, 1, 1, 2, 2, 2, 2, 1, 1]
     );
-    assert_eq!(choices(&pool(Balance::Hash, &[100, 200, 100]), 12), [1, 2, 0, 2, 0, 1, 1, 1, 1, 1, 1, 0]);
+    assert_eq!(
+        choices(&pool(Balance::Hash, &[100, 200, 100]), 12),
+        [1, 2, 0, 2, 0, 1, 1, 1, 1, 1, 1, 0]
+    );
 }
 
 const VERSION_1: &str = concat!(

@@ -17,9 +17,9 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::connection::{Connection, End, Ending, Side};
-use super::opening::{Context, Opening};
+use super::opening::{Context, Opening, Outcome};
 use super::relay::Buffers;
-use super::service::NameTable;
+use super::service::{NameTable, ProxyService};
 use super::shared::{Job, Refusal, SharedProxy, WorkerHandle};
 
 const MAX_WORKERS: usize = 16;
@@ -50,6 +50,8 @@ pub struct ProxyWorker {
     /// The connections that are opening, oldest first, and those that are being reset.
     opening: BTreeMap<u64, usize>,
     resetting: BTreeSet<usize>,
+    /// The services in whose queues some of them may be.
+    queues: Vec<Arc<ProxyService>>,
     /// Those that have stopped with more to read.
     unfinished: Vec<usize>,
     /// A place has come free, or a queue has moved.
@@ -79,12 +81,13 @@ pub fn start(shared: &Arc<SharedProxy>) -> io::Result<()> {
             buffers: Buffers::new(),
             opening: BTreeMap::new(),
             resetting: BTreeSet::new(),
+            queues: Vec::new(),
             unfinished: Vec::new(),
             has_made_room: false,
             now: Instant::now(),
         };
         std::thread::Builder::new().name("proxy".into()).spawn(move || worker.run(&inbox))?;
-        handles.push(WorkerHandle { jobs, wake, load: 0.into(), queued: 0.into() });
+        handles.push(WorkerHandle { jobs, wake, load: 0.into(), has_queued: false.into() });
     }
     shared.workers.get_or_init(|| handles);
     Ok(())
@@ -101,6 +104,8 @@ fn watch(epoll: &Epoll, socket: BorrowedFd<'_>, index: usize, side: u64) -> io::
 
 impl ProxyWorker {
     fn run(mut self, jobs: &mpsc::Receiver<Job>) {
+        // Its wake-ups then preempt no other thread, and each turn finds more to do.
+        let _ = lb_kernel::schedule_as_batch();
         let mut events = [EpollEvent::empty(); EVENTS_A_TURN];
         let (mut next_tick, mut next_sweep) = (self.now, self.now);
         loop {
@@ -121,7 +126,10 @@ impl ProxyWorker {
             if is_woken {
                 jobs.try_iter().for_each(|job| job(&mut self));
             }
-            if self.now >= next_tick || is_woken && self.handle().queued.load(Relaxed) != 0 {
+            if is_woken || self.now >= next_tick {
+                self.serve_queues();
+            }
+            if self.now >= next_tick {
                 next_tick = self.now + TICK;
                 self.tick();
             }
@@ -132,8 +140,7 @@ impl ProxyWorker {
             self.unfinished.sort_unstable();
             self.unfinished.dedup();
             if std::mem::take(&mut self.has_made_room) {
-                let waiting =
-                    self.shared.workers().iter().filter(|it| it.queued.load(Relaxed) != 0);
+                let waiting = self.shared.workers().iter().filter(|it| it.has_queued.load(Relaxed));
                 waiting.for_each(WorkerHandle::wake);
             }
         }
@@ -153,12 +160,17 @@ impl ProxyWorker {
         EpollTimeout::from(wait.as_millis() as u16)
     }
 
-    pub fn set_ports(&mut self, ports: Arc<[Port]>) {
+    /// Takes in the clients that wait at any port but these, since its close would reset them.
+    pub fn accept_backlog_outside(&mut self, ports: &[Port]) {
         for (index, port) in self.ports.clone().iter().enumerate() {
             if ports.binary_search_by_key(&port.address, |it| it.address).is_err() {
-                // A close would reset the clients that wait to be accepted.
                 self.accept(index, MAX_WAITING_CLIENTS);
             }
+        }
+    }
+
+    pub fn set_ports(&mut self, ports: Arc<[Port]>) {
+        for port in self.ports.iter() {
             let _ = self.epoll.delete(&*port.socket);
         }
         self.ports = ports;
@@ -211,21 +223,18 @@ impl ProxyWorker {
 
     /// `start` is what has been read from the client. It must be in this worker's load.
     pub fn open(&mut self, key: FlowKey, client: End, names: Arc<NameTable>, start: Vec<u8>) {
-        let number = self.shared.last_number.fetch_add(1, Relaxed);
-        let mut connection = Connection::new(key, client, self.now);
-        connection.opening = Some(Opening::new(number, names, start, self.now));
-        if self.opening.len() >= MAX_WAITING_CLIENTS / self.shared.workers().len() {
-            self.shared.count(Refusal::TooManyWaiting);
+        let is_full = Arc::strong_count(&self.shared.unnamed) > MAX_WAITING_CLIENTS;
+        let opening = Opening::new(&self.shared, names, start, self.now);
+        let (number, mut connection) = (opening.number, Connection::new(key, client, self.now));
+        connection.opening = Some(opening);
+        if is_full {
             // So clients that say nothing cannot keep others out.
             let is_naming = |&index: &usize| {
                 self.connections[index].opening.as_ref().is_some_and(|it| it.is_naming())
             };
-            match self.opening.values().copied().find(is_naming) {
-                Some(oldest) => self.close(oldest, Ending::Refused),
-                None => {
-                    self.handle().load.fetch_sub(1, Relaxed);
-                    return connection.close(Ending::Refused, &mut self.buffers, self.now);
-                }
+            if let Some(oldest) = self.opening.values().copied().find(is_naming) {
+                self.shared.count(Refusal::TooManyWaiting);
+                self.close(oldest, Ending::Refused);
             }
         }
         self.opening.insert(number, self.connections.vacant_key());
@@ -258,17 +267,22 @@ impl ProxyWorker {
         if let Some(mut opening) = connection.opening.take() {
             let (shared, buffers, now) = (&*self.shared, &mut self.buffers, self.now);
             let watch = &|socket: BorrowedFd<'_>| watch(&self.epoll, socket, index, BACKEND);
-            let was_queued = opening.is_queued();
+            let was_queued = opening.queue().is_some();
             let outcome = opening.advance(connection, &mut Context { shared, buffers, watch, now });
-            let queued = &shared.workers()[self.position].queued;
-            match (was_queued, opening.is_queued()) {
-                (false, true) => drop(queued.fetch_add(1, Relaxed)),
-                (true, false) => self.has_made_room |= queued.fetch_sub(1, Relaxed) != 0,
-                _ => {}
+            match opening.queue() {
+                Some(service) if !self.queues.iter().any(|it| Arc::ptr_eq(it, service)) => {
+                    self.queues.push(service.clone());
+                    shared.workers()[self.position].has_queued.store(true, Relaxed);
+                }
+                Some(_) => {}
+                None => self.has_made_room |= was_queued,
             }
-            if outcome != Ok(true) {
+            if outcome != Outcome::Connected {
                 connection.opening = Some(opening);
-                return outcome.map(drop).unwrap_or_else(|ending| self.close(index, ending));
+                if let Outcome::Ended(ending) = outcome {
+                    self.close(index, ending);
+                }
+                return;
             }
             self.opening.remove(&opening.number);
             connection.last_active = now;
@@ -290,7 +304,6 @@ impl ProxyWorker {
         self.handle().load.fetch_sub(1, Relaxed);
         self.resetting.remove(&index);
         if let Some(opening) = &connection.opening {
-            self.handle().queued.fetch_sub(opening.is_queued().into(), Relaxed);
             self.opening.remove(&opening.number);
         }
         self.has_made_room = true;
@@ -305,11 +318,26 @@ impl ProxyWorker {
         connection.close(ending, &mut self.buffers, self.now);
     }
 
-    pub fn close_where(&mut self, ending: impl Fn(&Connection) -> Option<Ending>) {
-        let ended = self.connections.iter().filter_map(|(index, it)| Some((index, ending(it)?)));
+    pub fn close_where(&mut self, ending: impl Fn(&mut Connection) -> Option<Ending>) {
+        let ended =
+            self.connections.iter_mut().filter_map(|(index, it)| Some((index, ending(it)?)));
         for (index, ending) in ended.collect::<Vec<_>>() {
             self.close(index, ending);
         }
+    }
+
+    /// Lets the first in each queue go on, for as long as that one is this worker's and finds room.
+    fn serve_queues(&mut self) {
+        for service in self.queues.clone() {
+            let (first, mut tried) = (|| service.queue().first().copied(), None);
+            while let Some(number) = first().filter(|&it| tried.replace(it) != Some(it))
+                && let Some(&index) = self.opening.get(&number)
+            {
+                self.advance(index);
+            }
+        }
+        self.queues.retain(|service| !service.queue().is_empty());
+        self.handle().has_queued.store(!self.queues.is_empty(), Relaxed);
     }
 
     fn tick(&mut self) {

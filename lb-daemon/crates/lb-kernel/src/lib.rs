@@ -26,4 +26,6 @@ pub use maps::fake::FakeMaps;
 pub use pins::{is_on_bpf_filesystem, random};
 pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
 pub use sys::sockets::{receive_descriptors, stored_descriptor, unacknowledged_bytes};
-pub use sys::{disconnect, limit_free_memory, program_name, release_free_memory, send_frame};
+pub use sys::{
+    disconnect, limit_free_memory, program_name, release_free_memory, schedule_as_batch, send_frame,
+};

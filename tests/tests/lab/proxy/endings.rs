@@ -129,3 +129,21 @@ fn idle_connection_is_reset_at_both_ends_and_a_busy_one_is_not() {
     talk();
     rig.daemon.wait_log("idle_timeout");
 }
+
+#[test]
+fn slow_download_is_not_idle() {
+    let rig = Rig::new("idle_timeout: 2s");
+    // The proxy's socket then takes the whole answer at once.
+    rig.site.balancer.sysctl("net.ipv4.tcp_wmem", "4096 4194304 4194304");
+    rig.site.client.sysctl("net.ipv4.tcp_rmem", "4096 16384 16384");
+    rig.daemon.reload(
+        &PROXY.services(&rig.site, &["name: web, port: 81, backend_port: 7000, idle_timeout: 2s"]),
+    );
+    let mut client = rig.site.client.enter(|| TcpStream::connect(PROXY.at(81))).unwrap();
+    let mut server = rig.server.accept().unwrap().0;
+    server.write_all(&pattern(50 << 14)).unwrap();
+    for _ in 0..50 {
+        client.read_exact(&mut [0; 1 << 14]).unwrap();
+        thread::sleep(Duration::from_millis(100));
+    }
+}

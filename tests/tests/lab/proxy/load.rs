@@ -49,3 +49,26 @@ fn proxy_that_is_out_of_descriptors_leaves_the_vip_the_checks_and_the_api_alone(
     daemon.wait_flows("web", 0);
     site.client.ask(PROXY.web()).unwrap();
 }
+
+#[test]
+fn service_with_a_full_queue_leaves_room_for_another() {
+    let site = Site::new();
+    let stalled = "name: stalled, port: 81, backend_port: 80, maxconn: 1";
+    let daemon = site.start(&PROXY.services(&site, &["name: web, port: 80", stalled]));
+    let _waiting: Vec<_> = site
+        .client
+        .enter(|| (0..4300).flat_map(|_| std::net::TcpStream::connect(PROXY.at(81))).collect());
+    daemon.wait_status("the queue is full", |it| it.dropped("too_many_waiting") > 100);
+    site.client.ask(PROXY.web()).unwrap();
+}
+
+#[test]
+fn lack_of_ports_to_a_backend_is_counted() {
+    let mut site = Site::new();
+    site.backends.truncate(1);
+    let daemon = site.start(&PROXY.config(&site, "check: {type: none}"));
+    site.balancer.sysctl("net.ipv4.ip_local_port_range", "40000 40003");
+    let _held = site.client.hold(PROXY.web(), 4);
+    site.client.ask(PROXY.web()).unwrap_err();
+    assert_eq!(daemon.status().dropped("proxy_no_port"), 1);
+}

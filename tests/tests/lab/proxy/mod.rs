@@ -32,7 +32,8 @@ fn backend_of_either_family_is_reached_and_learns_the_client(case: Case) {
         format!("name: v1, port: 81, backend_port: {PORT}, send_proxy: v1"),
         format!("name: v2, port: 82-83, backend_port: {PORT}, send_proxy: v2"),
     ];
-    let _daemon = site.start(&case.services(&site, &services.each_ref().map(String::as_str)));
+    let config = case.services(&site, &services.each_ref().map(String::as_str));
+    let _daemon = site.start(&format!("xdp: native\n{config}"));
     for client in [&site.client, &site.balancer] {
         assert_eq!(client.ask(case.web()).unwrap().peer.ip(), site.balancer.address(case.backends));
         for to in [81, 82, 83].map(|port| case.at(port)) {

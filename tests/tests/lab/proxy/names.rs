@@ -36,7 +36,7 @@ pub fn send(site: &Site, port: u16, start: &[u8]) -> Connection {
 #[test]
 fn curl_and_openssl_reach_the_right_cluster_by_name() {
     let site = Site::new();
-    let daemon = site.start(&clusters(&site, ""));
+    let daemon = site.start(&format!("xdp: native\n{}", clusters(&site, "")));
     let vip = PROXY.web().ip();
     for (name, backend) in [
         ("api.lab.test", "b1"),
@@ -147,4 +147,25 @@ fn each_service_of_a_port_has_its_own_allow_list() {
     daemon.reload(&PROXY.config(&site, "allow: [198.18.9.0/24]"));
     let attempt = site.client.connect_within(PROXY.web(), lb_tests::Host::GLANCE);
     assert_eq!(crate::cases::failure(attempt), Some(std::io::ErrorKind::TimedOut));
+}
+
+#[test]
+fn imported_haproxy_file_routes_by_name() {
+    let site = Site::new();
+    site.balancer.write(
+        "haproxy.cfg",
+        "defaults\n mode tcp
+         frontend tls\n bind 198.18.0.100:443\n tcp-request inspect-delay 5s
+           use_backend two if { req.ssl_sni -m end .two.lab.test }\n default_backend one
+         backend one\n server b1 198.18.0.11:443
+         backend two\n server b2 198.18.0.12:443\n",
+    );
+    let _daemon =
+        site.start(&site.balancer.fairlead("import haproxy.cfg --interface eth0").success());
+    for (name, backend) in [("api.one.lab.test", "b1"), ("api.two.lab.test", "b2")] {
+        let answer = site
+            .client
+            .run(&format!("curl -sSk --noproxy * --connect-to ::198.18.0.100: https://{name}/"));
+        assert!(answer.starts_with(backend), "{name} got {answer}");
+    }
 }

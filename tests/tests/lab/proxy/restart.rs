@@ -78,3 +78,16 @@ fn connections_outlast_renames_and_changes_of_mode_but_not_their_port() {
     held.0[6..15].iter().for_each(|(connection, _)| assert_reset(connection));
     wait_until("the port is closed", || site.client.connect(PROXY.web()).is_err());
 }
+
+#[test]
+fn change_to_a_direct_mode_resets_the_clients_and_attaches_xdp() {
+    let (site, daemon) = PROXY.start("");
+    let mode = || daemon.status()["interfaces"][0]["xdp"].clone();
+    assert_eq!(mode(), "tc");
+    let held = site.client.hold(PROXY.web(), 3);
+    daemon.reload(&Case { mode: "dsr", ..PROXY }.config(&site, ""));
+    held.0.iter().for_each(|(connection, _)| assert_reset(connection));
+    assert_eq!(mode(), "native");
+    daemon.reload(&PROXY.config(&site, ""));
+    assert_eq!(mode(), "native");
+}

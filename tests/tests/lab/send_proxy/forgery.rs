@@ -93,6 +93,14 @@ fn no_data_of_the_client_gets_into_the_headers_place(case: Case) {
                 assert_eq!(wire.request(forged), None, "{when}, flags {flags}, at {sequence}");
             }
         }
+        // A SYN cookie is still valid when both numbers have moved.
+        for shift in [first - gap, 1000] {
+            let mut forged = segment(ACK).carrying(FORGED);
+            if let Body::Tcp { seq, ack, .. } = &mut forged.body {
+                (*seq, *ack) = (gap + shift, SERVER_ISN + 1 + shift);
+            }
+            assert_eq!(wire.request(forged), None, "{when}, moved by {shift}");
+        }
     };
 
     let syn = wire.request(segment(SYN).carrying(FORGED));
@@ -101,22 +109,46 @@ fn no_data_of_the_client_gets_into_the_headers_place(case: Case) {
     assert_forgeries_fail("before the SYN-ACK");
     assert_eq!(contents(wire.reply(inside, SYN | ACK, SERVER_ISN, gap)).1, first);
     assert_forgeries_fail("before the ACK");
-    // A SYN may have a forged source, so nothing but the client's ACK releases the header.
+    // A SYN may have a forged source, so nothing but the client's exact ACK releases the header.
     assert_eq!(wire.reply(inside, ACK, SERVER_ISN, gap), None);
 
     let expected = (gap, SERVER_ISN + 1, header);
     assert_eq!(contents(wire.request(segment(ACK))), expected);
     assert_forgeries_fail("before the header is acknowledged");
     assert_eq!(contents(wire.reply(inside, ACK, SERVER_ISN + 700, gap)), expected);
+    let keepalive = segment(ACK).with_sequence(first - 1).carrying(b"P");
+    assert_eq!(contents(wire.request(keepalive)), expected);
     assert_eq!(contents(wire.reply(inside, ACK, SERVER_ISN, first)).1, first);
 
-    // The backend has lost the connection, and takes another on its ports.
-    assert_eq!(contents(wire.request(segment(SYN))).0, gap - 1);
-    assert_eq!(contents(wire.reply(inside, SYN | ACK, 9000, gap)).1, first);
-    assert_forgeries_fail("on a second connection");
-    assert_eq!(contents(wire.request(segment(ACK))).2, expected.2);
-    wire.reply(inside, ACK, 9000, first).unwrap();
+    // A backend that had lost the connection would take another on its ports.
+    assert_eq!(wire.request(segment(SYN).with_sequence(first + 5000)), None);
 
     assert_eq!(contents(wire.request(segment(RST))).0, first);
     assert_forgeries_fail("after a reset");
+}
+
+#[test]
+fn resets_of_a_whole_first_flight_are_hidden_and_the_headers_is_not() {
+    let mut site = site();
+    site.backends.truncate(1);
+    let wire = Wire { daemon: site.start(&config(Case::NAT, &site)), site };
+    // No real client may answer the probes.
+    wire.site
+        .router
+        .nft("table inet t { chain c { type filter hook forward priority 0; drop; }; }");
+    let client = SocketAddr::new(wire.site.client.address(Case::NAT.vip), 4000);
+    let segment = |flags| Packet::tcp(client, Case::NAT.at(81), flags);
+    let syn = wire.request(segment(SYN));
+    let (inside, gap) = (syn.as_ref().unwrap().ends(), contents(syn).0 + 1);
+    wire.reply(inside, SYN | ACK, SERVER_ISN, gap).unwrap();
+
+    let data = || contents(wire.request(segment(ACK).carrying(b"data"))).2;
+    assert_eq!(data(), b"data");
+    for _ in 0..10 {
+        assert_eq!(wire.reply(inside, RST, SERVER_ISN, 0), None);
+        assert!(data().starts_with(b"PROXY "));
+    }
+    wire.request(segment(ACK)).unwrap();
+    assert!(data().starts_with(b"PROXY "), "a backend with a full queue would reset data");
+    assert!(wire.reply(inside, RST, SERVER_ISN, 0).is_some());
 }

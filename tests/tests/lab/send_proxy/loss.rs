@@ -1,7 +1,7 @@
 //! Each packet of the handshake is lost, doubled or late.
 
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -117,4 +117,23 @@ fn header_arrives_once_and_first_when_packets_are_doubled_and_reordered() {
     });
     wait_until("the backend has closed all", || site.backends[0].open_connections() == 0);
     ["v1", "v2", "mail"].into_iter().for_each(|service| daemon.wait_flows(service, 0));
+}
+
+#[test]
+fn client_whose_reset_was_lost_can_use_its_port_again() {
+    let (site, to) = (one_backend(), Case::NAT.at(81));
+    let daemon = site.start(&config(Case::NAT, &site));
+    let connect = || {
+        let socket = site.client.enter(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
+        socket.set_linger(Some(Duration::ZERO)).unwrap();
+        socket.bind(&SocketAddr::new(site.client.v4(), 4000).into()).unwrap();
+        socket.connect_timeout(&to.into(), Duration::from_secs(10)).unwrap();
+        let mut connection = Connection::over(TcpStream::from(socket)).unwrap();
+        assert_is_known(&mut connection, to);
+    };
+    lose_first(&site.router, "forward", "tcp flags & rst == rst");
+    connect();
+    assert_lost_one(&site.router, "the reset");
+    connect();
+    assert_nothing_is_left(&daemon);
 }

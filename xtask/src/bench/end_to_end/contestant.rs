@@ -21,6 +21,8 @@ pub enum Balancer {
     AddressOnly,
     Fairlead(&'static str),
     FairleadTc(&'static str),
+    /// With `xdp: native`, as on a host that has other services beside the proxy's.
+    FairleadXdp(&'static str),
     /// Its backend is prepared as the MAC-only program's is, with no receiver.
     FairleadTextbookDsr,
     Nftables,
@@ -89,12 +91,15 @@ impl Contestant {
                 hold_vip();
                 ADDRESS_ONLY.to_owned()
             }
-            Balancer::Fairlead(mode) | Balancer::FairleadTc(mode) => {
+            Balancer::Fairlead(mode) | Balancer::FairleadTc(mode) | Balancer::FairleadXdp(mode) => {
                 if !matches!(mode, "nat" | "proxy") {
                     backend.receiver_up(&config(mode));
                 }
-                let is_tc = matches!(kind, Balancer::FairleadTc(_));
-                let (xdp, suffix) = if is_tc { ("xdp: off\n", IN_TC) } else { ("", "") };
+                let (xdp, suffix) = match kind {
+                    Balancer::FairleadTc(_) => ("xdp: off\n", IN_TC),
+                    Balancer::FairleadXdp(_) => ("xdp: native\n", ", behind XDP"),
+                    _ => ("", ""),
+                };
                 daemon = Some(Daemon::start(&balancer, &(config(mode) + xdp)));
                 format!("{FAIRLEAD} {mode}{suffix}")
             }

@@ -41,12 +41,14 @@ fn with_header(options: &Options, report: &mut Report) -> Result<()> {
 }
 
 fn by_sni(options: &Options, report: &mut Report) -> Result<()> {
-    let start_with = |ours, offloads| {
-        let all = [Balancer::None, ours, Balancer::Haproxy];
-        start(options.size(&all[..], &all[1..]), SNI, offloads)
-    };
+    let start_with =
+        |all: &[Balancer], offloads| start(options.size(all, &all[..2]), SNI, offloads);
+    let (haproxy, behind_xdp) = (Balancer::Haproxy, Balancer::FairleadXdp(PROXY));
     let mut bench = Bench::new(options, report);
-    let contestants = start_with(Balancer::Fairlead(PROXY), Offloads::Off)?;
+    let contestants = start_with(
+        &[Balancer::Fairlead(PROXY), haproxy, behind_xdp, Balancer::None],
+        Offloads::Off,
+    )?;
     bench.keep_alive(
         &contestants,
         &[
@@ -62,7 +64,7 @@ fn by_sni(options: &Options, report: &mut Report) -> Result<()> {
         ],
     )?;
     bench.download(
-        &start_with(Balancer::FairleadTc(PROXY), Offloads::Default)?,
+        &start_with(&[Balancer::FairleadTc(PROXY), haproxy, Balancer::None], Offloads::Default)?,
         &[
             (BULK_OFFLOADED, "Gbit/s", |load| load.gigabits),
             ("SNI, process CPU a byte, offloads on", "ns", |load| load.process_cpu_a_byte),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::net::IpAddr;
 
 use crate::reader::Table;
 use crate::syntax::*;
@@ -29,6 +30,12 @@ pub fn suits_service(table: &Table<'_>, service: &Service) {
             "send_proxy",
             &format!("`forward: {forward}` cannot send the PROXY header"),
             "write `send_proxy: off`, as this mode keeps the client's address, or use `forward: nat`",
+        );
+    }
+    if let Some(name) = service.server_names.iter().find(|it| it.parse::<IpAddr>().is_ok()) {
+        table.at("server_names").warn(
+            format!("service \"{}\": {name} can match only the Host of plain HTTP", service.name),
+            "a TLS client that connects by address sends no name, and gets the service without `server_names`",
         );
     }
     if !service.server_names.is_empty() && !forward.is_proxied() {

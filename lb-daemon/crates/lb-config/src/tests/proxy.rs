@@ -38,6 +38,10 @@ fn each_mistake_is_named() {
         ),
         (&["name: a, forward: dsr, send_proxy: v2"], "cannot send the PROXY header"),
         (&["name: a, send_proxy: true"], "v1, v2"),
+        (&["name: a, proxy_protocol: v2"], "did you mean `send_proxy`?"),
+        (&["name: a, accept_proxy: true"], "reads no PROXY header"),
+        (&["name: a, sni: a.test"], "did you mean `server_names`?"),
+        (&["name: a, server_names: [*.a.test]"], "quote any value that starts with `*`"),
         (&["name: a, forward: nat, backends: 127.0.0.1"], "or `forward: proxy`"),
         (&["name: a, backends: 198.18.0.100"], "own VIP and port"),
         (&["name: a, monitor_port: 443"], "both listen on port 443"),
@@ -64,4 +68,10 @@ fn check_says_once_that_a_failover_resets_proxied_connections() {
         messages,
         ["service \"a\" and 1 more: a failover resets the connections of `forward: proxy`"]
     );
+}
+
+#[test]
+fn address_as_a_name_gets_a_warning() {
+    let loaded = parse(&file(&["name: a, server_names: 198.18.0.100"], ""), "f").unwrap();
+    assert!(loaded.warnings[0].message.contains("only the Host of plain HTTP"));
 }

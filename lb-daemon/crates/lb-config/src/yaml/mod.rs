@@ -93,6 +93,8 @@ fn explain(error: &serde_yaml::Error, text: &str, file: &str) -> Diagnostic {
         "use fewer aliases, and put shared keys under `defaults`"
     } else if cause.contains("unknown anchor") {
         "define the anchor with `&name` above its use, and quote any value that starts with `*`"
+    } else if cause.contains("scanning an alias") {
+        "quote any value that starts with `*`, as in \"*.apps.lab.test\""
     } else if cause.contains("tags such as") {
         "remove the tag, or quote a value that starts with `!`"
     } else if text.contains("{{") || text.contains("{%") {

@@ -5,7 +5,7 @@ use super::nodes::Nodes;
 use super::request::Request;
 use super::warning::Reason::NoNodePort;
 use super::warning::Warnings;
-use crate::model::{ClusterDefaults, Forward, SendProxy};
+use crate::model::{ClusterDefaults, Forward, Protocol, SendProxy};
 
 pub struct ModeChoice {
     /// What the status should say.
@@ -13,6 +13,8 @@ pub struct ModeChoice {
     /// What the status says now leads to this.
     pub forward: Forward,
     pub send_proxy: Option<SendProxy>,
+    /// The pods expect a header that cannot be sent, and would believe a client's own.
+    pub lacks_header: bool,
     /// For [`super::Record::mode_request`].
     pub request: String,
 }
@@ -25,8 +27,11 @@ pub fn choose(
     nodes: &Nodes<'_>,
     warnings: &mut Warnings,
 ) -> ModeChoice {
-    let (service, send_proxy) =
-        (request.service, request.send_proxy.unwrap_or(defaults.service.send_proxy));
+    let service = request.service;
+    let has_tcp = request.ports.iter().any(|&(protocol, _)| protocol == Protocol::Tcp);
+    let by_default =
+        defaults.service.send_proxy.filter(|_| !request.forward.is_some_and(Forward::is_direct));
+    let send_proxy = request.send_proxy.unwrap_or(by_default).filter(|_| has_tcp);
     // Only a Service's own word keeps it from a mode that can send the header.
     let default = match defaults.forward.filter(|it| !it.is_direct()) {
         None if send_proxy.is_some() => Some(Forward::Nat),
@@ -36,7 +41,11 @@ pub fn choose(
     let (has_node_ports, has_nodes) = (request.has_node_ports(), nodes.eligible > 0);
     let by_node_port = asked.filter(|forward| !forward.is_direct());
     if let Some(forward) = by_node_port.filter(|_| !has_node_ports) {
-        let loss = if send_proxy.is_some() { ", with no PROXY header" } else { "" };
+        let loss = if send_proxy.is_some() {
+            ". Its TCP ports let nobody in, as they would have no PROXY header"
+        } else {
+            ""
+        };
         let message = format!(
             "`{forward}` needs node ports, and the Service has none, so it is served by a direct mode{loss}."
         );
@@ -65,6 +74,8 @@ pub fn choose(
         is_proxied,
         forward,
         send_proxy: send_proxy.filter(|_| !forward.is_direct()),
+        lacks_header: request.has_unreadable_send_proxy
+            || send_proxy.is_some() && forward.is_direct(),
         request: earlier.filter(|_| is_proxied != service.is_proxied).cloned().unwrap_or(text),
     }
 }

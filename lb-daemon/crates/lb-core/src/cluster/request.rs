@@ -58,6 +58,7 @@ pub struct Request<'a> {
     pub balance: Option<Balance>,
     /// `Some(None)` turns off the header of `defaults`.
     pub send_proxy: Option<Option<SendProxy>>,
+    pub has_unreadable_send_proxy: bool,
     pub allow: Option<Vec<IpNet>>,
     pub ports: Vec<(Protocol, &'a ServicePort)>,
     /// Otherwise it keeps the addresses that it has, and gets no other.
@@ -80,6 +81,7 @@ impl<'a> Request<'a> {
             forward: choice(service, FORWARD).map_err(|it| problems.push(it)).unwrap_or_default(),
             balance: choice(service, BALANCE).map_err(|it| problems.push(it)).unwrap_or_default(),
             send_proxy: send_proxy(service).map_err(|it| problems.push(it)).unwrap_or_default(),
+            has_unreadable_send_proxy: send_proxy(service).is_err(),
             // A list that cannot be read lets nobody in.
             allow: source_ranges(service).map_err(|it| problems.push(it)).unwrap_or(Some(vec![])),
             ports: Vec::new(),

@@ -93,7 +93,10 @@ impl<'a> ServiceBuilder<'a> {
                 vips: vips.to_vec(),
                 ports: PortRange { first: port.port, last: port.port },
                 send_proxy,
-                allow: request.allow.clone().or_else(|| defaults.allow.clone()),
+                allow: match protocol {
+                    Protocol::Tcp if mode.lacks_header => Some(Vec::new()),
+                    _ => request.allow.clone().or_else(|| defaults.allow.clone()),
+                },
                 min_backends: if may_withdraw { defaults.min_backends } else { Some(0) },
                 ..self.template(forward, protocol, balance)
             };

@@ -96,6 +96,12 @@ fn forced_mode(choice: XdpChoice) -> Option<XdpMode> {
     }
 }
 
+fn only_proxies(config: &Config) -> bool {
+    config.kubernetes.is_none()
+        && !config.services.is_empty()
+        && config.services.iter().all(|service| service.forward.is_proxied())
+}
+
 impl Hooks {
     /// `listed` are the last daemon's interfaces. Those with only classic filters have left no pin.
     pub fn adopt(pins: &mut Pins, links: &Links, listed: &[String]) -> Result<Self> {
@@ -185,7 +191,7 @@ impl Hooks {
                 let link = usable(target.links, name)?;
                 self.attached.insert(link.index);
                 let tc = self.ensure_tc(target, programs, link).await;
-                let xdp = self.ensure_xdp(target, programs, link, config.xdp, &mut offloads);
+                let xdp = self.ensure_xdp(target, programs, link, config, &mut offloads);
                 let earlier = before.get(&link.index);
                 // A failure to look is no reason to give up the VIPs.
                 let mut now = xdp.as_ref().ok().or(earlier).cloned();
@@ -250,13 +256,21 @@ impl Hooks {
         target: &mut Target<'_>,
         programs: &Programs,
         link: &Link,
-        choice: XdpChoice,
+        config: &Config,
         offloads: &mut BTreeMap<u32, u32>,
     ) -> Result<Forwarding> {
+        let choice = config.xdp;
         let (stack, forced) = (DeviceStack::read(link, target.links)?, forced_mode(choice));
         let mode = forced.unwrap_or(XdpMode::Native);
         let mut obstacle = match choice {
             XdpChoice::Off => Some("the configuration says `xdp: off`".into()),
+            // XDP would only pass each packet on. One that is attached stays, as a card may stop
+            // its link for the change.
+            XdpChoice::Auto
+                if only_proxies(config) && self.xdp.interfaces().all(|it| it != link.index) =>
+            {
+                Some("every service has `forward: proxy`".into())
+            }
             XdpChoice::Auto => stack.native_hazard(),
             XdpChoice::Native | XdpChoice::Generic => None,
         };

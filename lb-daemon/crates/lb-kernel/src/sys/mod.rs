@@ -247,6 +247,16 @@ pub fn disconnect(socket: BorrowedFd<'_>) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
+/// Gives the calling thread the policy `SCHED_BATCH`.
+pub fn schedule_as_batch() -> io::Result<()> {
+    let priority: libc::c_int = 0;
+    // SAFETY: the kernel's `sched_param` is one `int`, which it only reads. musl has only a stub.
+    let result = unsafe {
+        libc::syscall(libc::SYS_sched_setscheduler, 0, libc::SCHED_BATCH, &raw const priority)
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
 /// Makes glibc give large buffers back when they are freed. By default, after one is freed, each
 /// thread's heap keeps up to twice its size for good.
 pub fn limit_free_memory() {

@@ -166,6 +166,18 @@ fn header_and_proxy_take_a_services_tcp_ports_by_their_node_ports() {
     }
     cluster.apply("a/web", annotated(json!({"fairlead/send-proxy": "v2"})));
     assert_eq!(cluster.reasons("a/web"), [InvalidAnnotation]);
+    let allow = |name| cluster.service(name).unwrap().allow;
+    assert_eq!([allow("a/web:80"), allow("a/web:53/udp")], [Some(vec![]), None]);
+}
+
+#[test]
+fn service_with_no_node_ports_for_its_header_lets_nobody_in_and_udp_needs_none() {
+    let mut cluster = FakeCluster::new(POOL, "defaults: {send_proxy: v1}");
+    cluster.apply("a/web", json!({"spec": {"ports": [{"port": 80}]}}));
+    assert_eq!(cluster.service("a/web:80").unwrap().allow, Some(vec![]));
+    let ports = json!([{"port": 53, "protocol": "UDP", "nodePort": 30053}]);
+    cluster.apply("a/dns", json!({"spec": {"ports": ports}}));
+    assert_eq!(cluster.service("a/dns:53/udp").unwrap().forward, Forward::Dsr);
 }
 
 #[test]
@@ -193,7 +205,8 @@ fn bad_annotation_gets_no_address_and_takes_none_away() {
             );
         }
         assert!(!cluster.plan().warnings[0].problem.message.contains('\n'));
-        assert_eq!(cluster.service("a/old:80").unwrap().allow, (name == ranges).then(Vec::new));
+        let is_closed = [ranges, "fairlead/send-proxy"].contains(&name);
+        assert_eq!(cluster.service("a/old:80").unwrap().allow, is_closed.then(Vec::new));
     }
 }
 

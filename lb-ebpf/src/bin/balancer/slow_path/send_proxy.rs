@@ -4,7 +4,7 @@
 //! raised again. The backend then waits for exactly the header, and no other segment changes.
 
 use bytemuck::Contiguous;
-use lb_common::conntrack::ConnectionState::{ClientClosed, Closed, Established, HalfOpen};
+use lb_common::conntrack::ConnectionState::{ClientClosed, Closed, HalfOpen};
 use lb_common::conntrack::{ConntrackEntry, Progress, TcpFlags};
 use lb_common::counters::Reason;
 use lb_common::event::{Cause, EventKind};
@@ -43,19 +43,21 @@ pub fn is_second_syn(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
 /// Whether the backend might take a client's segment for a part of the header.
 #[inline(always)]
 pub fn could_forge_header(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
-    let packet = &ctx.packet;
+    let (state, packet) = (ctx.index_entry.state(), &ctx.packet);
     if packet.is_syn() || packet.has_flag(TcpFlags::RST) {
         return false;
     }
     if packet.has_flag(TcpFlags::SYN) || entry.is(Progress::Unanswered) {
         return true;
     }
-    let is_behind = entry.is_behind(packet.sequence);
-    // With SYN cookies, a handshake's ACK opens the connection again after its end.
-    entry.awaits_header() && is_behind
-        || ctx.index_entry.state() == Closed
-            && packet.data_len() != 0
-            && (is_behind || entry.is(Progress::Closing))
+    // A SYN cookie outlives its connection, and stays valid if both numbers move by one amount.
+    if state == Closed && packet.data_len() != 0 {
+        return true;
+    }
+    let may_be_keepalive = packet.tcp_flags.is_exactly(TcpFlags::ACK) && packet.data_len() <= 1;
+    entry.awaits_header()
+        && (packet.acknowledged != entry.sequence.wrapping_add(1)
+            || entry.is_behind(packet.sequence) && !may_be_keepalive)
 }
 
 /// For a client's packet that is aimed at its backend.
@@ -67,12 +69,13 @@ pub extern "C" fn classify_request_header(ctx: &mut PacketContext) -> Verdict {
     let (packet, flags) = (&ctx.packet, ctx.packet.tcp_flags);
     let is_reset = flags.contains(TcpFlags::RST);
     let is_lowered = packet.is_syn() || is_reset && ctx.index_entry.state() == HalfOpen;
+    let is_bare = flags.is_exactly(TcpFlags::ACK)
+        && (packet.data_len() == 0 || entry.is_behind(packet.sequence));
     // Data goes ahead of the header, and the backend's duplicate ACK then asks for the header.
     let gives_way = entry.awaits_header()
         && flags.contains(TcpFlags::ACK)
         && !is_reset
-        && (flags.is_exactly(TcpFlags::ACK) && packet.data_len() == 0
-            || entry.is(Progress::HeaderMissed));
+        && (is_bare || !entry.is(Progress::HeaderDue));
     if !is_lowered && !gives_way {
         return Verdict::Translate;
     }
@@ -81,11 +84,16 @@ pub extern "C" fn classify_request_header(ctx: &mut PacketContext) -> Verdict {
         ctx.edits.lower_sequence = length;
         return unless_raced(ctx, Verdict::Translate);
     }
-    if entry.is(Progress::HeaderMissed) {
+    let header_end = entry.header_end();
+    if unless_raced(ctx, Verdict::SendHeader) != Verdict::SendHeader {
+        return Verdict::Drop;
+    }
+    // By the time that the probe has its answer, the resets of the client's data are in.
+    if is_bare && entry.is(Progress::HeaderMissed) {
         entry.progress = Progress::HeaderResent as u8;
     }
-    ctx.packet.sequence = entry.header_end();
-    unless_raced(ctx, Verdict::SendHeader)
+    ctx.packet.sequence = header_end;
+    Verdict::SendHeader
 }
 
 /// For a backend's packet. Returns `Pass` if it may go on to the client.
@@ -99,20 +107,14 @@ pub extern "C" fn classify_reply_header(ctx: &mut PacketContext) -> Verdict {
         packet.has_flag(TcpFlags::SYN),
         packet.has_flag(TcpFlags::ACK) && !entry.is_behind(packet.acknowledged),
     );
-    if state == HalfOpen && (is_syn_ack || packet.is_icmp_error()) || entry.is(Progress::Unanswered)
-    {
+    let answers_syn = is_syn_ack
+        || packet.is_icmp_error()
+        || packet.tcp_flags.is_exactly(TcpFlags::RST.union(TcpFlags::ACK));
+    if state == HalfOpen && answers_syn || entry.is(Progress::Unanswered) {
         return raise(ctx);
     }
     if is_syn_ack && !(entry.awaits_header() && entry.sequence == packet.sequence) {
-        if !matches!(state, Established | ClientClosed) {
-            return Verdict::Consume;
-        }
-        // The backend may have forgotten the old connection, and take a new one on its ports.
-        let verdict = raise(ctx);
-        if verdict == Verdict::Pass {
-            entry.note_syn_ack(ctx.packet.sequence, ctx.packet.acknowledged, true);
-        }
-        return verdict;
+        return Verdict::Consume;
     }
     if !entry.awaits_header() || packet.is_icmp_error() {
         Verdict::Pass
@@ -150,8 +152,9 @@ fn hide_cookie_reset(ctx: &mut PacketContext, entry: &mut ConntrackEntry) -> Ver
     {
         return Verdict::Pass;
     }
-    if entry.is(Progress::HeaderDue) && index::still_holds(ctx.slot, ctx.index_entry) {
-        entry.progress = Progress::HeaderMissed as u8;
+    let Some(tries) = entry.tries.next_header() else { return Verdict::Pass };
+    if index::still_holds(ctx.slot, ctx.index_entry) {
+        (entry.tries, entry.progress) = (tries, Progress::HeaderMissed as u8);
         ask_daemon(ctx, EventKind::ClientSilent, Cause::Packet);
     }
     Verdict::Consume

@@ -114,6 +114,12 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
             if (!open || has_left) && table::evict(ctx, Cause::Replaced) {
                 return Verdict::Pass;
             }
+            // A backend that had lost the connection would open another, with no guard on the
+            // header's place. A client that has lost it answers the probe with a reset.
+            if backend.send_proxy != 0 && state != HalfOpen {
+                ask_daemon(ctx, EventKind::ClientSilent, Cause::Packet);
+                return Verdict::Consume;
+            }
             if !ctx.index_entry.has(IndexFlags::NAT)
                 && index::still_holds(ctx.slot, ctx.index_entry)
             {
