@@ -47,7 +47,9 @@ impl Controller {
                 // A flow from before the port was the proxy's is still in the datapath.
                 let is_forwarded = trace.as_ref().is_ok_and(|trace| trace.existing);
                 match self.proxy.tracer(query).filter(|_| !is_forwarded) {
-                    Some(trace) => drop(tokio::task::spawn_blocking(|| reply.send(Ok(trace())))),
+                    Some(trace) => {
+                        drop(tokio::task::spawn_blocking(|| drop(reply.send(Ok(trace())))))
+                    }
                     None => drop(reply.send(trace.map_err(unreadable))),
                 }
             }

@@ -166,7 +166,7 @@ fn header_and_proxy_take_a_services_tcp_ports_by_their_node_ports() {
     }
     cluster.apply("a/web", annotated(json!({"fairlead/send-proxy": "v2"})));
     assert_eq!(cluster.reasons("a/web"), [InvalidAnnotation]);
-    let allow = |name| cluster.service(name).unwrap().allow;
+    let mut allow = |name| cluster.service(name).unwrap().allow;
     assert_eq!([allow("a/web:80"), allow("a/web:53/udp")], [Some(vec![]), None]);
 }
 
