@@ -41,7 +41,7 @@ pub const MAX_SERVER_NAMES: usize = 100_000;
 pub const MAX_NAME_SEARCH_BYTES: usize = 16 << 10;
 pub const MAX_NAME_WAIT: Duration = Duration::from_secs(5);
 pub const MAX_QUEUE_WAIT: Duration = Duration::from_secs(30);
-/// Clients of the proxy that have yet to say a name, or that wait for a backend with room.
+/// Clients of the proxy that have yet to say a name, and those of one service that have no backend.
 pub const MAX_WAITING_CLIENTS: usize = 4096;
 
 pub const MAX_POOLS: usize = 1024;

@@ -254,8 +254,8 @@ function drawService(card, service, backends) {
     vacant ? `${count(vacant)} of its subnets' addresses never answered` : "",
   ].filter(Boolean);
   const header = service.send_proxy ? [`PROXY ${service.send_proxy}`] : [];
-  const [first, ...more] = service.server_names ?? [];
-  const names = first ? [more.length ? `${first} and ${count(more.length)} more` : first] : [];
+  const [first, ...others] = service.server_names ?? [];
+  const names = first ? [others.length ? `${first} and ${count(others.length)} more` : first] : [];
   fill(card, {
     name: service.name,
     health: `${count(service.up)} of ${count(total)} up${service.min_backends > 1 ? `, needs ${service.min_backends}` : ""}`,

@@ -78,7 +78,7 @@ fn manual_has_the_other_figures_right() {
         ("Bytes that are searched for the name", MAX_NAME_SEARCH_BYTES),
         ("Wait for the name", MAX_NAME_WAIT.as_secs() as usize),
         ("Wait for a backend with room", MAX_QUEUE_WAIT.as_secs() as usize),
-        ("Clients that have no backend yet", MAX_WAITING_CLIENTS),
+        ("One service's clients that have no backend yet", MAX_WAITING_CLIENTS),
         ("Size of a key, token or password file", MAX_SECRET_BYTES),
         ("Depth of nesting", MAX_DEPTH),
         ("Keys and values", MAX_VALUES),
