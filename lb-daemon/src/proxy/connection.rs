@@ -86,22 +86,23 @@ pub struct Connection {
     first_to_end: Option<Side>,
     /// The side that has reset, while the other still gets what it had sent.
     broken: Option<Side>,
+    /// The other side has reset too, so nothing more can be delivered.
+    are_both_broken: bool,
 }
 
 impl Connection {
     pub fn new(key: FlowKey, client: End, now: Instant) -> Self {
-        let (backend, opening, undelivered, first_to_end, broken) = Default::default();
-        let (began, last_active) = (now, now);
         Self {
             key,
             client,
-            backend,
-            opening,
-            began,
-            last_active,
-            undelivered,
-            first_to_end,
-            broken,
+            backend: None,
+            opening: None,
+            began: now,
+            last_active: now,
+            undelivered: 0,
+            first_to_end: None,
+            broken: None,
+            are_both_broken: false,
         }
     }
 
@@ -118,7 +119,7 @@ impl Connection {
             && is_connected
             && matches!(end.socket.take_error(), Ok(Some(_)))
         {
-            self.broken.get_or_insert(side);
+            self.are_both_broken |= *self.broken.get_or_insert(side) != side;
         }
     }
 
@@ -138,6 +139,9 @@ impl Connection {
 
     /// Moves what can be moved both ways. Returns why it has ended, if it has.
     pub fn relay(&mut self, buffers: &mut Buffers, now: Instant) -> Option<Ending> {
+        if self.are_both_broken {
+            return self.broken.map(reset_by);
+        }
         let (client, (backend, place)) = (&mut self.client, self.backend.as_mut()?);
         let sides = [(Side::Client, Side::Backend), (Side::Backend, Side::Client)];
         for (side, other) in sides {

@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use lb_tests::{Daemon, PATIENCE, Site, pattern};
+use lb_tests::{Daemon, PATIENCE, Signal, Site, pattern};
 use socket2::SockRef;
 
 use super::PROXY;
@@ -146,4 +146,21 @@ fn slow_download_is_not_idle() {
         client.read_exact(&mut [0; 1 << 14]).unwrap();
         thread::sleep(Duration::from_millis(100));
     }
+}
+
+#[test]
+fn connection_that_both_ends_have_reset_waits_for_no_delivery() {
+    let rig = Rig::new("");
+    let [mut client, server] = rig.connect();
+    drop(server);
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    // The proxy then finds the data and the reset together, and the server resets that data.
+    rig.daemon.process.signal(Signal::SIGSTOP);
+    client.write_all(b"goodbye").unwrap();
+    reset(client);
+    rig.daemon.process.signal(Signal::SIGCONT);
+    rig.daemon.wait_log("client_reset");
+    let log = rig.daemon.log();
+    let duration = log.split("duration_ms=").nth(1).and_then(|it| it.split_whitespace().next());
+    assert!(duration.unwrap().parse::<u32>().unwrap() < 5000, "it waited for its timeout: {log}");
 }
