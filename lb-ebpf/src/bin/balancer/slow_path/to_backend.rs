@@ -293,10 +293,9 @@ fn select_remote_by_hash(ctx: &mut PacketContext) -> bool {
         || ctx.fail(Reason::UnknownFlow)
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn route_untracked(ctx: &mut PacketContext) -> Verdict {
-    let Some(ctx) = non_null(ctx) else { return Verdict::Pass };
+/// It is inlined, as older verifiers allow only eight frames.
+#[inline(always)]
+fn route_untracked(ctx: &mut PacketContext) -> Verdict {
     if !select_remote_by_hash(ctx) {
         return Verdict::Reject;
     }
