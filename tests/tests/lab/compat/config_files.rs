@@ -38,9 +38,11 @@ impl<'a> Comparison<'a> {
 
     /// Fails with the release's error if the release does not read its file.
     fn compare_pair(&mut self, name: &str, released: &[u8], current: &[u8]) -> Result<(), String> {
+        let is_same_file = released == current;
         let released = self.meaning(&self.release.binary, released)?;
         let found = match self.meaning(&binary(), current) {
-            Ok(current) => differences("", &released, &current),
+            Ok(current) if is_same_file => differences("", &released, &current),
+            Ok(current) => differences("", &released, &without_new_proxies(current, &released)),
             Err(error) => vec![error],
         };
         self.failures.extend(found.iter().map(|difference| format!("{name}: {difference}")));
@@ -67,6 +69,15 @@ impl<'a> Comparison<'a> {
     pub fn assert_same(self) {
         assert!(self.failures.is_empty(), "{}", self.failures.join("\n"));
     }
+}
+
+/// An import now carries over, by `forward: proxy`, some ports that a release left out.
+fn without_new_proxies(mut current: Value, released: &Value) -> Value {
+    let earlier = released["services"].as_array().unwrap();
+    current["services"].as_array_mut().unwrap().retain(|service| {
+        service["forward"] != "proxy" || earlier.iter().any(|it| it["name"] == service["name"])
+    });
+    current
 }
 
 #[test]
