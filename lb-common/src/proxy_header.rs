@@ -113,9 +113,11 @@ impl ProxyHeader {
     /// Up to five digits, with no leading zero.
     #[inline(never)]
     fn push_number(&mut self, number: u32, base: u32) {
-        for power in [4, 3, 2, 1, 0] {
-            let leading = number.checked_div(base.pow(power)).unwrap_or(0);
-            if leading != 0 || power == 0 {
+        // With `pow`, the compiler makes a loop that the verifier of Linux 6.1 refuses.
+        let square = base * base;
+        for unit in [square * square, square * base, square, base, 1] {
+            let leading = number.checked_div(unit).unwrap_or(0);
+            if leading != 0 || unit == 1 {
                 let digit = leading.checked_rem(base).unwrap_or(0) as u8;
                 self.push(digit + if digit < 10 { b'0' } else { b'a' - 10 });
             }

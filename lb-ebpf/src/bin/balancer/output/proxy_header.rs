@@ -64,7 +64,9 @@ fn write<F: Frame>(frame: F, ctx: &PacketContext) -> Option<()> {
     let start = ctx.packet.outer.ip + ip_header_len(v4);
     let sum = write_tcp_header(frame.window::<TCP_LENGTH>(start)?, ctx.out.ports, ctx.words);
     let words: &[u32; 32] = bytemuck::cast_ref(&ctx.header.bytes);
-    let sum = words[..ProxyHeader::LONGEST / 4].iter().copied().fold(sum, Sum::plus);
+    // Left to itself, the compiler first copies every word to the stack, which has no room for them.
+    let add = |sum: Sum, &word| Sum(opaque(sum.plus(word).0));
+    let sum = words[..ProxyHeader::LONGEST / 4].iter().fold(sum, add);
     let last = opaque(ctx.header.length.wrapping_sub(1).into());
     frame.store(start + TCP_LENGTH as u32, ctx.header.bytes.get(..=last as usize)?)?;
     let pseudo = pseudo_header(&ctx.out, v4, IpProto::Tcp, TCP_LENGTH as u32 + ctx.header.length);

@@ -40,9 +40,27 @@ pub fn is_second_syn(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
         && ctx.packet.sequence.wrapping_add(1) != entry.header_end()
 }
 
+/// For a client's packet of a known flow. Returns `Pass` if it may go on.
+#[unsafe(no_mangle)]
+#[inline(never)]
+pub extern "C" fn guard_header(ctx: &mut PacketContext) -> Verdict {
+    let Some(ctx) = non_null(ctx) else { return Verdict::Drop };
+    let Some(entry) = index::entry_at(ctx.slot) else { return Verdict::Drop };
+    // A backend that had lost the connection would open another, with no guard on the header's
+    // place. A client that has lost it answers the probe with a reset.
+    if ctx.packet.is_syn() && ctx.index_entry.state() != HalfOpen {
+        ask_daemon(ctx, EventKind::ClientSilent, Cause::Packet);
+        return Verdict::Consume;
+    }
+    match could_forge_header(ctx, entry) {
+        true => Verdict::Drop.because(ctx, Reason::Malformed),
+        false => Verdict::Pass,
+    }
+}
+
 /// Whether the backend might take a client's segment for a part of the header.
 #[inline(always)]
-pub fn could_forge_header(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
+fn could_forge_header(ctx: &PacketContext, entry: &ConntrackEntry) -> bool {
     let (state, packet) = (ctx.index_entry.state(), &ctx.packet);
     if packet.is_syn() || packet.has_flag(TcpFlags::RST) {
         return false;

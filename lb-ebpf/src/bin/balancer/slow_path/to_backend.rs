@@ -114,12 +114,6 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
             if (!open || has_left) && table::evict(ctx, Cause::Replaced) {
                 return Verdict::Pass;
             }
-            // A backend that had lost the connection would open another, with no guard on the
-            // header's place. A client that has lost it answers the probe with a reset.
-            if backend.send_proxy != 0 && state != HalfOpen {
-                ask_daemon(ctx, EventKind::ClientSilent, Cause::Packet);
-                return Verdict::Consume;
-            }
             if !ctx.index_entry.has(IndexFlags::NAT)
                 && index::still_holds(ctx.slot, ctx.index_entry)
             {
@@ -135,8 +129,11 @@ extern "C" fn classify_known(ctx: &mut PacketContext) -> Verdict {
     } else if is_successor(ctx, entry) && table::evict(ctx, Cause::Replaced) {
         return Verdict::Pass;
     }
-    if backend.send_proxy != 0 && send_proxy::could_forge_header(ctx, entry) {
-        return Verdict::Drop.because(ctx, Reason::Malformed);
+    if backend.send_proxy != 0 {
+        let verdict = send_proxy::guard_header(ctx);
+        if verdict != Verdict::Pass {
+            return verdict;
+        }
     }
     if ctx.index_entry.has(IndexFlags::NAT) && index::still_holds(ctx.slot, ctx.index_entry) {
         note_request(ctx, entry);
