@@ -130,10 +130,10 @@ impl ConntrackEntry {
         self.received()
     }
 
-    /// Whether a sequence number is before the header's end, or later before all that is to come.
+    /// Whether a sequence number is before `header_end`.
     #[inline(always)]
     pub fn is_behind(&self, sequence: u32) -> bool {
-        sequence.wrapping_sub(self.received()).cast_signed() < 0
+        sequence.wrapping_sub(self.header_end()).cast_signed() < 0
     }
 
     #[inline(always)]

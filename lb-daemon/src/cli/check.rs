@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::path::Path;
 
-use super::table::{self, counted, joined};
+use super::table::{self, counted, joined, mode_text};
 use super::{note, print, print_json};
 use lb_config::Loaded;
 use lb_core::model::{AddressPool, Config, Placement, VrrpGroup};
@@ -33,12 +33,8 @@ pub fn run(path: &Path, json: bool) -> anyhow::Result<()> {
         let all = served.get(vip).map_or(&[][..], Vec::as_slice);
         let more = (all.len() > most).then(|| format!("and {} more", all.len() - most));
         let services = all.iter().take(most).map(|service| {
-            let header =
-                service.send_proxy.map(|it| format!(" with PROXY {it}")).unwrap_or_default();
-            format!(
-                "{} ({}/{}, {}{header})",
-                service.name, service.ports, service.protocol, service.forward
-            )
+            let mode = mode_text(service.forward, service.send_proxy);
+            format!("{} ({}/{}, {mode})", service.name, service.ports, service.protocol)
         });
         [vip.to_string(), home(&config, *vip, placement(*vip)), joined(services.chain(more))]
     });

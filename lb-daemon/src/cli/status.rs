@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::client::Client;
-use super::table::{self, Tone, age, counted, joined, or_dash, paint};
+use super::table::{self, Tone, age, counted, joined, mode_text, or_dash, paint};
 use super::{describe, print, print_json};
 use crate::admin::NodeSets;
 use lb_core::listener::{self, Listener};
@@ -119,9 +119,9 @@ fn service(service: &ServiceStatus, sets: &NodeSets<'_>, all: bool) -> String {
         Some(users) => format!("shared by {}", counted(users, "service")),
         None => format!("{} port {port}/{protocol}", joined(&service.vips)),
     };
-    let header = service.send_proxy.map(|it| format!(" with PROXY {it}")).unwrap_or_default();
+    let mode = mode_text(*forward, service.send_proxy);
     let mut out = format!(
-        "{}  {place}  {forward}{header}, {balance}  {}{}\n",
+        "{}  {place}  {mode}, {balance}  {}{}\n",
         paint(&service.name, Tone::Strong),
         paint(&health, tone),
         labelled("  (", &rejected, ")"),

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use lb_core::diagnostic::printable;
+use lb_core::model::{Forward, SendProxy};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tone {
@@ -84,6 +85,10 @@ pub fn age(seconds: u64) -> String {
         3600..86400 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
         _ => format!("{}d{:02}h", seconds / 86400, seconds % 86400 / 3600),
     }
+}
+
+pub fn mode_text(forward: Forward, header: Option<SendProxy>) -> String {
+    header.map_or(forward.to_string(), |version| format!("{forward} with PROXY {version}"))
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> String {

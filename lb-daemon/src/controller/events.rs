@@ -145,7 +145,7 @@ impl Controller {
             Event::Tick => {
                 self.reconciler.tick(Instant::now());
                 self.admin.repair();
-                let down = self.sync.report().iter().filter(|peer| peer.state == "down").count();
+                let down = || self.sync.report().iter().filter(|peer| peer.state == "down").count();
                 self.proxy.tick(&self.reconciler.table, &self.inbox.held, down);
             }
             Event::Due => {}

@@ -37,6 +37,14 @@ pub fn examine(findings: &mut Findings, subject: &Subject<'_>, host: Option<&Hos
         .otherwise_ok("ports", "each listener has its address, and no other program has its port");
 }
 
+/// The proxy's address is the service's, so the other program has to move.
+fn way_to_keep_both(key: &str) -> String {
+    match key {
+        listener::PROXY => "have it listen on 127.0.0.1 alone".into(),
+        _ => format!("change `{key}`"),
+    }
+}
+
 fn ports(findings: &mut Findings, subject: &Subject<'_>) {
     let held = subject.status.map_or(&[][..], |status| &status.listeners);
     // An older daemon does not list its sockets, so they cannot be told from another program's.
@@ -54,15 +62,10 @@ fn ports(findings: &mut Findings, subject: &Subject<'_>) {
             ErrorKind::AddrInUse => (
                 Level::Fail,
                 format!("another program listens on {address}, which `{key}` needs for {protocol}"),
-                {
-                    let other = match *key == listener::PROXY {
-                        true => "have it listen on 127.0.0.1 alone".into(),
-                        false => format!("change `{key}`"),
-                    };
-                    format!(
-                        "stop it before the start, or {other}; `ss -ltunp sport :{port}` names it"
-                    )
-                },
+                format!(
+                    "stop it before the start, or {}; `ss -ltunp sport :{port}` names it",
+                    way_to_keep_both(key)
+                ),
             ),
             ErrorKind::PermissionDenied => (
                 Level::Skip,

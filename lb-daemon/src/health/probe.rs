@@ -29,11 +29,8 @@ pub async fn probe(
 ) -> Result<Finding, String> {
     let check = &*target.check;
     let deadline = Instant::now() + check.timeout;
-    let only_connects = match check.kind {
-        CheckKind::Tcp => !text::is_wanted(check) && target.send_proxy.is_none(),
-        CheckKind::None => true,
-        CheckKind::Http | CheckKind::Tls | CheckKind::Https => false,
-    };
+    let only_connects =
+        check.kind == CheckKind::None || is_met_by_handshake(check) && target.send_proxy.is_none();
     if !only_connects {
         // Boxed, so that a task at rest, or one that only connects, stays small.
         return Box::pin(connect_and_converse(target, settings, deadline)).await;
@@ -42,6 +39,10 @@ pub async fn probe(
         Ok(()) => Ok(accepts(target)),
         Err(error) => unconnected(target, &error),
     }
+}
+
+fn is_met_by_handshake(check: &Check) -> bool {
+    check.kind == CheckKind::Tcp && !text::is_wanted(check)
 }
 
 fn accepts(target: &CheckTarget) -> Finding {
@@ -73,7 +74,7 @@ async fn connect_and_converse(
     if let Some(version) = target.send_proxy {
         // If the backend has closed already, the rest of the check says so.
         let _ = send_header(&mut stream, version).await;
-        if check.kind == CheckKind::Tcp && !text::is_wanted(check) {
+        if is_met_by_handshake(check) {
             return Ok(accepts(target));
         }
     }

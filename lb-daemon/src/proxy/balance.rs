@@ -46,12 +46,12 @@ impl ProxyPool {
             .iter()
             .chain(before)
             .filter(|it| it.backend.open() < it.maxconn && !it.is_among(tried));
-        let tuple = Tuple::new(TCP, key.client, key.vip);
+        let tuple = || Tuple::new(TCP, key.client, key.vip);
         let hash = match self.balance {
             Balance::RoundRobin => return able.next(),
             Balance::LeastConn => return able.min_by_key(|member| member.load()),
-            Balance::Hash => hash::balance(&tuple, tuple.is_v4()),
-            Balance::Source => hash::source(&tuple.source),
+            Balance::Hash => hash::balance(&tuple(), key.vip.is_ipv4()),
+            Balance::Source => hash::source(&tuple().source),
         };
         let scored = able.map(|member| (member.score(hash), member));
         scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, member)| member)

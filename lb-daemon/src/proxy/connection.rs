@@ -73,6 +73,27 @@ impl End {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Resets {
+    None,
+    /// The other side still gets what this one had sent.
+    One(Side),
+    /// Nothing more can be delivered.
+    Both {
+        first: Side,
+    },
+}
+
+impl Resets {
+    fn add(&mut self, side: Side) {
+        *self = match *self {
+            Self::None => Self::One(side),
+            Self::One(first) if first != side => Self::Both { first },
+            same => same,
+        };
+    }
+}
+
 pub struct Connection {
     pub key: FlowKey,
     pub client: End,
@@ -84,10 +105,7 @@ pub struct Connection {
     /// What its two sockets had yet to deliver when it last seemed idle.
     undelivered: u32,
     first_to_end: Option<Side>,
-    /// The side that has reset, while the other still gets what it had sent.
-    broken: Option<Side>,
-    /// The other side has reset too, so nothing more can be delivered.
-    are_both_broken: bool,
+    resets: Resets,
 }
 
 impl Connection {
@@ -101,8 +119,7 @@ impl Connection {
             last_active: now,
             undelivered: 0,
             first_to_end: None,
-            broken: None,
-            are_both_broken: false,
+            resets: Resets::None,
         }
     }
 
@@ -119,17 +136,17 @@ impl Connection {
             && is_connected
             && matches!(end.socket.take_error(), Ok(Some(_)))
         {
-            self.are_both_broken |= *self.broken.get_or_insert(side) != side;
+            self.resets.add(side);
         }
     }
 
     pub fn is_broken(&self) -> bool {
-        self.broken.is_some()
+        self.resets != Resets::None
     }
 
     /// For a backend that has accepted, and reset at once.
     pub fn note_backend_reset(&mut self) {
-        self.broken = Some(Side::Backend);
+        self.resets.add(Side::Backend);
     }
 
     pub fn has_more(&self) -> bool {
@@ -139,8 +156,8 @@ impl Connection {
 
     /// Moves what can be moved both ways. Returns why it has ended, if it has.
     pub fn relay(&mut self, buffers: &mut Buffers, now: Instant) -> Option<Ending> {
-        if self.are_both_broken {
-            return self.broken.map(reset_by);
+        if let Resets::Both { first } = self.resets {
+            return Some(reset_by(first));
         }
         let (client, (backend, place)) = (&mut self.client, self.backend.as_mut()?);
         let sides = [(Side::Client, Side::Backend), (Side::Backend, Side::Client)];
@@ -149,16 +166,21 @@ impl Connection {
                 Side::Client => (&mut *client, &*backend),
                 Side::Backend => (&mut *backend, &*client),
             };
-            if self.broken == Some(other) {
+            if self.resets == Resets::One(other) {
                 from.stream.may_read = false;
                 continue;
             }
             let (mut moved, unsent) = (0, from.stream.unsent_bytes());
             match from.stream.relay((&from.socket, &to.socket), buffers, &mut moved) {
                 Ok(()) => {}
-                Err(Failure::Sender) => (from.stream.has_ended, self.broken) = (true, Some(side)),
-                Err(Failure::Receiver) if self.broken.is_some() => return Some(reset_by(side)),
-                Err(Failure::Receiver) => self.broken = Some(other),
+                Err(Failure::Sender) => {
+                    from.stream.has_ended = true;
+                    self.resets.add(side);
+                }
+                Err(Failure::Receiver) if self.resets != Resets::None => {
+                    return Some(reset_by(side));
+                }
+                Err(Failure::Receiver) => self.resets.add(other),
             }
             if moved != 0 || from.stream.unsent_bytes() != unsent {
                 place.counts.bytes[side as usize].fetch_add(moved as u64, Relaxed);
@@ -168,7 +190,7 @@ impl Connection {
                 self.first_to_end.get_or_insert(side);
             }
         }
-        if let Some(side) = self.broken {
+        if let Resets::One(side) = self.resets {
             let (from, to) =
                 if side == Side::Client { (&*client, &*backend) } else { (&*backend, &*client) };
             let is_delivered = from.stream.is_finished()
@@ -216,7 +238,7 @@ impl Connection {
     pub fn state(&self) -> &'static str {
         match self.opening {
             Some(_) => "half_open",
-            None if self.first_to_end.or(self.broken).is_some() => "closing",
+            None if self.first_to_end.is_some() || self.is_broken() => "closing",
             None => "established",
         }
     }

@@ -232,7 +232,7 @@ impl Proxy {
         &mut self,
         table: &ServiceTable,
         held: &watch::Receiver<BTreeSet<IpAddr>>,
-        down_peers: usize,
+        count_down_peers: impl FnOnce() -> usize,
     ) {
         let mut failed = self.failures.keys().filter(|_| self.ports.len() < MAX_PROXY_PORTS);
         if failed.any(|&address| self.sockets.get(address).is_ok()) {
@@ -245,6 +245,7 @@ impl Proxy {
         self.registry.clean_up();
         self.flows.replicas().expire(now);
         self.follow_host(table);
+        let down_peers = count_down_peers();
         if down_peers > std::mem::replace(&mut self.down_peers, down_peers) {
             self.probe_peers_clients(held);
         }
@@ -268,7 +269,7 @@ impl Proxy {
     }
 
     pub fn warning(&self) -> Option<String> {
-        let open: usize = self.shared.workers().iter().map(|it| it.load.load(Relaxed)).sum();
+        let open = self.shared.load();
         let capacity = self.shared.capacity.load(Relaxed);
         (open * 10 > capacity * 9).then(|| {
             format!(
@@ -311,6 +312,6 @@ impl KeptPorts {
 
     fn contains(&self, address: SocketAddr) -> bool {
         let mut ranges = self.0.get(&address.ip()).into_iter().flatten();
-        ranges.any(|range| (range.first..=range.last).contains(&address.port()))
+        ranges.any(|range| range.contains(address.port()))
     }
 }

@@ -70,13 +70,6 @@ enum Progress {
     Connected,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    Waits,
-    Connected,
-    Ended(Ending),
-}
-
 impl Opening {
     pub fn new(
         shared: &SharedProxy,
@@ -105,10 +98,14 @@ impl Opening {
         now >= self.deadline
     }
 
-    /// Goes as far as it can.
-    pub fn advance(&mut self, connection: &mut Connection, context: &mut Context<'_>) -> Outcome {
+    /// Goes as far as it can, and says whether a backend has accepted.
+    pub fn advance(
+        &mut self,
+        connection: &mut Connection,
+        context: &mut Context<'_>,
+    ) -> Result<bool, Ending> {
         if connection.is_broken() {
-            return Outcome::Ended(Ending::ClientReset);
+            return Err(Ending::ClientReset);
         }
         loop {
             let progress = match &self.step {
@@ -118,11 +115,10 @@ impl Opening {
                 }
                 Step::Connecting(service) => self.send_start(service.clone(), connection, context),
             };
-            match progress {
-                Ok(Progress::Next(step)) => self.step = step,
-                Ok(Progress::Waits) => return Outcome::Waits,
-                Ok(Progress::Connected) => return Outcome::Connected,
-                Err(ending) => return Outcome::Ended(ending),
+            match progress? {
+                Progress::Next(step) => self.step = step,
+                Progress::Waits => return Ok(false),
+                Progress::Connected => return Ok(true),
             }
         }
     }

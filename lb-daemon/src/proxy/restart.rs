@@ -1,7 +1,6 @@
 //! The proxy's stop, and its start from what the last daemon left.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -54,8 +53,7 @@ impl Proxy {
             backend.stream.set_unsent(from_backend);
             connection.client.resume();
             connection.client.stream.set_unsent(from_client);
-            worker.load.fetch_add(1, Relaxed);
-            worker.send(move |worker| worker.insert(connection));
+            worker.hand_over(move |worker| worker.insert(connection));
         }
         Ok(())
     }
@@ -70,8 +68,7 @@ impl Proxy {
         {
             let Some(names) = self.names_at(key.vip) else { continue };
             client.resume();
-            worker.load.fetch_add(1, Relaxed);
-            worker.send(move |worker| worker.open(key, client, names, start));
+            worker.hand_over(move |worker| worker.open(key, client, names, start));
         }
     }
 

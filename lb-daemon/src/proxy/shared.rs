@@ -42,6 +42,12 @@ impl WorkerHandle {
         }
     }
 
+    /// Sends a job that gives the worker a connection, which counts from now on.
+    pub fn hand_over(&self, job: impl FnOnce(&mut ProxyWorker) + Send + 'static) {
+        self.load.fetch_add(1, Relaxed);
+        self.send(job);
+    }
+
     pub fn wake(&self) {
         let _ = self.wake.write(1);
     }
@@ -64,6 +70,11 @@ pub struct SharedProxy {
 impl SharedProxy {
     pub fn workers(&self) -> &[WorkerHandle] {
         self.workers.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// The connections of all workers.
+    pub fn load(&self) -> usize {
+        self.workers().iter().map(|worker| worker.load.load(Relaxed)).sum()
     }
 
     pub fn tell_all(&self, job: impl FnOnce(&mut ProxyWorker) + Clone + Send + 'static) {

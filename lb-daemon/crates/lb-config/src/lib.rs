@@ -2,6 +2,7 @@
 
 pub mod dns;
 pub mod file;
+mod foreign_keys;
 pub mod import;
 pub mod init;
 mod json;

@@ -9,13 +9,11 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use crate::file;
+use crate::foreign_keys;
 use crate::values::{self, Problem};
 use crate::yaml::{Node, Pair, Value};
 use lb_core::diagnostic::{Diagnostic, Severity, nearest};
 use lb_core::limits::{MAX_DIAGNOSTICS, MAX_NAME_CHARS};
-
-/// Other programs' words for a key.
-const SYNONYMS: [(&str, &str); 2] = [("proxy_protocol", "send_proxy"), ("sni", "server_names")];
 
 /// Whether secret and CA files are read.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -326,14 +324,12 @@ impl<'a> Table<'a> {
             } else if !known {
                 // Guessing is slow, and a table this long is no matter of spelling.
                 let likely = self.keys.iter().copied().filter(|_| position < 100);
-                let synonym =
-                    SYNONYMS.iter().find(|(word, ours)| *word == key && self.keys.contains(ours));
-                let help = match synonym.map(|it| it.1).or_else(|| nearest(key, likely)) {
-                    _ if key.replace('-', "_") == "accept_proxy" => {
-                        "remove it, as Fairlead reads no PROXY header from clients".into()
-                    }
-                    Some(known) => format!("did you mean `{known}`?"),
-                    None => {
+                let known = foreign_keys::synonym(key).filter(|ours| self.keys.contains(ours));
+                let help = match (foreign_keys::advice(key), known.or_else(|| nearest(key, likely)))
+                {
+                    (Some(advice), _) => advice.into(),
+                    (None, Some(known)) => format!("did you mean `{known}`?"),
+                    (None, None) => {
                         format!("check its indentation; the keys here are {}", self.keys.join(", "))
                     }
                 };

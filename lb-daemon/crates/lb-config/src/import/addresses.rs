@@ -73,7 +73,7 @@ impl<'a> Vips<'a> {
 
     /// What `--vip PORT=ADDRESS` gives.
     pub fn for_port(&mut self, ports: PortRange) -> Vec<IpAddr> {
-        self.flagged(|port| port.is_some_and(|port| (ports.first..=ports.last).contains(&port)))
+        self.flagged(|port| port.is_some_and(|port| ports.contains(port)))
     }
 
     /// What `--vip` gives, with the port or else without one.

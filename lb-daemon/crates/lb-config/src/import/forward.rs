@@ -38,7 +38,7 @@ impl Import<'_> {
         self.writer.config.services.retain(|service| {
             let Some(place) = self.index.proxied.get(&service.name) else { return true };
             let is_in_the_way = |&&Listener { address, .. }: &&Listener| {
-                (service.ports.first..=service.ports.last).contains(&address.port())
+                service.ports.contains(address.port())
                     && service
                         .vips
                         .iter()

@@ -56,8 +56,7 @@ fn check_listeners(table: &Table<'_>, listen: &[SocketAddr], services: &[Service
             table.at("listen").error(message, "keep the wildcard alone; \"[::]\" takes IPv4 too");
         }
         let takes = |service: &&Service| {
-            service.vips.contains(&address.ip())
-                && (service.ports.first..=service.ports.last).contains(&address.port())
+            service.vips.contains(&address.ip()) && service.ports.contains(address.port())
         };
         if let Some(Service { name, protocol, .. }) = services.iter().find(takes) {
             let how = if *protocol == Protocol::Udp { "UDP" } else { "TCP" };

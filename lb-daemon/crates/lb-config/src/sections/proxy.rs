@@ -66,7 +66,7 @@ pub fn conflicts(config: &Config, root: &Table<'_>, places: &[Table<'_>]) {
     let others = listeners.iter().filter(|it| it.key != listener::PROXY);
     let others: Vec<_> = others.filter(|it| it.protocol == Protocol::Tcp).collect();
     for (service, table) in &services {
-        let has = |port| (service.ports.first..=service.ports.last).contains(&port);
+        let has = |port| service.ports.contains(port);
         let clash = others.iter().filter(|other| has(other.address.port())).find(|other| {
             let port = other.address.port();
             service.vips.iter().any(|&vip| Dns::overlap(other.address, (vip, port).into()))

@@ -4,7 +4,7 @@
 use super::nodes::Nodes;
 use super::request::Request;
 use super::warning::Reason::NoNodePort;
-use super::warning::Warnings;
+use super::warning::{Problem, Warnings};
 use crate::model::{ClusterDefaults, Forward, Protocol, SendProxy};
 
 pub struct ModeChoice {
@@ -28,28 +28,11 @@ pub fn choose(
     warnings: &mut Warnings,
 ) -> ModeChoice {
     let service = request.service;
-    let has_tcp = request.ports.iter().any(|&(protocol, _)| protocol == Protocol::Tcp);
-    let by_default =
-        defaults.service.send_proxy.filter(|_| !request.forward.is_some_and(Forward::is_direct));
-    let send_proxy = request.send_proxy.unwrap_or(by_default).filter(|_| has_tcp);
-    // Only a Service's own word keeps it from a mode that can send the header.
-    let default = match defaults.forward.filter(|it| !it.is_direct()) {
-        None if send_proxy.is_some() => Some(Forward::Nat),
-        _ => defaults.forward,
-    };
-    let asked = request.forward.or(default);
+    let (asked, send_proxy) = asked_for(request, defaults);
     let (has_node_ports, has_nodes) = (request.has_node_ports(), nodes.eligible > 0);
     let by_node_port = asked.filter(|forward| !forward.is_direct());
     if let Some(forward) = by_node_port.filter(|_| !has_node_ports) {
-        let loss = if send_proxy.is_some() {
-            ". Its TCP ports let nobody in, as they would have no PROXY header"
-        } else {
-            ""
-        };
-        let message = format!(
-            "`{forward}` needs node ports, and the Service has none, so it is served by a direct mode{loss}."
-        );
-        warnings.add(service, NoNodePort.because(message));
+        warnings.add(service, no_node_port(forward, send_proxy));
     }
     let policy = if service.is_local { "Local" } else { "Cluster" };
     let mode = asked.map_or("auto".into(), |forward| forward.to_string());
@@ -78,4 +61,31 @@ pub fn choose(
             || send_proxy.is_some() && forward.is_direct(),
         request: earlier.filter(|_| is_proxied != service.is_proxied).cloned().unwrap_or(text),
     }
+}
+
+/// The mode and the header, by the Service's annotations and then by `defaults`.
+fn asked_for(
+    request: &Request<'_>,
+    defaults: &ClusterDefaults,
+) -> (Option<Forward>, Option<SendProxy>) {
+    let has_tcp = request.ports.iter().any(|&(protocol, _)| protocol == Protocol::Tcp);
+    let by_default =
+        defaults.service.send_proxy.filter(|_| !request.forward.is_some_and(Forward::is_direct));
+    let send_proxy = request.send_proxy.unwrap_or(by_default).filter(|_| has_tcp);
+    // Only a Service's own word keeps it from a mode that can send the header.
+    let default = match defaults.forward.filter(|it| !it.is_direct()) {
+        None if send_proxy.is_some() => Some(Forward::Nat),
+        _ => defaults.forward,
+    };
+    (request.forward.or(default), send_proxy)
+}
+
+fn no_node_port(forward: Forward, send_proxy: Option<SendProxy>) -> Problem {
+    let loss = match send_proxy {
+        Some(_) => ". Its TCP ports let nobody in, as they would have no PROXY header",
+        None => "",
+    };
+    NoNodePort.because(format!(
+        "`{forward}` needs node ports, and the Service has none, so it is served by a direct mode{loss}."
+    ))
 }

@@ -72,6 +72,7 @@ impl<'a> Request<'a> {
         warnings: &mut Warnings,
     ) -> Self {
         let mut problems = Vec::from_iter(unknown_annotation(service));
+        let send_proxy = send_proxy(service);
         let mut request = Self {
             service,
             record: records.get(&service.uid),
@@ -80,8 +81,8 @@ impl<'a> Request<'a> {
             share: find(service, SHARE).map(|(_, key)| key),
             forward: choice(service, FORWARD).map_err(|it| problems.push(it)).unwrap_or_default(),
             balance: choice(service, BALANCE).map_err(|it| problems.push(it)).unwrap_or_default(),
-            send_proxy: send_proxy(service).map_err(|it| problems.push(it)).unwrap_or_default(),
-            has_unreadable_send_proxy: send_proxy(service).is_err(),
+            has_unreadable_send_proxy: send_proxy.is_err(),
+            send_proxy: send_proxy.map_err(|it| problems.push(it)).unwrap_or_default(),
             // A list that cannot be read lets nobody in.
             allow: source_ranges(service).map_err(|it| problems.push(it)).unwrap_or(Some(vec![])),
             ports: Vec::new(),

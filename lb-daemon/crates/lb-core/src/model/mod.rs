@@ -44,7 +44,7 @@ impl Config {
     pub fn service_at(&self, protocol: Protocol, vip: SocketAddr) -> Option<&Service> {
         self.services.iter().find(|service| {
             service.protocol == protocol
-                && (service.ports.first..=service.ports.last).contains(&vip.port())
+                && service.ports.contains(vip.port())
                 && service.vips.contains(&vip.ip())
         })
     }
@@ -160,6 +160,10 @@ impl PortRange {
     /// The port, if the range has only one.
     pub fn single(self) -> Option<u16> {
         (self.first == self.last).then_some(self.first)
+    }
+
+    pub fn contains(self, port: u16) -> bool {
+        (self.first..=self.last).contains(&port)
     }
 }
 

@@ -97,7 +97,7 @@ impl<'a> Router<'a> {
         }
         outer_ports.retain(|port| {
             report.spend(&frontend.proxy.place, frontend.binds.len())
-                && !frontend.binds.iter().any(|it| (it.ports.first..=it.ports.last).contains(port))
+                && !frontend.binds.iter().any(|it| it.ports.contains(*port))
         });
         let waits = |proxy: &Proxy| {
             proxy.mode() == "http" || proxy.last(&["tcp-request", "inspect-delay"]).is_some()

@@ -124,8 +124,7 @@ fn local_ports(text: &str) -> Vec<u16> {
 impl Import<'_> {
     pub(super) fn concern(&self, text: &str) -> Concern {
         let text = text.to_lowercase();
-        let was_bound =
-            |port: u16| self.proxy_ports.iter().any(|it| (it.first..=it.last).contains(&port));
+        let was_bound = |port: u16| self.proxy_ports.iter().any(|it| it.contains(port));
         let probes = local_ports(&text).into_iter().any(was_bound);
         let about = self.proxies.iter().filter(|(name, _)| probes || text.contains(name));
         let named = PROXIES.into_iter().find(|name| text.contains(name));

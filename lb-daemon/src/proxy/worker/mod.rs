@@ -1,25 +1,23 @@
 //! One thread of the proxy: an epoll loop over the listeners and its own connections.
 
+mod accepting;
+mod waiting;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use lb_core::flow::FlowKey;
-use lb_core::limits::MAX_WAITING_CLIENTS;
-use lb_core::model::Protocol;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use slab::Slab;
-use socket2::Socket;
 
-use super::connection::{Connection, End, Ending, Side};
-use super::opening::{Context, Opening, Outcome};
+pub use self::accepting::Port;
+use super::connection::{Connection, Ending, Side};
 use super::relay::Buffers;
-use super::service::{NameTable, ProxyService};
+use super::service::ProxyService;
 use super::shared::{Job, Refusal, SharedProxy, WorkerHandle};
 
 const MAX_WORKERS: usize = 16;
@@ -33,12 +31,6 @@ const CLIENT: u64 = 0;
 const BACKEND: u64 = 1;
 const LISTENER: u64 = 2;
 const WAKE: u64 = 3;
-
-pub struct Port {
-    pub address: SocketAddr,
-    pub socket: Arc<Socket>,
-    pub names: Arc<NameTable>,
-}
 
 pub struct ProxyWorker {
     shared: Arc<SharedProxy>,
@@ -160,87 +152,6 @@ impl ProxyWorker {
         EpollTimeout::from(wait.as_millis() as u16)
     }
 
-    /// Takes in the clients that wait at any port but these, since its close would reset them.
-    pub fn accept_backlog_outside(&mut self, ports: &[Port]) {
-        for (index, port) in self.ports.clone().iter().enumerate() {
-            if ports.binary_search_by_key(&port.address, |it| it.address).is_err() {
-                self.accept(index, MAX_WAITING_CLIENTS);
-            }
-        }
-    }
-
-    pub fn set_ports(&mut self, ports: Arc<[Port]>) {
-        for port in self.ports.iter() {
-            let _ = self.epoll.delete(&*port.socket);
-        }
-        self.ports = ports;
-        for (index, port) in self.ports.iter().enumerate() {
-            let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLEXCLUSIVE;
-            let event = EpollEvent::new(flags, (index as u64) << 2 | LISTENER);
-            if let Err(error) = self.epoll.add(&*port.socket, event) {
-                tracing::error!("a thread of the proxy cannot serve {}: {error}", port.address);
-            }
-        }
-    }
-
-    fn accept(&mut self, index: usize, most: usize) {
-        let ports = self.ports.clone();
-        let Some(port) = ports.get(index) else { return };
-        for _ in 0..most {
-            let (socket, client) =
-                match port.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
-                    Ok(accepted) => accepted,
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                    // Out of descriptors or memory, most likely, and the event would come again at once.
-                    Err(_) => return std::thread::sleep(Duration::from_millis(1)),
-                };
-            let Some(client) = client.as_socket() else { continue };
-            let key = FlowKey { protocol: Protocol::Tcp, client, vip: port.address };
-            self.assign(key, End::new(socket, Vec::new()), port.names.clone());
-        }
-    }
-
-    /// The kernel wakes the same thread for most clients, so that one passes some on.
-    fn assign(&mut self, key: FlowKey, client: End, names: Arc<NameTable>) {
-        let loads =
-            || self.shared.workers().iter().map(|worker| (worker.load.load(Relaxed), worker));
-        if loads().map(|(load, _)| load).sum::<usize>() >= self.shared.capacity.load(Relaxed) {
-            self.shared.count(Refusal::ProxyFull);
-            return client.abort();
-        }
-        let own = self.handle().load.load(Relaxed);
-        match loads().min_by_key(|&(load, _)| load).filter(|(load, _)| own > load + load / 4) {
-            Some((_, other)) => {
-                other.load.fetch_add(1, Relaxed);
-                other.send(move |worker| worker.open(key, client, names, Vec::new()));
-            }
-            None => {
-                self.handle().load.fetch_add(1, Relaxed);
-                self.open(key, client, names, Vec::new());
-            }
-        }
-    }
-
-    /// `start` is what has been read from the client. It must be in this worker's load.
-    pub fn open(&mut self, key: FlowKey, client: End, names: Arc<NameTable>, start: Vec<u8>) {
-        let is_full = Arc::strong_count(&self.shared.unnamed) > MAX_WAITING_CLIENTS;
-        let opening = Opening::new(&self.shared, names, start, self.now);
-        let (number, mut connection) = (opening.number, Connection::new(key, client, self.now));
-        connection.opening = Some(opening);
-        if is_full {
-            // So clients that say nothing cannot keep others out.
-            let is_naming = |&index: &usize| {
-                self.connections[index].opening.as_ref().is_some_and(|it| it.is_naming())
-            };
-            if let Some(oldest) = self.opening.values().copied().find(is_naming) {
-                self.shared.count(Refusal::TooManyWaiting);
-                self.close(oldest, Ending::Refused);
-            }
-        }
-        self.opening.insert(number, self.connections.vacant_key());
-        self.insert(connection);
-    }
-
     /// It must be in this worker's load.
     pub fn insert(&mut self, connection: Connection) {
         let index = self.connections.insert(connection);
@@ -263,33 +174,10 @@ impl ProxyWorker {
     }
 
     fn advance(&mut self, index: usize) {
-        let Some(connection) = self.connections.get_mut(index) else { return };
-        if let Some(mut opening) = connection.opening.take() {
-            let (shared, buffers, now) = (&*self.shared, &mut self.buffers, self.now);
-            let watch = &|socket: BorrowedFd<'_>| watch(&self.epoll, socket, index, BACKEND);
-            let was_queued = opening.queue().is_some();
-            let outcome = opening.advance(connection, &mut Context { shared, buffers, watch, now });
-            match opening.queue() {
-                Some(service) if !self.queues.iter().any(|it| Arc::ptr_eq(it, service)) => {
-                    self.queues.push(service.clone());
-                    shared.workers()[self.position].has_queued.store(true, Relaxed);
-                }
-                Some(_) => {}
-                None => self.has_made_room |= was_queued,
-            }
-            if outcome != Outcome::Connected {
-                connection.opening = Some(opening);
-                if let Outcome::Ended(ending) = outcome {
-                    self.close(index, ending);
-                }
-                return;
-            }
-            self.opening.remove(&opening.number);
-            connection.last_active = now;
-            if let Some((peers, flow)) = shared.peers.get().zip(connection.flow(now)) {
-                peers.opened(flow);
-            }
+        if !self.finish_opening(index) {
+            return;
         }
+        let connection = &mut self.connections[index];
         match connection.relay(&mut self.buffers, self.now) {
             Some(ending) => self.close(index, ending),
             None if connection.has_more() => self.unfinished.push(index),
@@ -324,20 +212,6 @@ impl ProxyWorker {
         for (index, ending) in ended.collect::<Vec<_>>() {
             self.close(index, ending);
         }
-    }
-
-    /// Lets the first in each queue go on, for as long as that one is this worker's and finds room.
-    fn serve_queues(&mut self) {
-        for service in self.queues.clone() {
-            let (first, mut tried) = (|| service.queue().first().copied(), None);
-            while let Some(number) = first().filter(|&it| tried.replace(it) != Some(it))
-                && let Some(&index) = self.opening.get(&number)
-            {
-                self.advance(index);
-            }
-        }
-        self.queues.retain(|service| !service.queue().is_empty());
-        self.handle().has_queued.store(!self.queues.is_empty(), Relaxed);
     }
 
     fn tick(&mut self) {
