@@ -182,7 +182,9 @@ impl Proxy {
         self.flows.replicas().proxy_ports = self.ports.iter().map(|port| port.address).collect();
         self.follow_host(table);
         let (ports, kept) = (self.ports.clone(), Arc::new(KeptPorts::of(&config)));
+        let splices = relay::is_splicing_faster(&config.interfaces);
         self.shared.tell_all(move |worker| {
+            worker.buffers.splices = splices;
             worker.accept_backlog_outside(&ports);
             worker.set_ports(ports);
             worker.close_where(|it| (!kept.contains(it.key.vip)).then_some(Ending::Cut));

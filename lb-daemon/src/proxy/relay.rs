@@ -24,13 +24,20 @@ struct Pipe {
 /// What the streams of one worker share.
 pub struct Buffers {
     pub bytes: Box<[u8]>,
+    /// Otherwise bulk data is copied too.
+    pub splices: bool,
     pipes: Vec<Pipe>,
     lent_pipes: usize,
 }
 
 impl Buffers {
     pub fn new() -> Self {
-        Self { bytes: vec![0; BUFFER_BYTES].into(), pipes: Vec::new(), lent_pipes: 0 }
+        Self {
+            bytes: vec![0; BUFFER_BYTES].into(),
+            splices: true,
+            pipes: Vec::new(),
+            lent_pipes: 0,
+        }
     }
 
     fn lend_pipe(&mut self) -> Option<Pipe> {
@@ -74,6 +81,11 @@ pub struct Stream {
 pub enum Failure {
     Sender,
     Receiver,
+}
+
+/// Before the kernel checksums a spliced segment itself, it copies it, at more than a read's cost.
+pub fn is_splicing_faster(interfaces: &[String]) -> bool {
+    interfaces.iter().all(|name| lb_kernel::has_checksum_offload(name).unwrap_or(true))
 }
 
 fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
@@ -164,7 +176,8 @@ impl Stream {
             if !self.has_more() {
                 break;
             }
-            *moved += match self.is_bulk.then(|| buffers.lend_pipe()).flatten() {
+            *moved += match (self.is_bulk && buffers.splices).then(|| buffers.lend_pipe()).flatten()
+            {
                 Some(pipe) => self.splice((from, to), pipe, buffers)?,
                 None => self.copy((from, to), &mut buffers.bytes)?,
             };

@@ -25,6 +25,7 @@ pub use hooks::Forwarding;
 pub use maps::fake::FakeMaps;
 pub use pins::{is_on_bpf_filesystem, random};
 pub use services::{KillChanges, ServiceMaps, SharedServiceMaps};
+pub use sys::ethtool::has_checksum_offload;
 pub use sys::sockets::{receive_descriptors, stored_descriptor, unacknowledged_bytes};
 pub use sys::{
     disconnect, limit_free_memory, program_name, release_free_memory, schedule_as_batch, send_frame,

@@ -21,6 +21,8 @@ impl Rig {
         let mut site = Site::without_backends();
         let host = &site.add_backend(1).host;
         let server = host.enter(|| TcpListener::bind((host.v4(), 7000))).unwrap();
+        // So that bulk data is spliced.
+        site.use_default_offloads();
         let keys = format!("backend_port: 7000, log_connections: true, {keys}");
         Self { server, daemon: site.start(&PROXY.config(&site, &keys)), site }
     }

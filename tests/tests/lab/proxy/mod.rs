@@ -7,6 +7,7 @@ mod load;
 mod names;
 mod restart;
 
+use std::fs;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -78,6 +79,27 @@ fn bulk_data_is_whole_with_default_offloads_and_loss() {
         let bytes = status.total("web", direction) as usize;
         assert!((data.len()..data.len() + 200).contains(&bytes), "{direction} is {bytes}");
     }
+}
+
+#[test]
+fn bulk_data_is_spliced_only_where_the_card_does_the_checksums() {
+    let (site, daemon) = PROXY.start("");
+    let pipes = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", daemon.process.pid())).unwrap();
+        let targets = descriptors.filter_map(|it| fs::read_link(it.ok()?.path()).ok());
+        targets.filter(|it| it.to_string_lossy().starts_with("pipe:")).count()
+    };
+    let download = || {
+        let mut connection = site.client.connect(PROXY.web()).unwrap();
+        assert!(connection.request("GET", "/bytes/8000000", &[]).unwrap().1 == pattern(8_000_000));
+    };
+    let before = pipes();
+    download();
+    assert_eq!(pipes(), before);
+    site.use_default_offloads();
+    daemon.reload(&PROXY.config(&site, "idle_timeout: 1h"));
+    download();
+    assert!(pipes() > before);
 }
 
 #[test]

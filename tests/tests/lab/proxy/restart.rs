@@ -11,6 +11,8 @@ use crate::cases::Case;
 #[test]
 fn upgrade_keeps_busy_blocked_and_opening_connections() {
     let site = Site::new();
+    // So that the blocked download is in a pipe.
+    site.use_default_offloads();
     let mut daemon = site.start(&clusters(&site, ""));
     let mut idle = site.client.hold(PROXY.web(), 300);
     let mut busy = site.client.hold(PROXY.web(), 4);
