@@ -8,8 +8,9 @@ use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 use nix::sys::epoll::EpollFlags;
 use socket2::Socket;
 
-/// A read that fills it is taken for the start of bulk data.
-const BUFFER_BYTES: usize = 32 << 10;
+/// A read that gets all of this is taken for the start of bulk data.
+const READ_BYTES: usize = 32 << 10;
+const BULK_READ_BYTES: usize = 256 << 10;
 const PIPE_BYTES: usize = 512 << 10;
 /// For each worker. A stream holds one only while its receiver is full.
 pub const MAX_PIPES: usize = 32;
@@ -33,7 +34,7 @@ pub struct Buffers {
 impl Buffers {
     pub fn new() -> Self {
         Self {
-            bytes: vec![0; BUFFER_BYTES].into(),
+            bytes: vec![0; BULK_READ_BYTES].into(),
             splices: true,
             pipes: Vec::new(),
             lent_pipes: 0,
@@ -198,9 +199,12 @@ impl Stream {
         (from, mut to): (&Socket, &Socket),
         buffer: &mut [u8],
     ) -> Result<usize, Failure> {
+        // A full receiver leaves the read here, so it stays small beside what the kernel holds.
+        let share = if self.is_bulk { to.send_buffer_size().unwrap_or(0) / 4 } else { 0 };
+        let buffer = &mut buffer[..share.clamp(READ_BYTES, BULK_READ_BYTES)];
         let count = self.read(from, buffer).map_err(|_| Failure::Sender)?;
         if count != 0 {
-            self.is_bulk = count == buffer.len();
+            self.is_bulk = count >= READ_BYTES;
             let sent = unless_blocked(to.write(&buffer[..count])).map_err(|_| Failure::Receiver)?;
             self.set_unsent(buffer[sent.unwrap_or(0)..count].to_vec());
         }
@@ -221,7 +225,7 @@ impl Stream {
             self.is_bulk &= !self.may_read;
             return read.map(|_| 0).map_err(|_| Failure::Sender);
         };
-        (self.unsent, self.is_bulk) = (Unsent::InPipe(pipe, count), count >= BUFFER_BYTES / 8);
+        (self.unsent, self.is_bulk) = (Unsent::InPipe(pipe, count), count >= READ_BYTES / 8);
         self.flush(to, buffers).map_err(|_| Failure::Receiver)?;
         Ok(count)
     }
