@@ -5,11 +5,11 @@
 use std::thread;
 
 use lb_tests::cluster::{Cluster, Namespace, ProxyMode, Service};
-use lb_tests::{Answer, Host, PATIENCE, Signal};
+use lb_tests::{Answer, Host, Opening, PATIENCE, Signal};
 use serde_json::{Value, json};
 
 use super::rig::{Rig, scenarios};
-use super::traffic::{Path, answerers, tcp, udp};
+use super::traffic::{Path, all_saw, answerers, tcp, udp};
 use super::{annotated, endpoints, ip, ip_mode, list, local, monitoring, nodes, plain, port};
 
 const CONFIG: &str = "\
@@ -37,6 +37,7 @@ fn services_are_served_from_outside_the_cluster() {
         affinity_can_be_switched_under_policy_local,
         service_works_without_node_ports_and_then_with_them,
         annotations_choose_nat_and_the_balance,
+        header_tells_the_pod_its_client_under_nat_and_proxy,
         clients_on_balancers_and_nodes_and_in_pods_are_served,
         local::pod_sees_the_client_in_both_families,
         local::ipv6_only_service_is_served,
@@ -264,6 +265,27 @@ pub fn annotations_choose_nat_and_the_balance(rig: &Rig, namespace: &Namespace) 
     let mut portless = nat;
     portless["spec"] = json!({"allocateLoadBalancerNodePorts": false});
     namespace.service("portless", &portless).wait_event("NoNodePort");
+}
+
+fn header_tells_the_pod_its_client_under_nat_and_proxy(rig: &Rig, namespace: &Namespace) {
+    const PORT: u16 = 8443;
+    let pods = rig.pod_on_each_node(namespace, "web");
+    for pod in &pods {
+        pod.backend.serve_opening(PORT, Opening { needs_header: true, speaks_first: false });
+    }
+    let mut changes = annotated(json!({"fairlead/send-proxy": "v2"}));
+    changes["spec"] = json!({"ports": [{"port": 80, "targetPort": PORT}]});
+    let web = namespace.service("web", &changes);
+    let address = web.wait_address();
+    let assert_pods_see_the_client = |mode: &str| {
+        rig.wait_service(&web.port_name(80), mode, |it| it["forward"] == mode);
+        let answers = tcp(rig.client(), address).wait_served_by(&pods);
+        assert!(all_saw(&answers, rig.client()) && answers.iter().all(|it| it.local == address));
+        assert_eq!(ip_mode(&web.get()), "Proxy");
+    };
+    assert_pods_see_the_client("nat");
+    web.patch(&annotated(json!({"fairlead/forward": "proxy"})));
+    assert_pods_see_the_client("proxy");
 }
 
 pub fn clients_on_balancers_and_nodes_and_in_pods_are_served(rig: &Rig, namespace: &Namespace) {
