@@ -40,10 +40,12 @@ fn nginx_and_haproxy_report_the_client_through_loss_and_a_failover() {
     wait_role(&backup, "backup");
     wait_synced(&backup, 1);
     backup.wait_backends_up();
+    // No segment is lost twice. The checks share the count, and can fall in step with retransmissions.
     for host in &hosts {
         host.nft(&format!(
-            "table inet loss {{ chain c {{ type filter hook input priority 0;
-               tcp dport {PORT} tcp flags != syn numgen inc mod 5 0 drop; }}; }}"
+            "table inet loss {{ set lost {{ typeof tcp sequence; flags dynamic; size 65535; }}
+               chain c {{ type filter hook input priority 0; tcp sequence @lost accept;
+                 tcp dport {PORT} tcp flags != syn numgen inc mod 5 0 add @lost {{ tcp sequence }} counter drop; }}; }}"
         ));
     }
     let open = || {
@@ -61,6 +63,9 @@ fn nginx_and_haproxy_report_the_client_through_loss_and_a_failover() {
     site.lan.cut(&master.host);
     held.iter_mut().for_each(|(connection, to)| assert_is_known(connection, *to));
     assert_eq!(open().len(), 16);
+    for host in &hosts {
+        assert!(!host.run("nft list chain inet loss c").contains("packets 0 "));
+    }
     let status = backup.status();
     assert!(status.backends("v2").iter().all(|it| it["connections"].as_u64() > Some(0)));
 }
