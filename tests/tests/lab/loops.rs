@@ -1,5 +1,6 @@
 //! Balancers that are each other's backends.
 
+use lb_common::probe;
 use lb_tests::bpf::Verdict;
 use lb_tests::packet::{Frame, Packet, RST, SYN};
 use lb_tests::{Backend, Daemon, Host, Signal, Site, repeat_during, wait_until};
@@ -88,6 +89,23 @@ fn peers_connection_to_this_host_survives_a_start_here(case: Case) {
         repeat_during(&mut ask, || daemons[1].restart(Signal::SIGTERM));
         assert_eq!(daemons[1].status().service("web")["refused"], 0);
     }
+}
+
+cases!(reset_that_ends_a_peers_probe_reaches_this_host_without_a_flow: dsr_v4 dsr_v6);
+fn reset_that_ends_a_peers_probe_reaches_this_host_without_a_flow(case: Case) {
+    let (_site, daemons) = mutual(case, |_, _| String::new());
+    let (peer, second) = (&daemons[0].host, &daemons[1]);
+    second.wait_backends_up();
+    let (program, ifindex) = (second.program(), second.host.ifindex("eth0"));
+    let from = (peer.address(case.vip), probe::DIRECT_PORTS.start).into();
+    let is_passed = |ttl| {
+        let packet = Packet::tcp(from, case.web(), RST).with_sequence(probe::sequence(1));
+        let macs = [peer, &second.host].map(|host| host.interface(0).mac);
+        let frame = Frame::new(macs[0], macs[1], Packet { ttl, ..packet }).bytes();
+        second.host.enter(|| program.run(ifindex, &frame)).unwrap() == (Verdict::Pass, frame)
+    };
+    assert!(is_passed(probe::HOP_LIMIT));
+    assert!(!is_passed(probe::HOP_LIMIT - 1), "it has been routed");
 }
 
 #[test]

@@ -21,6 +21,14 @@ pub fn is_path_probe(packet: &Packet) -> bool {
         && probe::is_probe(probe::DIRECT_PORTS, packet.tuple.ports.source(), packet.sequence)
 }
 
+/// Whether it is the reset with which a peer ends its probe of this host.
+#[inline(always)]
+pub fn ends_path_probe(packet: &Packet) -> bool {
+    packet.has_flag(TcpFlags::RST)
+        && packet.outer.hop_limit == probe::HOP_LIMIT
+        && probe::is_probe(probe::DIRECT_PORTS, packet.tuple.ports.source(), packet.sequence)
+}
+
 /// Whether it comes from a probe's port, and is more than a probe ever sends.
 #[inline(always)]
 pub fn follows_path_probe(packet: &Packet) -> bool {

@@ -15,7 +15,7 @@ use lb_ebpf::mss;
 
 use super::retry::move_ignored_syn;
 use super::send_proxy;
-use super::sender::{follows_path_probe, is_path_probe};
+use super::sender::{ends_path_probe, follows_path_probe, is_path_probe};
 use super::verdict::{Verdict, check_egress, reset_if_expired};
 use crate::conntrack::events::ask_daemon;
 use crate::conntrack::lifecycle::{self, Sender};
@@ -226,6 +226,10 @@ extern "C" fn classify_unknown(ctx: &mut PacketContext) -> Verdict {
     if frontend::pool_has(ctx, PoolFlags::PROXIED) {
         let is_denied = opens && !frontend::admit_client(ctx);
         return if is_denied { Verdict::Drop } else { Verdict::Deliver };
+    }
+    // A probe that came before this host was in the pool went straight to the server's socket.
+    if ends_path_probe(&ctx.packet) {
+        return Verdict::Deliver;
     }
     if is_path_probe(&ctx.packet) {
         if !ctx.is_balanced {
