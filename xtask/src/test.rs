@@ -65,7 +65,7 @@ pub fn run(options: &Options) -> Result<()> {
     lab.arg(format!("target.'cfg(all())'.runner = {runner}")).arg("--").args(&options.filter);
     if !options.harness.iter().any(|word| word.starts_with("--test-threads")) {
         // The tests mostly wait, so even a small machine runs several.
-        lab.arg("--test-threads=6");
+        lab.arg("--test-threads=4");
     }
     lab.args(left_out.iter().flat_map(|(module, _)| ["--skip", module]));
     let outcome = shell::run(lab.args(&options.harness));
